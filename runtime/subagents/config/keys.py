@@ -1,0 +1,73 @@
+"""Checks a config against the schema key by key, so that each fault has its full key path."""
+
+import difflib
+from typing import Any
+
+import attrs
+import msgspec
+from msgspec import inspect
+
+from subagents.config.schema import Document
+from subagents.errors import ConfigError
+
+_ACCEPTED_WITHOUT_EFFECT = {
+    "maxSpawnDepth": "sub-agents never spawn sub-agents",
+    "delegationMode": "the tools' descriptions say when to delegate",
+    "announceTimeoutMs": "an announce is retried until it is acknowledged",
+}
+
+
+@attrs.define
+class KeyReport:
+    source: str
+    ignored: list[str] = attrs.Factory(list)
+    warnings: list[str] = attrs.Factory(list)
+
+    def check(self, raw: Any) -> None:
+        """Note the keys that we ignore, and raise for a bad value or a mistyped key of ours."""
+        self._walk(raw, inspect.type_info(Document), "", strict=False)
+
+    def error(self, path: str, problem: str) -> ConfigError:
+        return ConfigError(f"{self.source}: {path.lstrip('.') or 'top level'}: {problem}")
+
+    def _walk(self, value: Any, kind: inspect.Type, path: str, strict: bool) -> None:
+        for option in kind.types if isinstance(kind, inspect.UnionType) else [kind]:
+            if isinstance(option, inspect.StructType) and isinstance(value, dict):
+                self._walk_section(value, option, path, strict)
+            elif isinstance(option, inspect.DictType) and isinstance(value, dict):
+                for key, item in value.items():
+                    self._walk(item, option.value_type, f"{path}.{key}", strict)
+            elif isinstance(option, inspect.VarTupleType) and isinstance(value, list):
+                for index, item in enumerate(value):
+                    self._walk(item, option.item_type, f"{path}[{index}]", strict)
+
+    def _walk_section(
+        self, section: dict[str, Any], kind: inspect.StructType, path: str, strict: bool
+    ) -> None:
+        fields = {field.encode_name: field.type for field in kind.fields}
+        for key, value in section.items():
+            here = f"{path}.{key}"
+            if key in fields:
+                self._walk(value, fields[key], here, strict or key == "subagents")
+            elif not strict:
+                self.ignored.append(here[1:])
+            elif key in _ACCEPTED_WITHOUT_EFFECT:
+                self.warnings.append(f"{here[1:]} has no effect: {_ACCEPTED_WITHOUT_EFFECT[key]}")
+            else:
+                nearest = difflib.get_close_matches(str(key), fields, n=1)
+                hint = f'did you mean "{nearest[0]}"?' if nearest else f"use {', '.join(fields)}"
+                raise self.error(here, f"unknown key; {hint}")
+        try:
+            msgspec.convert(section, kind.cls, strict=False)
+        except msgspec.ValidationError as error:
+            problem, _, where = str(error).partition(" - at `$")
+            where = where.rstrip("`")
+            if choices := _choices(fields.get(where[1:])):
+                problem += f" (use {', '.join(choices)})"
+            raise self.error(path + where, problem) from None
+
+
+def _choices(kind: inspect.Type | None) -> list[str]:
+    if isinstance(kind, inspect.UnionType):
+        return [choice for option in kind.types for choice in _choices(option)]
+    return [str(value) for value in kind.values] if isinstance(kind, inspect.LiteralType) else []

@@ -1,0 +1,193 @@
+"""Turns a path or a mapping, and the environment, into a `Config`."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import msgspec
+from msgspec.structs import replace
+
+from subagents.config.files import Includes, merge, substitute
+from subagents.config.keys import KeyReport
+from subagents.config.schema import AgentEntry, Document, ModelChoice, Provider
+from subagents.config.settings import AGENT_ID, Agent, Config
+
+ConfigSource: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | Config | None"
+
+_SECRET_VARIABLES = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "SUBAGENTS_TOKEN")
+_SECRET_WORDS = ("auth", "key", "token", "secret", "cookie", "password")
+_HOST_WIDE = ("maxConcurrent", "retainDays")
+
+
+def load_config(source: ConfigSource = None) -> Config:
+    """Load a JSON5 file or a mapping of the same shape. Raises `ConfigError`."""
+    if isinstance(source, Config):
+        return source
+    includes = Includes()
+    if source is None or isinstance(source, Mapping):
+        folder, report = Path.cwd(), KeyReport("config")
+        raw = includes.expand(source or {}, folder)
+    else:
+        path = Path(source).expanduser()
+        folder, report = path.absolute().parent, KeyReport(str(path))
+        raw = includes.read(path)
+    if not isinstance(raw, dict):
+        raise report.error("", "expected an object")
+
+    environ = _own_variables(raw.pop("env", None)) | {k: v for k, v in os.environ.items() if v}
+    unset: set[str] = set()
+    raw = substitute(raw, environ, unset)
+    report.check(raw)
+    document = msgspec.convert(raw, Document, strict=False)
+
+    section = raw.get("agents", {})
+    defaults = merge({"subagents": section.get("subagents", {})}, section.get("defaults", {}))
+    entries = _agent_entries(section, report) or {"main": {}}
+    agents = {name: _agent(name, entry, defaults, folder) for name, entry in entries.items()}
+    default_agent = next(
+        (name for name, entry in entries.items() if entry.get("default")),
+        "main" if "main" in entries else next(iter(entries)),
+    )
+    fallback_agent = _agent("", {}, defaults, folder)
+    _check_allowlists([fallback_agent, *agents.values()], report)
+    _check_aliases(document, report)
+    providers = _providers(document, environ)
+    return Config(
+        document=document,
+        agents=agents,
+        defaults=fallback_agent,
+        default_agent=default_agent,
+        providers=providers,
+        files=tuple(includes.files),
+        ignored=tuple(report.ignored),
+        warnings=tuple(dict.fromkeys(report.warnings)),
+        unset_variables=frozenset(unset),
+        secrets=_secrets(document, providers, environ),
+    )
+
+
+def _own_variables(section: object) -> dict[str, str]:
+    """The file's `env` block, which supplies variables that the environment lacks."""
+    if not isinstance(section, dict):
+        return {}
+    own = {name: value for name, value in section.items() if isinstance(value, str)}
+    return own | _own_variables(section.get("vars"))
+
+
+def _agent_entries(section: dict[str, Any], report: KeyReport) -> dict[str, dict[str, Any]]:
+    written = [
+        (f"agents.list[{i}]", e.get("id", ""), e) for i, e in enumerate(section.get("list", []))
+    ]
+    written += [(f"agents.entries.{k}", k, e) for k, e in section.get("entries", {}).items()]
+    entries: dict[str, dict[str, Any]] = {}
+    for path, name, entry in written:
+        agent_id = name.strip().lower()
+        if not AGENT_ID.fullmatch(agent_id):
+            raise report.error(path, f'the id "{name}" must match {AGENT_ID.pattern}')
+        if agent_id in entries:
+            raise report.error(path, f'the agent "{agent_id}" is defined twice')
+        entries[agent_id] = entry
+        report.warnings += [
+            f"{path}.subagents.{key} has no effect: set it under agents.defaults.subagents"
+            for key in _HOST_WIDE
+            if key in entry.get("subagents", {})
+        ]
+    return entries
+
+
+def _agent(name: str, own: dict[str, Any], defaults: dict[str, Any], folder: Path) -> Agent:
+    entry = msgspec.convert(merge(defaults, own), AgentEntry, strict=False)
+    subagents = entry.subagents
+    if subagents.allow_agents is not None:
+        allowed = tuple(listed.strip().lower() for listed in subagents.allow_agents)
+        subagents = replace(subagents, allow_agents=allowed)
+    workspace = folder / Path(entry.workspace).expanduser() if entry.workspace else Path.cwd()
+    return Agent(
+        id=name,
+        name=entry.name,
+        workspace=os.path.realpath(workspace),
+        instructions=entry.instructions or "",
+        sandbox=entry.sandbox,
+        tools=entry.tools,
+        subagents=subagents,
+        child_models=(_choice(own.get("subagents", {})), _choice(defaults["subagents"])),
+        own_models=(_choice(own), _choice(defaults)),
+    )
+
+
+def _choice(block: dict[str, Any]) -> ModelChoice:
+    setting = block.get("model", {})
+    return msgspec.convert(
+        {"primary": setting} if isinstance(setting, str) else setting, ModelChoice
+    )
+
+
+def _check_allowlists(agents: list[Agent], report: KeyReport) -> None:
+    known = {"*", *(agent.id for agent in agents if agent.id)}
+    for agent in agents:
+        for listed in agent.subagents.allow_agents or ():
+            if listed in known:
+                continue
+            if not AGENT_ID.fullmatch(listed):
+                raise report.error("allowAgents", f'"{listed}" must match {AGENT_ID.pattern}')
+            report.warnings.append(
+                f'allowAgents lists "{listed}", which is not configured and runs on the defaults'
+            )
+
+
+def _check_aliases(document: Document, report: KeyReport) -> None:
+    owners: dict[str, str] = {}
+    for name, entry in document.agents.defaults.models.items():
+        if entry.alias and (owner := owners.setdefault(entry.alias.lower(), name)) != name:
+            path = f"agents.defaults.models.{name}.alias"
+            raise report.error(path, f'"{entry.alias}" is already the alias of {owner}')
+
+
+def _providers(document: Document, environ: Mapping[str, str]) -> dict[str, Provider]:
+    """The configured providers, and the two that the environment alone can supply."""
+    providers = dict(document.models.providers)
+    for name in ("openai", "anthropic"):
+        provider = providers.get(name) or Provider()
+        base_url = provider.base_url or environ.get(f"{name.upper()}_BASE_URL")
+        key = provider.api_key or environ.get(f"{name.upper()}_API_KEY")
+        providers[name] = replace(provider, base_url=base_url, api_key=key)
+    return {
+        name: replace(
+            provider,
+            api=provider.api or _default_api(name, provider.base_url),
+            api_key=key.strip() if isinstance(key := provider.api_key, str) else key,
+        )
+        for name, provider in providers.items()
+    }
+
+
+def _default_api(name: str, base_url: str | None) -> str:
+    if name == "anthropic":
+        return "anthropic-messages"
+    # OpenAI's recent models refuse tools with reasoning on Chat; other servers may have only Chat.
+    official = base_url is None or base_url.startswith("https://api.openai.com/")
+    return "openai-responses" if official else "openai-completions"
+
+
+def _secrets(
+    document: Document, providers: Mapping[str, Provider], environ: Mapping[str, str]
+) -> tuple[str, ...]:
+    def in_table(table: Mapping[str, object]) -> Iterator[object]:
+        for name, value in table.items():
+            if isinstance(value, str) and any(word in name.lower() for word in _SECRET_WORDS):
+                yield value.removeprefix("Bearer ")
+
+    channels = document.channels
+    found: list[object] = [environ.get(name) for name in _SECRET_VARIABLES]
+    found.append(document.server.token)
+    found.append(channels.slack and channels.slack.bot_token)
+    found.append(channels.discord and channels.discord.token)
+    found.append(channels.webhook and channels.webhook.secret)
+    for provider in providers.values():
+        found += [provider.api_key, *in_table(provider.headers)]
+    for server in document.mcp.servers.values():
+        found += [*in_table(server.headers), *in_table(server.env)]
+    texts = {value.strip() for value in found if isinstance(value, str) and "${" not in value}
+    # Longest first, so that a secret which contains another is hidden whole.
+    return tuple(sorted(texts - {""}, key=len, reverse=True))

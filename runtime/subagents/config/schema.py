@@ -1,0 +1,288 @@
+"""The shape of the config file. Keys follow OpenClaw's; those not named here are ignored."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, field
+
+KIB = 1024
+MIB = 1024 * KIB
+
+Count = Annotated[int, Meta(ge=1)]
+Amount = Annotated[float, Meta(ge=0, le=1e15)]
+Duration = Annotated[float, Meta(gt=0, le=1e15)]
+
+Thinking = Literal["off", "minimal", "low", "medium", "high", "xhigh"]
+ThinkingSetting = Thinking | Literal["adaptive", "max"]
+WorkspaceAccess = Literal["rw", "ro", "none"]
+
+
+class Section(Struct, frozen=True, rename="camel"):
+    """A block of the config."""
+
+
+class SecretRef(Section, frozen=True):
+    """OpenClaw's pointer to a secret. Loading replaces those with `source: "env"` by the value."""
+
+    source: str = "env"
+    provider: str | None = None
+    id: str = ""
+
+
+Secret = str | SecretRef | None
+
+
+class ModelChoice(Section, frozen=True):
+    primary: str | None = None
+    fallbacks: tuple[str, ...] | None = None
+
+
+class Cost(Section, frozen=True):
+    """USD per million tokens. Cached tokens cost what input does, unless priced here."""
+
+    input: Amount | None = None
+    output: Amount | None = None
+    cache_read: Amount | None = None
+    cache_write: Amount | None = None
+
+
+class ModelParams(Section, frozen=True):
+    thinking: ThinkingSetting | None = None
+    temperature: Amount | None = None
+    max_tokens: Count | None = None
+
+
+class ModelEntry(Section, frozen=True):
+    """`agents.defaults.models[name]`: how to use a model."""
+
+    alias: str | None = None
+    params: ModelParams = ModelParams()
+    fallbacks: tuple[str, ...] | None = None
+    context_window: Count | None = None
+    cost: Cost | None = None
+
+
+class ProviderModel(Section, frozen=True):
+    """`models.providers[name].models[]`: what a model is."""
+
+    id: str
+    api: str | None = None
+    context_window: Count | None = None
+    max_tokens: Count | None = None
+    cost: Cost | None = None
+    input: tuple[str, ...] | None = None
+    reasoning: bool | None = None
+    compat: dict[str, Any] = {}
+
+
+class Provider(Section, frozen=True):
+    base_url: str | None = None
+    api_key: Secret = None
+    api: str | None = None
+    headers: dict[str, Secret] = {}
+    models: tuple[ProviderModel, ...] = ()
+
+    def __repr__(self) -> str:
+        return "Provider(...)"  # it holds keys
+
+
+class Models(Section, frozen=True):
+    providers: dict[str, Provider] = {}
+
+
+class BudgetSettings(Section, frozen=True):
+    turns: Count = 100
+    tokens: Count | None = None
+    usd: Amount | None = None
+    usd_per_day: Amount | None = None
+
+
+class Subagents(Section, frozen=True):
+    """A `subagents` block. An agent's own overrides the defaults', key by key."""
+
+    allow_agents: tuple[str, ...] | None = None
+    require_agent_id: bool = False
+    strict_registry: bool = True
+    model: str | ModelChoice | None = None
+    thinking: ThinkingSetting | None = None
+    routes: dict[str, str | ModelChoice] = {}
+    run_timeout_seconds: Amount = 0
+    max_run_timeout_seconds: Duration | None = None
+    max_concurrent: Count = 8
+    max_children_per_agent: Count = 256
+    archive_after_minutes: Amount = 60
+    retain_days: Amount = 30
+    stall_seconds: Duration = 300
+    approval_timeout_seconds: Duration = 300
+    budget: BudgetSettings = BudgetSettings()
+    max_repeated_failures: Count = 8
+    max_task_bytes: Count = MIB
+    max_steer_bytes: Count = 64 * KIB
+    max_pending_steers: Count = 100
+    max_tool_result_chars: Count = 50_000
+    max_reply_bytes: Count = 8 * MIB
+
+
+class Sandbox(Section, frozen=True):
+    mode: Literal["off", "non-main", "all"] = "off"
+    workspace_access: WorkspaceAccess = "rw"
+
+
+class ToolLists(Section, frozen=True):
+    allow: tuple[str, ...] = ()
+    also_allow: tuple[str, ...] = ()
+    deny: tuple[str, ...] = ()
+
+
+class AgentTools(ToolLists, frozen=True):
+    profile: Literal["minimal", "messaging", "coding", "full"] | None = None
+
+
+class AgentBase(Section, frozen=True):
+    model: str | ModelChoice | None = None
+    workspace: str | None = None
+    instructions: str | None = None
+    sandbox: Sandbox = Sandbox()
+    subagents: Subagents = field(default_factory=Subagents)
+
+
+class AgentDefaults(AgentBase, frozen=True):
+    models: dict[str, ModelEntry] = {}
+
+
+class AgentEntry(AgentBase, frozen=True):
+    id: str | None = None
+    name: str | None = None
+    default: bool = False
+    tools: AgentTools = AgentTools()
+
+
+class Agents(Section, frozen=True):
+    defaults: AgentDefaults = field(default_factory=AgentDefaults)
+    subagents: Subagents = field(default_factory=Subagents)
+    list: tuple[AgentEntry, ...] = ()
+    entries: dict[str, AgentEntry] = {}
+
+
+class ChildTools(Section, frozen=True):
+    tools: ToolLists = ToolLists()
+
+
+class Sessions(Section, frozen=True):
+    visibility: Literal["self", "tree", "agent", "all"] = "tree"
+
+
+class Attachments(Section, frozen=True):
+    enabled: bool = True
+    max_files: Count = 50
+    max_file_bytes: Count = MIB
+    max_total_bytes: Count = 5 * MIB
+
+
+class SessionsSpawn(Section, frozen=True):
+    attachments: Attachments = Attachments()
+
+
+class Exec(Section, frozen=True):
+    timeout_sec: Duration = 1800
+
+
+class WebFetch(Section, frozen=True):
+    enabled: bool = True
+    max_chars: Count = 50_000
+    max_response_bytes: Count = 2 * MIB
+    max_redirects: Annotated[int, Meta(ge=0)] = 3
+    timeout_seconds: Duration = 30
+    allow_networks: tuple[str, ...] = ()
+
+
+class Web(Section, frozen=True):
+    fetch: WebFetch = WebFetch()
+
+
+class Tools(AgentTools, frozen=True):
+    subagents: ChildTools = ChildTools()
+    sessions: Sessions = Sessions()
+    sessions_spawn: SessionsSpawn = field(default=SessionsSpawn(), name="sessions_spawn")
+    exec: Exec = Exec()
+    web: Web = Web()
+
+
+class McpServer(Section, frozen=True):
+    enabled: bool = True
+    command: str | None = None
+    args: tuple[str, ...] = ()
+    env: dict[str, str | int | float | bool] = {}
+    cwd: str | None = None
+    url: str | None = None
+    transport: str | None = None
+    headers: dict[str, Secret] = {}
+
+    def __repr__(self) -> str:
+        return "McpServer(...)"
+
+
+class Mcp(Section, frozen=True):
+    servers: dict[str, McpServer] = {}
+
+
+class Slack(Section, frozen=True):
+    enabled: bool = True
+    bot_token: Secret = None
+    base_url: str = "https://slack.com/api"
+
+
+class Discord(Section, frozen=True):
+    enabled: bool = True
+    token: Secret = None
+    base_url: str = "https://discord.com/api/v10"
+
+
+class Webhook(Section, frozen=True):
+    enabled: bool = True
+    url: str | None = None
+    secret: Secret = None
+
+
+class Channels(Section, frozen=True):
+    slack: Slack | None = None
+    discord: Discord | None = None
+    webhook: Webhook | None = None
+
+    def __repr__(self) -> str:
+        return "Channels(...)"
+
+
+class Server(Section, frozen=True):
+    token: Secret = None
+    allowed_hosts: tuple[str, ...] = ()
+    max_request_bytes: Count = 16 * MIB
+
+    def __repr__(self) -> str:
+        return "Server(...)"
+
+
+class Ray(Section, frozen=True):
+    address: str = "auto"
+    workers: Count = 2
+    num_cpus: Amount = 1
+    num_gpus: Amount = 0
+    memory: Count | None = None
+    resources: dict[str, float] = {}
+    runtime_env: dict[str, Any] = {}
+    connect_timeout_seconds: Duration = 30
+
+
+class Cluster(Section, frozen=True):
+    ray: Ray | None = None
+
+
+class Document(Section, frozen=True):
+    """The whole file."""
+
+    agents: Agents = field(default_factory=Agents)
+    models: Models = field(default_factory=Models)
+    tools: Tools = Tools()
+    mcp: Mcp = field(default_factory=Mcp)
+    channels: Channels = Channels()
+    server: Server = Server()
+    cluster: Cluster = Cluster()

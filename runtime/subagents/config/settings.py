@@ -1,0 +1,124 @@
+"""A loaded config: each agent with its defaults applied, and the facts about each model."""
+
+import re
+from collections.abc import Mapping
+
+import attrs
+
+from subagents.config.schema import (
+    AgentTools,
+    Cost,
+    Document,
+    ModelChoice,
+    ModelEntry,
+    Provider,
+    ProviderModel,
+    Sandbox,
+    SecretRef,
+    Subagents,
+    Thinking,
+    ThinkingSetting,
+)
+
+AGENT_ID = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")
+VARIABLE = re.compile(r"(\$?)\$\{([A-Z_][A-Z0-9_]*)\}")
+
+
+def thinking_level(setting: ThinkingSetting | None) -> Thinking | None:
+    """Map the levels that only OpenClaw has onto the nearest of ours."""
+    if setting == "adaptive":
+        return "medium"
+    return "xhigh" if setting == "max" else setting
+
+
+@attrs.frozen(eq=False)
+class Agent:
+    """One agent's settings, defaults applied."""
+
+    id: str
+    name: str | None
+    workspace: str
+    instructions: str
+    sandbox: Sandbox
+    tools: AgentTools
+    subagents: Subagents
+    # Each pair is (the agent's own, the default): fallbacks are inherited apart from the primary.
+    child_models: tuple[ModelChoice, ModelChoice]
+    own_models: tuple[ModelChoice, ModelChoice]
+
+
+@attrs.frozen
+class ModelInfo:
+    """What the config says about one `provider/model`. None means that it doesn't say."""
+
+    name: str
+    provider: str
+    id: str
+    api: str | None
+    context_window: int | None
+    max_tokens: int | None
+    temperature: float | None
+    thinking: Thinking | None
+    cost: Cost | None
+    images: bool | None
+    reasoning: bool | None
+    compat: Mapping[str, object]
+
+
+@attrs.frozen(eq=False, repr=False)
+class Config:
+    """Everything that a supervisor is configured with. It can be pickled."""
+
+    document: Document
+    agents: Mapping[str, Agent]
+    defaults: Agent
+    default_agent: str
+    providers: Mapping[str, Provider]
+    files: tuple[str, ...]
+    ignored: tuple[str, ...]
+    warnings: tuple[str, ...]
+    unset_variables: frozenset[str]
+    secrets: tuple[str, ...]
+
+    def agent(self, agent_id: str) -> Agent:
+        """An agent's settings. One that isn't configured runs on the defaults."""
+        return self.agents.get(agent_id, self.defaults)
+
+    def model(self, name: str) -> ModelInfo:
+        """Join a model's entry under `agents.defaults.models` with its provider's."""
+        provider_name, _, model_id = name.partition("/")
+        provider = self.providers.get(provider_name) or Provider()
+        listed = next((m for m in provider.models if m.id == model_id), ProviderModel(model_id))
+        entry = self.document.agents.defaults.models.get(name) or ModelEntry()
+        return ModelInfo(
+            name=name,
+            provider=provider_name,
+            id=model_id,
+            api=listed.api or provider.api,
+            context_window=entry.context_window or listed.context_window,
+            max_tokens=entry.params.max_tokens or listed.max_tokens,
+            temperature=entry.params.temperature,
+            thinking=thinking_level(entry.params.thinking),
+            cost=entry.cost or listed.cost,
+            images=None if listed.input is None else "image" in listed.input,
+            reasoning=listed.reasoning,
+            compat=listed.compat,
+        )
+
+    def unresolved(self, *values: object) -> str | None:
+        """Why these config values can't be used, if one needs a variable or secret that we lack."""
+        for value in values:
+            if isinstance(value, SecretRef):
+                return f'a secret with source "{value.source}" can\'t be read; use "${{VARIABLE}}"'
+            if self.unset_variables and isinstance(value, str):
+                for _, name in VARIABLE.findall(value):
+                    if name in self.unset_variables:
+                        return f"the environment variable {name} is not set"
+        return None
+
+    def redact(self, text: str, shortest: int = 6) -> str:
+        """Hide the configured secrets. Short ones are placeholders that would match words."""
+        for secret in self.secrets:
+            if len(secret) >= shortest:
+                text = text.replace(secret, "[redacted]")
+        return text

@@ -1,0 +1,1 @@
+"""Pure data and decisions: no trio, no clock, no I/O."""

@@ -1,0 +1,18 @@
+"""The ways in which a model call fails. Each kind has its own remedy."""
+
+from enum import StrEnum
+
+
+class Failure(StrEnum):
+    RATE_LIMIT = "rate limit"
+    """Cool this model, and use the next one meanwhile."""
+    UNAVAILABLE = "unavailable"
+    """Overload, a 5xx, a lost connection, a stalled, cut or garbled stream: retry, move on."""
+    AUTH = "authentication"
+    """Cool the provider and move on."""
+    BILLING = "billing"
+    """Cool the provider and move on."""
+    OVERFLOW = "context overflow"
+    """Move to a larger window, or elide old tool results."""
+    REJECTED = "rejected"
+    """A bad request, an unknown model, a refusal, a reply past its cap: only move on."""

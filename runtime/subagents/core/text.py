@@ -1,0 +1,38 @@
+"""Making text from models, tools and users safe to store and to show."""
+
+import re
+
+_SURROGATES = re.compile("[\ud800-\udfff]")
+_CONTROLS = re.compile("[\x00-\x08\x0e-\x1f\x7f-\x84\x86-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def storable(text: str) -> str:
+    """Replace lone surrogates, which no encoder accepts."""
+    return text if text.isascii() else _SURROGATES.sub("\ufffd", text)
+
+
+def printable(text: str) -> str:
+    """Replace what a terminal would obey instead of show, and make every line break a newline."""
+    return text if text.isprintable() else "\n".join(_CONTROLS.sub("\ufffd", text).splitlines())
+
+
+def one_line(text: str, limit: int) -> str:
+    """The start of `text` on one line of at most `limit` characters."""
+    line = " ".join(printable(storable(text[: limit * 4])).split())
+    return line if len(line) <= limit and len(text) <= limit * 4 else line[: limit - 1] + "…"
+
+
+def head_and_tail(text: str, limit: int) -> str:
+    """At most `limit` characters, cut from the middle: errors tend to be at an end."""
+    if len(text) <= limit:
+        return text
+    marker = f"\n[... cut from {len(text):,} characters ...]\n"
+    half = (limit - len(marker)) // 2
+    return text[:half] + marker + text[-half:] if half > 0 else text[:limit]
+
+
+def exceeds(text: str, limit: int) -> bool:
+    """Whether `text` is over `limit` bytes as UTF-8, without copying a huge one."""
+    if len(text) > limit or text.isascii():
+        return len(text) > limit
+    return len(text.encode(errors="replace")) > limit

@@ -1,0 +1,131 @@
+"""A session's history in a form that belongs to no provider, and its repair."""
+
+from collections.abc import Iterable, Sequence
+
+from msgspec import Struct
+
+
+class Usage(Struct, frozen=True, gc=False, omit_defaults=False):
+    """Token counts. `input` includes the cached tokens, and `output` the reasoning tokens."""
+
+    input: int = 0
+    output: int = 0
+    cache_read: int = 0
+    cache_write: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.input + self.output
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input + other.input,
+            self.output + other.output,
+            self.cache_read + other.cache_read,
+            self.cache_write + other.cache_write,
+        )
+
+
+class Image(Struct, frozen=True, gc=False):
+    media_type: str
+    data: bytes
+
+
+class ToolCall(Struct, frozen=True, gc=False):
+    """`arguments` is JSON text as the model wrote it, so it may be malformed."""
+
+    id: str
+    name: str
+    arguments: str = "{}"
+
+
+class _Entry(Struct, frozen=True, gc=False, omit_defaults=True, tag_field="role"):
+    pass
+
+
+class UserTurn(_Entry, frozen=True, tag="user"):
+    """A task, a later message or, when `steer` holds its id, a steer."""
+
+    text: str
+    images: tuple[Image, ...] = ()
+    steer: int | None = None
+
+
+class AssistantTurn(_Entry, frozen=True, tag="assistant"):
+    """One whole model reply. `usage` and `cost` (USD) are None when unknown.
+
+    The runtime fills in `model`, and `cost` if the model didn't. `reasoning` holds opaque items,
+    signed perhaps, that go back untouched and only to that model.
+    """
+
+    text: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    usage: Usage | None = None
+    cost: float | None = None
+    model: str = ""
+    reasoning: tuple[str, ...] = ()
+
+
+class ToolResult(_Entry, frozen=True, tag="tool"):
+    """The answer to one call. `unfinished` marks one that the runtime wrote in the tool's place."""
+
+    call_id: str
+    name: str
+    text: str
+    is_error: bool = False
+    images: tuple[Image, ...] = ()
+    unfinished: bool = False
+
+
+class Note(_Entry, frozen=True, tag="note"):
+    """A fact for the announce, which no model sees. A failed call that was billed has `usage`."""
+
+    text: str
+    usage: Usage | None = None
+    cost: float | None = None
+
+
+Message = UserTurn | AssistantTurn | ToolResult
+Entry = Message | Note
+
+
+def unfinished(call: ToolCall, why: str) -> ToolResult:
+    """The result for a call that may or may not have had its effect."""
+    text = f"{why} before this call finished. Its outcome is unknown; check before repeating it."
+    return ToolResult(call.id, call.name, text, is_error=True, unfinished=True)
+
+
+def repair(entries: Iterable[Entry], *, leave_open: bool = False) -> list[Message]:
+    """The messages to send: each call is followed by exactly one result, in call order.
+
+    Results are stored as they finish, and a kill leaves gaps. With `leave_open`, the gaps in a
+    batch at the very end stay, for a resumed run to fill.
+    """
+    messages: list[Message] = []
+    calls: tuple[ToolCall, ...] = ()
+    results: dict[str, ToolResult] = {}
+
+    def close_batch() -> None:
+        messages.extend(results.get(c.id) or unfinished(c, "The run was stopped") for c in calls)
+        results.clear()
+
+    for entry in entries:
+        if isinstance(entry, ToolResult):
+            results.setdefault(entry.call_id, entry)
+        elif not isinstance(entry, Note):
+            close_batch()
+            messages.append(entry)
+            calls = entry.calls if isinstance(entry, AssistantTurn) else ()
+    if leave_open:
+        calls = tuple(call for call in calls if call.id in results)
+    close_batch()
+    return messages
+
+
+def last_batch(messages: Sequence[Message]) -> tuple[int, tuple[ToolCall, ...]]:
+    """Where the results at the end of `messages` begin, and the calls that they answer."""
+    start = len(messages)
+    while start and isinstance(messages[start - 1], ToolResult):
+        start -= 1
+    turn = messages[start - 1] if start else None
+    return start, turn.calls if isinstance(turn, AssistantTurn) else ()

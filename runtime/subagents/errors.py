@@ -1,0 +1,55 @@
+"""The exceptions that a host sees."""
+
+
+class SubagentsError(Exception):
+    """Base of every error that this package raises on purpose. Its text is fit to show a user."""
+
+
+class ConfigError(SubagentsError):
+    """The config can't be used. The text gives the file and the line or key path."""
+
+
+class StoreError(SubagentsError):
+    """The state directory can't be opened, read or written."""
+
+
+class StateDirInUse(StoreError):
+    """Another supervisor has the state directory open."""
+
+
+class Refused(SubagentsError):
+    """A request was turned down, and left nothing behind."""
+
+
+class Forbidden(Refused):
+    """Policy or a cap refused a well-formed request."""
+
+
+class InvalidRequest(Refused, ValueError):
+    """A request was malformed, or named something that doesn't exist."""
+
+
+class SupervisorClosed(SubagentsError):
+    """The supervisor stopped first. Unfinished runs in a state directory resume at its next open."""
+
+
+class ToolError(SubagentsError):
+    """Raise this in a tool to give the model exactly this text as an error result."""
+
+
+def missing_extra(feature: str, extra: str) -> str:
+    """One line that tells the user how to install an optional part."""
+    return f"{feature} needs the \"{extra}\" extra: pip install '.[{extra}]' in the checkout"
+
+
+def describe(error: BaseException) -> str:
+    """An exception as one short piece of text, looking inside groups."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    try:
+        text = str(error)
+    except Exception:
+        text = ""
+    if isinstance(error, SubagentsError) and text:
+        return text
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

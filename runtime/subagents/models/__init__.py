@@ -1,0 +1,1 @@
+"""Models: the protocol, the wire back ends, the embedded engine and prices."""

@@ -1,0 +1,62 @@
+"""What the runtime asks of a model."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from msgspec import Struct
+
+from subagents.config.schema import MIB, Thinking
+from subagents.core.failures import Failure
+from subagents.core.schemas import ToolSchema
+from subagents.core.transcript import AssistantTurn, Message, Usage
+from subagents.errors import SubagentsError
+
+
+class ModelRequest(Struct, frozen=True):
+    """One call to `model`, a `provider/model` name.
+
+    In `messages`, every tool call is followed by its one result, and call ids are unique.
+    """
+
+    model: str
+    system: str
+    messages: tuple[Message, ...]
+    tools: tuple[ToolSchema, ...] = ()
+    thinking: Thinking | None = None
+    session_key: str = ""
+    max_reply_bytes: int = 8 * MIB
+
+
+class ModelError(SubagentsError):
+    """A model call failed. `kind` decides whether it is retried, and what cools down.
+
+    `retry_after` is in seconds. `usage` is what the failed call was billed for, if anything.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        kind: Failure = Failure.REJECTED,
+        *,
+        retry_after: float | None = None,
+        usage: Usage | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.retry_after = retry_after
+        self.usage = usage
+
+
+class Model(Protocol):
+    """Anything that can answer a `ModelRequest`. Many runs call one object at once."""
+
+    async def complete(
+        self, request: ModelRequest, on_text: Callable[[str], None]
+    ) -> AssistantTurn:
+        """Return one whole reply, or raise `ModelError`; never return a reply that was cut.
+
+        Pass each piece of the reply's text to `on_text` as it arrives, and "" for other content,
+        such as reasoning. A call that reports nothing for `stallSeconds` is cancelled and retried.
+        Cancellation must release whatever the call holds.
+        """
+        ...

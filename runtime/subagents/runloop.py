@@ -1,0 +1,56 @@
+"""Small bridges to trio's run loop: the wall clock, threads' futures and exception groups."""
+
+import time
+from collections.abc import AsyncIterator
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, suppress
+from typing import TypeVar
+
+import trio
+
+T = TypeVar("T")
+
+_VIRTUAL_EPOCH = time.time()
+
+
+def clock_is_virtual() -> bool:
+    """Whether trio runs on a `MockClock`. Asked by shape, as importing `trio.testing` is slow."""
+    return hasattr(trio.lowlevel.current_clock(), "autojump_threshold")
+
+
+def wall_time() -> float:
+    """Seconds since the epoch, for times that are stored. It follows a virtual clock."""
+    return _VIRTUAL_EPOCH + trio.current_time() if clock_is_virtual() else time.time()
+
+
+async def wait_future(future: Future[T]) -> T:
+    """The result of a future that another thread completes. Cancelling leaves it running."""
+    done = trio.Event()
+    token = trio.lowlevel.current_trio_token()
+
+    def wake(_: object) -> None:
+        with suppress(trio.RunFinishedError):
+            token.run_sync_soon(done.set)
+
+    future.add_done_callback(wake)
+    await done.wait()
+    return future.result()
+
+
+@asynccontextmanager
+async def open_plain_nursery() -> AsyncIterator[trio.Nursery]:
+    """A nursery from which a lone exception comes out as itself, not in a group."""
+    try:
+        async with trio.open_nursery() as nursery:
+            yield nursery
+        return
+    except BaseExceptionGroup as group:
+        if len(group.exceptions) > 1:
+            raise
+        lone = group.exceptions[0]
+    context = lone.__context__
+    try:
+        raise lone
+    finally:
+        lone.__context__ = context  # raising it again would chain it to its own group
+        del lone, context

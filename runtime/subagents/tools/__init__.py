@@ -1,0 +1,1 @@
+"""Tools: `@tool`, the built-in ones, the sandbox and MCP servers."""

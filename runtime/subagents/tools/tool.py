@@ -1,0 +1,59 @@
+"""What the runtime asks of a tool."""
+
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from subagents.config.schema import WorkspaceAccess
+from subagents.core.schemas import ToolSchema
+from subagents.core.tool_policy import ToolOrigin
+from subagents.core.transcript import Image
+
+
+@attrs.frozen
+class ToolContext:
+    """Who is calling. A tool gets this by having a parameter of this type.
+
+    `call_id` is unique within the session and is the same after a restart, so with `run_id` it
+    makes an idempotency key. `attachments` is the folder of the session's attachments, if it has
+    any. `sandbox` is the child's access to its workspace when it is sandboxed, else None.
+    """
+
+    run_id: str
+    session_key: str
+    requester: str
+    agent_id: str
+    call_id: str
+    workspace: Path
+    attachments: Path | None = None
+    sandbox: WorkspaceAccess | None = None
+
+
+@attrs.frozen
+class ToolOutput:
+    """A result that is more than text."""
+
+    text: str
+    images: tuple[Image, ...] = ()
+
+
+@attrs.frozen(eq=False)
+class Tool:
+    """A tool that children can call. `@tool` makes one from a function.
+
+    `run` gets the model's arguments unchecked. Whatever it raises becomes an error result.
+    An `idempotent` tool is run again if the host died during a call. Within one batch, calls to
+    `ordered` tools run one at a time, in call order.
+    """
+
+    schema: ToolSchema
+    run: Callable[[dict[str, Any], ToolContext], Awaitable[str | ToolOutput]]
+    idempotent: bool = False
+    ordered: bool = False
+    origin: ToolOrigin = "host"
+
+    @property
+    def name(self) -> str:
+        return self.schema.name
