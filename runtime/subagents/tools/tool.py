@@ -45,7 +45,8 @@ class Tool:
 
     `run` gets the model's arguments unchecked. Whatever it raises becomes an error result.
     An `idempotent` tool is run again if the host died during a call. Within one batch, calls to
-    `ordered` tools run one at a time, in call order.
+    `ordered` tools run one at a time, in call order. With `any_loop`, `run` only awaits the host's
+    own async function, so it can be awaited on whichever event loop that function needs.
     """
 
     schema: ToolSchema
@@ -53,6 +54,7 @@ class Tool:
     idempotent: bool = False
     ordered: bool = False
     origin: ToolOrigin = "host"
+    any_loop: bool = False
 
     @property
     def name(self) -> str:

@@ -1,0 +1,171 @@
+"""`@tool`: a `Tool` from a function's signature and docstring."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, get_args, get_type_hints, overload
+
+import attrs
+import msgspec
+
+from subagents.core.schemas import ToolSchema
+from subagents.tools.arguments import REQUIRED, Arguments, Parameter, parameter_schema
+from subagents.tools.threads import in_thread
+from subagents.tools.tool import Tool, ToolContext, ToolOutput
+
+Function = Callable[..., Any]
+
+_VALID_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_encode = msgspec.json.Encoder(enc_hook=str).encode
+
+
+@overload
+def tool(
+    function: Function,
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    idempotent: bool = False,
+    ordered: bool = False,
+) -> Tool: ...
+@overload
+def tool(
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    idempotent: bool = False,
+    ordered: bool = False,
+) -> Callable[[Function], Tool]: ...
+def tool(
+    function: Function | None = None,
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    idempotent: bool = False,
+    ordered: bool = False,
+) -> Tool | Callable[[Function], Tool]:
+    """Make a tool from a function, a bound method or a `functools.partial`.
+
+    The model's arguments are checked against the annotations. A parameter of type `ToolContext`
+    gets the caller's, and neither it nor what a partial has bound is shown to the model. A result
+    that isn't text or a `ToolOutput` is sent as JSON. A kill or a timeout cancels an async
+    function; a plain one runs in a thread, which they abandon.
+
+    Raises `TypeError` for a function that a model couldn't call.
+    """
+
+    def decorate(function: Function) -> Tool:
+        made = function_tool(function, name, description, aliases={})
+        return attrs.evolve(made, idempotent=idempotent, ordered=ordered)
+
+    return decorate if function is None else decorate(function)
+
+
+def builtin_tool(
+    function: Function,
+    aliases: Mapping[str, str],
+    *,
+    idempotent: bool = False,
+    ordered: bool = True,
+) -> Tool:
+    """One of our own tools, which also takes the argument names that other agents' prompts use."""
+    made = function_tool(function, None, None, aliases)
+    return Tool(made.schema, made.run, idempotent, ordered, origin="builtin")
+
+
+@attrs.frozen
+class _Call:
+    function: Function
+    is_async: bool
+    arguments: Arguments
+    context_names: tuple[str, ...]
+
+    async def __call__(self, given: dict[str, Any], context: ToolContext) -> str | ToolOutput:
+        keywords, ignored = self.arguments.parse(given)
+        for name in self.context_names:
+            keywords[name] = context
+        if self.is_async:
+            result = await self.function(**keywords)
+        else:
+            result = await in_thread(partial(self.function, **keywords))
+        output = result if isinstance(result, str | ToolOutput) else _encode(result).decode()
+        if not ignored:
+            return output
+        warning = f"\n[Ignored unknown arguments: {', '.join(ignored)}]"
+        if isinstance(output, str):
+            return output + warning
+        return ToolOutput(output.text + warning, output.images)
+
+
+def function_tool(
+    function: Function, name: str | None, description: str | None, aliases: Mapping[str, str]
+) -> Tool:
+    import docstring_parser
+
+    if not callable(function) or isinstance(function, type):
+        raise TypeError(f"@tool takes a function, not {function!r}; options go by keyword")
+    inner, bound = _unwrap(function)
+    name = name or getattr(inner, "__name__", type(inner).__name__)
+    if not _VALID_NAME.fullmatch(name):
+        raise TypeError(f'tool "{name}": a name must match {_VALID_NAME.pattern}; pass name=...')
+    body = inner if inspect.isroutine(inner) else inspect.unwrap(type(inner).__call__)
+    if inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body):
+        raise TypeError(f'tool "{name}": a tool returns its result, so it can\'t be a generator')
+
+    docs = docstring_parser.parse(inspect.getdoc(inner) or "")
+    meanings = {documented.arg_name: documented.description for documented in docs.params}
+    parameters: list[Parameter] = []
+    context_names: list[str] = []
+    properties: dict[str, Any] = {}
+    definitions: dict[str, Any] = {}
+    for key, declared in inspect.signature(function).parameters.items():
+        if key in bound:
+            continue
+        default = REQUIRED if declared.default is declared.empty else declared.default
+        try:
+            kind = _type_of(declared, getattr(body, "__globals__", {}))
+            if ToolContext in (kind, *get_args(kind)):
+                context_names.append(key)
+                continue
+            properties[key] = parameter_schema(kind, default, meanings.get(key))
+        except (TypeError, NameError) as error:
+            raise TypeError(f'tool "{name}", parameter "{key}": {error}') from None
+        definitions |= properties[key].pop("$defs", {})  # references start from the root
+        parameters.append(Parameter(key, kind, default is REQUIRED))
+
+    schema: dict[str, Any] = {"type": "object", "properties": properties}
+    if required := [parameter.name for parameter in parameters if parameter.required]:
+        schema["required"] = required
+    if definitions:
+        schema["$defs"] = definitions
+    is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(body)
+    return Tool(
+        ToolSchema(name, description or (docs.description or "").strip(), schema),
+        _Call(function, is_async, Arguments(parameters, aliases), tuple(context_names)),
+        any_loop=is_async,
+    )
+
+
+def _unwrap(function: Function) -> tuple[Function, set[str]]:
+    """What is under any partials and decorators, and the keywords that the partials have bound."""
+    bound: set[str] = set()
+    while isinstance(function := inspect.unwrap(function), partial):
+        bound |= function.keywords.keys()
+        function = function.func
+    return function, bound
+
+
+def _type_of(declared: inspect.Parameter, namespace: dict[str, Any]) -> Any:
+    if declared.kind not in (declared.POSITIONAL_OR_KEYWORD, declared.KEYWORD_ONLY):
+        raise TypeError(f"a model names each argument, so it can't be {declared.kind.description}")
+    if declared.annotation is declared.empty:
+        if declared.name in ("self", "cls"):
+            raise TypeError("decorate the bound method instead, as in tool(instance.method)")
+        return Any
+    # One at a time, as the return type and the bound parameters' types need not be importable.
+    holder = SimpleNamespace(__annotations__={"kind": declared.annotation})
+    return get_type_hints(holder, namespace, include_extras=True)["kind"]
