@@ -1,0 +1,82 @@
+"""Sends a request to its model: one of the host's, a provider's, or the embedded engine's."""
+
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from importlib.util import find_spec
+
+import trio
+
+from subagents.config.settings import Config
+from subagents.core.text import one_line
+from subagents.core.transcript import AssistantTurn
+from subagents.errors import describe
+from subagents.models.local import LocalEngines
+from subagents.models.prices import Prices
+from subagents.models.protocol import Model, ModelError, ModelRequest
+from subagents.models.quirks import Target, find_target, is_local
+from subagents.models.wire import Wire
+
+_MAX_ERROR_CHARS = 600
+
+
+def has_local_engine() -> bool:
+    """Whether the `local` extra is installed. It imports nothing."""
+    return all(find_spec(module) for module in ("mistralrs", "huggingface_hub"))
+
+
+class Backends:
+    """Every model that a supervisor can call. `open_backends` makes one."""
+
+    def __init__(self, config: Config, host_models: Mapping[str, Model]) -> None:
+        self.prices = Prices(config)
+        self._config = config
+        self._host_models = host_models
+        self._targets: dict[str, Target] = {}
+        self._wire = Wire(config, self.prices)
+        self._local = LocalEngines()
+
+    async def complete(
+        self, request: ModelRequest, on_text: Callable[[str], None]
+    ) -> AssistantTurn:
+        """Make one attempt. Cancelling it closes its connection.
+
+        Raises `ModelError`, free of secrets. What a host's own model raises passes through.
+        """
+        if (model := self._host_models.get(request.model)) is not None:
+            return await model.complete(request, on_text)
+        try:
+            backend = self._local if is_local(self._config, request.model) else self._wire
+            return await backend.complete(request, self._target(request.model), on_text)
+        except Exception as error:
+            cause = error if isinstance(error, ModelError) else ModelError(describe(error))
+        # Raised out here so that it isn't chained to an error that holds the request's headers.
+        message = one_line(self._config.redact(str(cause)), _MAX_ERROR_CHARS)
+        raise ModelError(message, cause.kind, retry_after=cause.retry_after, usage=cause.usage)
+
+    def takes_tools(self, name: str) -> bool:
+        try:
+            return name in self._host_models or self._target(name).quirks.supports_tools
+        except (ModelError, ValueError):
+            return True  # `complete` reports the bad setting
+
+    async def aclose(self) -> None:
+        with trio.CancelScope(shield=True):
+            await self._local.aclose()
+            await self._wire.aclose()
+
+    def _target(self, name: str) -> Target:
+        if (target := self._targets.get(name)) is None:
+            target = self._targets[name] = find_target(self._config, name)
+        return target
+
+
+@asynccontextmanager
+async def open_backends(
+    config: Config, host_models: Mapping[str, Model]
+) -> AsyncIterator[Backends]:
+    """Nothing is loaded until a call needs it. Leaving closes it all, even when cancelled."""
+    backends = Backends(config, host_models)
+    try:
+        yield backends
+    finally:
+        await backends.aclose()

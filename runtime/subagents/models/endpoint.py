@@ -1,0 +1,153 @@
+"""One provider's server, reached through its protocol's official SDK."""
+
+import importlib
+from collections.abc import Callable
+from contextlib import aclosing
+from typing import Any
+from urllib.parse import urlsplit
+
+import attrs
+import msgspec
+import trio
+
+from subagents.config.schema import Provider
+from subagents.core.failures import Failure
+from subagents.errors import describe
+from subagents.models.classify import classify
+from subagents.models.protocol import ModelError
+from subagents.models.reply import Reply
+
+# A connection pool's cost per request grows with its size, so there are many small ones.
+STREAMS_PER_CLIENT = 16
+_CONNECT_SECONDS = 15
+_IDLE_SECONDS = 30
+_DRAIN_SECONDS = 1
+_PROTOCOL_HEADERS = ("accept", "content-type", "user-agent", "anthropic-version")
+
+
+@attrs.frozen
+class Sdk:
+    module: str
+    client: str
+    options: dict[str, Any] = attrs.Factory(dict)
+
+
+OPENAI = Sdk("openai", "AsyncOpenAI")
+ANTHROPIC = Sdk("anthropic", "AsyncAnthropic", {"open_telemetry": False})
+
+
+class Endpoint:
+    """Making one imports the SDK and loads certificates, so do that in a thread."""
+
+    def __init__(self, name: str, provider: Provider, url: str, sdk: Sdk) -> None:
+        self._http = importlib.import_module("httpx2")
+        self._module = importlib.import_module(sdk.module)
+        importlib.import_module("anyio._backends._trio")  # the SDKs would do it on the loop
+        self._sdk = sdk
+        # Anthropic's paths begin with /v1, which people also write into its base URL.
+        self._url = url.rstrip("/").removesuffix("/v1") if sdk is ANTHROPIC else url
+        parts = urlsplit(url)
+        self._shown = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+        self._tls = self._http.create_ssl_context()
+        self._clients: list[Any] = []
+        self._free: list[Any] = []
+        self._add_client()
+        self._options = {"headers": self._headers(name, provider)}
+
+    async def stream(self, path: str, body: bytes, reply: Reply) -> None:
+        """Post `body`, and feed the answer to `reply`. Cancelling closes the connection."""
+        if not self._free:
+            self._add_client()
+        client = self._free.pop()
+        try:
+            # `post` with bytes skips the SDK's walk over the parameters, and its typed events.
+            response = await client.post(
+                path, cast_to=self._http.Response, content=body, options=self._options, stream=True
+            )
+            await self._read(response, reply)
+        except self._module.APIStatusError as error:
+            raise classify(error.body, error.status_code, error.response.headers) from None
+        except self._module.APIConnectionError as error:
+            message = f"no answer from {self._shown} ({_root_cause(error)})"
+            raise ModelError(message, Failure.UNAVAILABLE) from None
+        finally:
+            self._free.append(client)
+
+    async def aclose(self) -> None:
+        for client in self._clients:
+            await client.close()
+
+    async def _read(self, response: Any, reply: Reply) -> None:
+        try:
+            # Reading to the very end frees the connection for reuse, but isn't worth a wait.
+            with trio.CancelScope() as draining:
+                async with aclosing(response.aiter_bytes()) as chunks:
+                    async for chunk in chunks:
+                        if not reply.over:
+                            reply.feed(chunk)
+                            if reply.over:
+                                draining.relative_deadline = _DRAIN_SECONDS
+        except self._http.RequestError as error:
+            if reply.whole:
+                return
+            message = f"the connection to {self._shown} was lost mid-reply ({_root_cause(error)})"
+            raise ModelError(message, Failure.UNAVAILABLE) from None
+        reply.feed(b"\n\n")
+        if reply.start is not None:
+            raise self._no_events(reply.start, response.headers.get("content-type", "no type"))
+
+    def _no_events(self, start: bytes, content_type: str) -> ModelError:
+        try:
+            return classify(msgspec.json.decode(start)["error"])
+        except (ValueError, LookupError, TypeError):
+            message = f"{self._shown} answered with no events ({content_type})"
+            hint = "" if "event-stream" in content_type else "; check the baseUrl and api"
+            return ModelError(message + hint, Failure.UNAVAILABLE)
+
+    def _add_client(self) -> None:
+        limits = self._http.Limits(max_connections=None, keepalive_expiry=_IDLE_SECONDS)
+        client_type: Callable[..., Any] = getattr(self._module, self._sdk.client)
+        client = client_type(
+            api_key="unused",  # it stops the search of the environment; `_headers` has the key
+            base_url=self._url,
+            max_retries=0,
+            timeout=self._http.Timeout(None, connect=_CONNECT_SECONDS),
+            # Unlike the SDKs' own, this client follows no redirect, which could carry a key away.
+            http_client=self._http.AsyncClient(verify=self._tls, limits=limits),
+            **self._sdk.options,
+        )
+        self._clients.append(client)
+        self._free += [client] * STREAMS_PER_CLIENT
+
+    def _headers(self, name: str, provider: Provider) -> dict[str, object]:
+        omit = self._module.omit
+        own: dict[str, str] = {}
+        if key := provider.api_key:
+            own["authorization"] = f"Bearer {key}"
+            if self._sdk is ANTHROPIC and provider.base_url:
+                own["x-api-key"] = str(key)  # the only form that many compatible servers read
+        own |= {h.lower(): str(value).strip() for h, value in provider.headers.items() if value}
+        if not all(value.isascii() and value.isprintable() for value in own.values()):
+            problem = "the API key or a header holds a line break or a character outside ASCII"
+            raise ModelError(problem, Failure.AUTH)
+        # The SDKs add headers from variables such as OPENAI_ORG_ID and ANTHROPIC_CUSTOM_HEADERS.
+        # Those are meant for the provider of the same name, and no other may see them.
+        defaults = [header.lower() for header in self._clients[0].default_headers]
+        unwanted = [
+            header
+            for header in (*defaults, "x-stainless-retry-count")
+            if header.startswith("x-stainless")
+            or (name != self._sdk.module and header not in _PROTOCOL_HEADERS)
+        ]
+        return dict.fromkeys([*unwanted, "authorization"], omit) | own
+
+
+def _root_cause(error: BaseException) -> str:
+    for _ in range(10):
+        if isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        elif (cause := error.__cause__ or error.__context__) and not isinstance(
+            cause, trio.Cancelled
+        ):
+            error = cause
+    return describe(error)

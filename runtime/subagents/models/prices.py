@@ -1,0 +1,138 @@
+"""What calls cost and how much a model can read: the config's word, else genai-prices' table."""
+
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import msgspec
+import trio
+
+from subagents.config.schema import Cost
+from subagents.config.settings import Config
+from subagents.core.transcript import Usage
+from subagents.models.quirks import base_url, is_local
+
+if TYPE_CHECKING:
+    from genai_prices.data_snapshot import DataSnapshot
+    from genai_prices.types import ModelInfo, ModelPrice
+
+_TABLE_KEYS = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok")
+_RENTED_MACHINES = ("modal",)  # its addresses are also those of people's own servers
+
+
+@attrs.frozen
+class _Tier:
+    """USD per million tokens, for a call whose input is over `above` tokens."""
+
+    above: int
+    input: float
+    output: float
+    cache_read: float
+    cache_write: float
+    per_call: float
+
+
+@attrs.define
+class _Listing:
+    """One model. Its tiers are worked out once for each price that comes into force."""
+
+    configured: Cost
+    context_window: int | None
+    listed: "ModelInfo | None"
+    tiers: dict[int, list[_Tier]] = attrs.Factory(dict)
+
+
+class Prices:
+    """Until `load` has run, answers come from the config alone. Unknown is None, never 0."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._table: DataSnapshot | None = None
+        self._listings: dict[str, _Listing] = {}
+        self._loading = trio.Lock()
+
+    async def load(self) -> None:
+        """Import the table that genai-prices ships, once, in a thread. It uses no network."""
+        if self._table is not None:
+            return
+        async with self._loading:
+            if self._table is None:
+                self._table = await trio.to_thread.run_sync(_load_table, abandon_on_cancel=True)
+                self._listings.clear()
+
+    def knows(self, name: str) -> bool:
+        return bool(self._tiers(name))
+
+    def cost(self, name: str, usage: Usage | None) -> float | None:
+        """The USD that one call cost."""
+        tiers = self._tiers(name)
+        if usage is None or not tiers:
+            return None
+        tier = next(tier for tier in reversed(tiers) if usage.input > tier.above or not tier.above)
+        fresh = max(0, usage.input - usage.cache_read - usage.cache_write)
+        cached = usage.cache_read * tier.cache_read + usage.cache_write * tier.cache_write
+        return (fresh * tier.input + cached + usage.output * tier.output) / 1e6 + tier.per_call
+
+    def rates(self, name: str) -> Cost | None:
+        """The prices for a call of ordinary size. Some models charge more for a very long one."""
+        if not (tiers := self._tiers(name)):
+            return None
+        return Cost(tiers[0].input, tiers[0].output, tiers[0].cache_read, tiers[0].cache_write)
+
+    def context_window(self, name: str) -> int | None:
+        return self._listing(name).context_window
+
+    def _tiers(self, name: str) -> list[_Tier]:
+        listing = self._listing(name)
+        price = listing.listed.get_prices(datetime.now(UTC)) if listing.listed else None
+        if (tiers := listing.tiers.get(id(price))) is None:
+            tiers = listing.tiers[id(price)] = _work_out_tiers(listing.configured, price)
+        return tiers
+
+    def _listing(self, name: str) -> _Listing:
+        if (listing := self._listings.get(name)) is None:
+            info = self._config.model(name)
+            listed = self._look_up(info.provider, info.id)
+            cost = info.cost or (Cost(0, 0) if is_local(self._config, name) else Cost())
+            window = info.context_window or (listed.context_window if listed else None)
+            whole = cost.input is not None and cost.output is not None
+            listing = self._listings[name] = _Listing(cost, window, None if whole else listed)
+        return listing
+
+    def _look_up(self, provider: str, model_id: str) -> "ModelInfo | None":
+        """The address decides who bills: a name says nothing of whose server it is."""
+        if self._table is None or not (url := base_url(self._config, provider)):
+            return None
+        with suppress(LookupError):
+            seller, listed = self._table.find_provider_model(model_id, None, None, url)
+            return None if seller.id in _RENTED_MACHINES else listed
+        return None
+
+
+def _load_table() -> "DataSnapshot":
+    from genai_prices.data_snapshot import get_snapshot
+
+    return get_snapshot()
+
+
+def _work_out_tiers(configured: Cost, price: "ModelPrice | None") -> list[_Tier]:
+    """Plain floats, as genai-prices' own arithmetic costs more CPU than the rest of a turn."""
+    rates = [
+        getattr(price, key, None) if own is None else own
+        for own, key in zip(msgspec.structs.astuple(configured), _TABLE_KEYS, strict=True)
+    ]
+    if rates[0] is None or rates[1] is None:
+        return []
+    rates = [rates[0] if rate is None else rate for rate in rates]
+    per_thousand_calls = getattr(price, "requests_kcount", None) or 0
+    tiers = []
+    for above in sorted({0, *(t.start for rate in rates for t in getattr(rate, "tiers", ()))}):
+        fresh, output, read, write = (_rate(rate, above) for rate in rates)
+        tiers.append(_Tier(above, fresh, output, read, write, _rate(per_thousand_calls, 0) / 1000))
+    return tiers
+
+
+def _rate(rate: Any, above: int) -> float:
+    reached = [tier.price for tier in getattr(rate, "tiers", ()) if tier.start <= above]
+    return float(reached[-1] if reached else getattr(rate, "base", rate))

@@ -1,0 +1,111 @@
+"""Makes the neutral transcript fit to send to one model, whichever models wrote it.
+
+Each change depends only on the message and the model, so that prompt caches keep hitting.
+"""
+
+import base64
+import hashlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from subagents.core.transcript import AssistantTurn, Image, Message, ToolCall, ToolResult, UserTurn
+from subagents.models.protocol import ModelRequest
+from subagents.models.quirks import Quirks
+
+Json = dict[str, Any]
+
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_NOT_IN_A_NAME = re.compile("[^A-Za-z0-9_-]")
+_decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode_kept = msgspec.json.Decoder(dict[str, list[Json]]).decode
+
+
+def sendable(request: ModelRequest, quirks: Quirks) -> Iterator[Message]:
+    """The request's messages, with nothing in them that this model's server would refuse."""
+    for message in request.messages:
+        if not isinstance(message, AssistantTurn):
+            yield _input(message, quirks)
+        elif message.calls or message.text.strip():
+            yield _output(message, request.model, quirks)
+
+
+def keep(api: str, items: list[Json]) -> tuple[str, ...]:
+    """Pack what only its author can read, as the `reasoning` of a turn."""
+    return (msgspec.json.encode({api: items}).decode(),) if items else ()
+
+
+def kept(api: str, turn: AssistantTurn) -> list[Json]:
+    """What `keep` packed, unless the model has since been configured with another protocol."""
+    return _decode_kept(turn.reasoning[0]).get(api, []) if turn.reasoning else []
+
+
+def with_calls(items: list[Json], calls: list[Json]) -> list[Json]:
+    """Put each call where its stub stands among the kept items: signatures cover their order."""
+    if not calls:
+        return items
+    kind, rest = calls[0]["type"], iter(calls)
+    return [item | next(rest) if item["type"] == kind else item for item in items] + list(rest)
+
+
+def encoded(image: Image) -> str:
+    return base64.b64encode(image.data).decode()
+
+
+def data_url(image: Image) -> str:
+    return f"data:{image.media_type};base64,{encoded(image)}"
+
+
+def marked(result: ToolResult) -> str:
+    """A result's text, for the protocols that have no flag for an error."""
+    return f"Error: {result.text}" if result.is_error else result.text
+
+
+def _input(message: UserTurn | ToolResult, quirks: Quirks) -> UserTurn | ToolResult:
+    text, images = message.text, message.images
+    if images:
+        images = tuple(i for i in images if quirks.supports_images and i.media_type in _IMAGE_TYPES)
+        if hidden := len(message.images) - len(images):
+            text += f"\n[{hidden} image(s) left out, as this model can't view them]"
+    if not text or text.isspace():
+        text = "(see the image)" if images else "(empty)"
+    if isinstance(message, UserTurn):
+        return UserTurn(text, images)
+    if not quirks.supports_tools:
+        return UserTurn(f"[Result of {message.name}]\n{text}", images)
+    return replace(message, call_id=_call_id(message.call_id, quirks), text=text, images=images)
+
+
+def _output(turn: AssistantTurn, model: str, quirks: Quirks) -> AssistantTurn:
+    text = turn.text if turn.text.strip() else ""
+    if not quirks.supports_tools:
+        told = (f"[Called {call.name} with {call.arguments}]" for call in turn.calls)
+        return AssistantTurn("\n".join([text, *told]).strip())
+    calls = tuple(
+        ToolCall(
+            _call_id(call.id, quirks),
+            _NOT_IN_A_NAME.sub("_", call.name[:64]) or "unnamed",
+            _arguments(call.arguments),
+        )
+        for call in turn.calls
+    )
+    return AssistantTurn(text, calls, reasoning=turn.reasoning if turn.model == model else ())
+
+
+def _call_id(written: str, quirks: Quirks) -> str:
+    if re.fullmatch(quirks.call_id_pattern, written):
+        return written
+    # Nine letters and digits is the one form that every provider takes.
+    return base64.b32encode(hashlib.sha256(written.encode()).digest())[:9].decode()
+
+
+def _arguments(written: str) -> str:
+    try:
+        _decode_object(written)
+    except (msgspec.DecodeError, RecursionError):
+        malformed = {"malformed_arguments": written} if written.strip() else {}
+        return msgspec.json.encode(malformed).decode()
+    return written

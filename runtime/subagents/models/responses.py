@@ -1,0 +1,174 @@
+"""OpenAI's Responses protocol, used statelessly: the provider stores nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from subagents.core.transcript import AssistantTurn, Image, Message, ToolCall, UserTurn
+from subagents.models.chat import CacheCounts, openai_usage
+from subagents.models.classify import classify
+from subagents.models.protocol import ModelRequest
+from subagents.models.quirks import Target
+from subagents.models.replay import Json, data_url, keep, kept, marked, sendable, with_calls
+from subagents.models.reply import CUT_SHORT, REFUSED, Reply
+
+API = "openai-responses"
+
+
+def build_body(request: ModelRequest, target: Target) -> Json:
+    quirks = target.quirks
+    items = [item for message in sendable(request, quirks) for item in _items(message)]
+    body: Json = {"input": items, "store": False}
+    if request.system:
+        body["instructions"] = request.system
+    if request.tools and quirks.supports_tools:
+        body["tools"] = [tool.styled("openai-responses") for tool in request.tools]
+    if target.info.max_tokens:
+        body["max_output_tokens"] = target.info.max_tokens
+    if target.temperature is not None:
+        body["temperature"] = target.temperature
+    if quirks.supports_prompt_cache_key and request.session_key:
+        body["prompt_cache_key"] = request.session_key[-64:]
+    if quirks.supports_reasoning_effort:
+        # Asked for even with no level set, as many models reason by default.
+        body["include"] = ["reasoning.encrypted_content"]
+    if effort := quirks.effort(request.thinking):
+        body["reasoning"] = {"effort": effort}
+    return body
+
+
+def _items(message: Message) -> list[Json]:
+    if isinstance(message, UserTurn):
+        content = _content(message.text, message.images)
+        return [{"type": "message", "role": "user", "content": content}]
+    if not isinstance(message, AssistantTurn):
+        output = _content(marked(message), message.images)
+        return [{"type": "function_call_output", "call_id": message.call_id, "output": output}]
+    said = [{"type": "message", "role": "assistant", "content": message.text}]
+    calls = [
+        {"type": "function_call", "call_id": c.id, "name": c.name, "arguments": c.arguments}
+        for c in message.calls
+    ]
+    return with_calls(kept(API, message) or (said if message.text else []), calls)
+
+
+def _content(text: str, images: tuple[Image, ...]) -> str | list[Json]:
+    parts = [{"type": "input_image", "image_url": data_url(i), "detail": "auto"} for i in images]
+    return [{"type": "input_text", "text": text}, *parts] if parts else text
+
+
+class _Event(Struct, gc=False):
+    """The fields that we read, of every type of event. Each is decoded once the type is known."""
+
+    type: str = ""
+    delta: Any = None
+    item: Raw = Raw(b"{}")
+    response: Raw = Raw(b"{}")
+    error: Any = None
+
+
+class _Part(Struct, gc=False):
+    text: str | None = None
+    refusal: str | None = None
+
+
+class _Item(Struct, gc=False):
+    type: str = ""
+    id: str | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: str | Json | None = None
+    content: list[_Part] | None = None
+    encrypted_content: str | None = None
+    phase: str | None = None
+
+
+class _Usage(Struct, gc=False):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    input_tokens_details: CacheCounts | None = None
+
+
+class _Response(Struct, gc=False):
+    status: str | None = None
+    output: list[Raw] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+    incomplete_details: Json | None = None
+
+
+_decode_event = msgspec.json.Decoder(_Event).decode
+_decode_item = msgspec.json.Decoder(_Item).decode
+_decode_response = msgspec.json.Decoder(_Response).decode
+_ENDINGS = ("response.completed", "response.incomplete", "response.failed")
+
+
+class ResponsesReply(Reply):
+    """Deltas only show progress. The turn is made of the finished items, which repeat them."""
+
+    def __init__(self, on_text: Callable[[str], None], limit: int) -> None:
+        super().__init__(on_text, limit)
+        self._items: list[tuple[_Item, Raw]] = []
+
+    def read_event(self, data: bytes) -> None:
+        event = _decode_event(data)
+        if isinstance(event.delta, str) and event.delta:
+            if event.type == "response.output_text.delta":
+                self.add_text(event.delta)
+            else:
+                self.add_other(event.delta)
+        elif event.type == "response.output_item.done":
+            self._read_item(event.item)
+        elif event.type in _ENDINGS:
+            self._read_ending(event.type, _decode_response(event.response))
+        elif event.type == "error" or event.error:
+            raise classify(msgspec.json.decode(data))
+
+    def _read_item(self, raw: Raw) -> None:
+        item = _decode_item(raw)
+        self._items.append((item, raw))
+        self.add_other(item.encrypted_content or item.name or item.type)
+        if refusal := "".join(part.refusal or "" for part in item.content or ()):
+            self.rejection = f"{REFUSED}. {refusal}"
+
+    def _read_ending(self, ending: str, response: _Response) -> None:
+        self.whole = self.over = True
+        if usage := response.usage:
+            counts = usage.input_tokens, usage.output_tokens, usage.input_tokens_details
+            self.usage = openai_usage(*counts)
+        if ending == "response.failed":
+            raise classify(response.error)
+        if ending == "response.incomplete" or response.status == "incomplete":
+            filtered = (response.incomplete_details or {}).get("reason") == "content_filter"
+            self.rejection = REFUSED if filtered else CUT_SHORT
+        if not self._items:
+            for raw in response.output or ():
+                self._read_item(raw)
+
+    def assemble(self) -> AssistantTurn:
+        texts: list[str] = []
+        calls: list[ToolCall] = []
+        own: list[Json] = []
+        for item, raw in self._items:
+            if item.type == "function_call":
+                arguments = item.arguments or "{}"
+                if not isinstance(arguments, str):
+                    arguments = msgspec.json.encode(arguments).decode()
+                calls.append(ToolCall(item.call_id or "", item.name or "", arguments))
+                own.append({"type": item.type, "id": item.id} if item.id else {"type": item.type})
+            elif item.type == "message":
+                if text := "".join(part.text or "" for part in item.content or ()):
+                    texts.append(text)
+                    own.append(msgspec.json.decode(raw))
+            elif item.type == "reasoning" and (item.encrypted_content or item.content):
+                # One with neither would be a reference to what the provider didn't store.
+                own.append(msgspec.json.decode(raw))
+        needed = any(item["type"] == "reasoning" or item.get("phase") for item in own)
+        return AssistantTurn(
+            "\n\n".join(texts) or self.text,
+            tuple(calls),
+            self.usage,
+            reasoning=keep(API, own if needed else []),
+        )
