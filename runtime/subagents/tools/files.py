@@ -25,6 +25,7 @@ from subagents.tools.workspace import Workspace, explained, open_file, open_fold
 
 MAX_EDIT_BYTES = 8 * MIB
 MAX_IMAGE_BYTES = 3 * MIB  # as base64, it stays under every provider's limit
+IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 

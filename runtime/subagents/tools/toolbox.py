@@ -6,21 +6,51 @@ from pathlib import Path
 
 from subagents.config.settings import Config
 from subagents.core.tool_policy import ToolPolicy
+from subagents.errors import ConfigError
+from subagents.runloop import open_plain_nursery
 from subagents.tools.files import Files
+from subagents.tools.mcp_servers import McpSource
 from subagents.tools.search import Search
 from subagents.tools.shell import Shell
 from subagents.tools.tool import Tool
+from subagents.tools.web import Web
+
+_MAX_OFFERS = 256  # each spawn can bring its own policy
 
 
 class Toolbox:
-    def __init__(self, tools: Sequence[Tool]) -> None:
+    def __init__(self, config: Config, tools: Sequence[Tool]) -> None:
         self._tools = {tool.name: tool for tool in tools}
         self._offers: dict[ToolPolicy, Mapping[str, Tool]] = {}
+        self.sources = [
+            McpSource(name, config, self._offers.clear)
+            for name, server in config.document.mcp.servers.items()
+            if server.enabled
+        ]
+        owners: dict[str, str] = {}
+        for source in self.sources:
+            if (owner := owners.setdefault(source.prefix.lower(), source.name)) != source.name:
+                raise ConfigError(f'mcp.servers: "{owner}" and "{source.name}" are too alike')
 
     async def offer(self, policy: ToolPolicy) -> Mapping[str, Tool]:
-        """The tools that `policy` permits, by name, in a stable order."""
-        if (offer := self._offers.get(policy)) is None:
-            offer = {n: tool for n, tool in self._tools.items() if policy.permits(n, tool.origin)}
+        """The tools that `policy` permits, by name, in a stable order.
+
+        It waits only for an MCP server's first start, which cancelling doesn't stop. A server
+        that can't start is left out.
+        """
+        if (offer := self._offers.get(policy)) is not None:
+            return offer
+        sources = [source for source in self.sources if source.may_serve(policy)]
+        for source in sources:
+            source.start()
+        for source in sources:
+            await source.wait_first_start()
+        served = (tool for source in sources for tool in source.tools or ())
+        tools = [*self._tools.values(), *(tool for tool in served if tool.name not in self._tools)]
+        offer = {tool.name: tool for tool in tools if policy.permits(tool.name, tool.origin)}
+        if all(source.tools is not None for source in sources):
+            if len(self._offers) >= _MAX_OFFERS:
+                self._offers.clear()
             self._offers[policy] = offer
         return offer
 
@@ -29,7 +59,20 @@ class Toolbox:
 async def open_toolbox(
     config: Config, host_tools: Sequence[Tool], protected: Sequence[str]
 ) -> AsyncIterator[Toolbox]:
-    """`protected` are the real paths that built-in tools must not reach."""
+    """Leaving stops the MCP servers. `protected` are real paths that built-in tools can't reach.
+
+    Raises `ConfigError`.
+    """
     paths = [Path(path) for path in protected]
-    groups = (Files(config, paths), Search(config, paths), Shell(config, paths))
-    yield Toolbox([*(tool for group in groups for tool in group.tools()), *host_tools])
+    groups = (
+        Files(config, paths),
+        Search(config, paths),
+        Shell(config, paths),
+        Web(config.document.tools.web.fetch),
+    )
+    toolbox = Toolbox(config, [*(tool for group in groups for tool in group.tools()), *host_tools])
+    async with open_plain_nursery() as nursery:
+        for source in toolbox.sources:
+            nursery.start_soon(source.serve)
+        yield toolbox
+        nursery.cancel_scope.cancel()
