@@ -13,7 +13,7 @@ from subagents.models.protocol import ModelError
 _OVERFLOW = re.compile(
     r"context[ _](length|window|size|limit)|(prompt|input) is too long|maximum prompt length"
     r"|request_too_large|input token count.*exceeds|reduce the length of the messages"
-    r"|exceeded model token limit|maximum sequence length|max_model_len"
+    r"|exceeded model token limit|maximum sequence length|max_model_len|prompt sequence length"
 )
 # "Billing" alone won't do: rate limit messages link to the page where one can pay for more.
 _BILLING = re.compile(

@@ -2,7 +2,6 @@
 
 import importlib
 from collections.abc import Callable
-from contextlib import aclosing
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -22,7 +21,10 @@ STREAMS_PER_CLIENT = 16
 _CONNECT_SECONDS = 15
 _IDLE_SECONDS = 30
 _DRAIN_SECONDS = 1
-_PROTOCOL_HEADERS = ("accept", "content-type", "user-agent", "anthropic-version")
+_PROTOCOL_HEADERS = ("accept", "content-type", "user-agent")
+# We write the bodies, so an upgrade of the SDK mustn't change their meaning. Compatible servers
+# know this version too.
+_ANTHROPIC_VERSION = "2023-06-01"
 
 
 @attrs.frozen
@@ -44,6 +46,7 @@ class Endpoint:
         self._module = importlib.import_module(sdk.module)
         importlib.import_module("anyio._backends._trio")  # the SDKs would do it on the loop
         self._sdk = sdk
+        self._lost = (self._module.APIConnectionError, self._http.RequestError)
         # Anthropic's paths begin with /v1, which people also write into its base URL.
         self._url = url.rstrip("/").removesuffix("/v1") if sdk is ANTHROPIC else url
         parts = urlsplit(url)
@@ -67,7 +70,7 @@ class Endpoint:
             await self._read(response, reply)
         except self._module.APIStatusError as error:
             raise classify(error.body, error.status_code, error.response.headers) from None
-        except self._module.APIConnectionError as error:
+        except self._lost as error:
             message = f"no answer from {self._shown} ({_root_cause(error)})"
             raise ModelError(message, Failure.UNAVAILABLE) from None
         finally:
@@ -78,20 +81,28 @@ class Endpoint:
             await client.close()
 
     async def _read(self, response: Any, reply: Reply) -> None:
+        # The SDKs' nested generators close only when an exception starts in the innermost.
+        # So the loop is never left from here: it is cancelled, and the failure is raised after.
+        failure: BaseException | None = None
         try:
-            # Reading to the very end frees the connection for reuse, but isn't worth a wait.
-            with trio.CancelScope() as draining:
-                async with aclosing(response.aiter_bytes()) as chunks:
-                    async for chunk in chunks:
-                        if not reply.over:
-                            reply.feed(chunk)
-                            if reply.over:
-                                draining.relative_deadline = _DRAIN_SECONDS
-        except self._http.RequestError as error:
-            if reply.whole:
-                return
-            message = f"the connection to {self._shown} was lost mid-reply ({_root_cause(error)})"
-            raise ModelError(message, Failure.UNAVAILABLE) from None
+            with trio.CancelScope() as reading:
+                async for chunk in response.aiter_bytes():
+                    if failure or reply.over:
+                        continue
+                    try:
+                        reply.feed(chunk)
+                    except BaseException as error:
+                        failure = error
+                        reading.cancel()
+                    if reply.over:
+                        # Reading to the end frees the connection for reuse, but isn't worth a wait.
+                        reading.relative_deadline = _DRAIN_SECONDS
+        except self._lost as error:
+            if not failure and not reply.whole:
+                message = f"the connection to {self._shown} broke mid-reply ({_root_cause(error)})"
+                failure = ModelError(message, Failure.UNAVAILABLE)
+        if failure:
+            raise failure
         reply.feed(b"\n\n")
         if reply.start is not None:
             raise self._no_events(reply.start, response.headers.get("content-type", "no type"))
@@ -123,9 +134,13 @@ class Endpoint:
         omit = self._module.omit
         own: dict[str, str] = {}
         if key := provider.api_key:
-            own["authorization"] = f"Bearer {key}"
-            if self._sdk is ANTHROPIC and provider.base_url:
-                own["x-api-key"] = str(key)  # the only form that many compatible servers read
+            # Servers that imitate Anthropic's differ in which of the two forms they read.
+            if not self._url.startswith("https://api.anthropic.com"):
+                own["authorization"] = f"Bearer {key}"
+            if self._sdk is ANTHROPIC:
+                own["x-api-key"] = str(key)
+        if self._sdk is ANTHROPIC:
+            own["anthropic-version"] = _ANTHROPIC_VERSION
         own |= {h.lower(): str(value).strip() for h, value in provider.headers.items() if value}
         if not all(value.isascii() and value.isprintable() for value in own.values()):
             problem = "the API key or a header holds a line break or a character outside ASCII"
@@ -135,7 +150,7 @@ class Endpoint:
         defaults = [header.lower() for header in self._clients[0].default_headers]
         unwanted = [
             header
-            for header in (*defaults, "x-stainless-retry-count")
+            for header in (*defaults, "x-stainless-retry-count", "x-stainless-timeout")
             if header.startswith("x-stainless")
             or (name != self._sdk.module and header not in _PROTOCOL_HEADERS)
         ]
@@ -143,11 +158,9 @@ class Endpoint:
 
 
 def _root_cause(error: BaseException) -> str:
-    for _ in range(10):
-        if isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        elif (cause := error.__cause__ or error.__context__) and not isinstance(
-            cause, trio.Cancelled
-        ):
-            error = cause
-    return describe(error)
+    """The libraries wrap an error such as "connection refused" in several vaguer ones."""
+    if isinstance(error, BaseExceptionGroup):
+        return _root_cause(error.exceptions[0])
+    cause = error.__cause__ or error.__context__
+    ours = not isinstance(cause, Exception) or isinstance(cause, trio.TooSlowError)
+    return describe(error) if cause is None or ours else _root_cause(cause)

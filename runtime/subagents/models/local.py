@@ -14,6 +14,7 @@ from typing import Any
 
 import msgspec
 import trio
+from msgspec.structs import replace
 
 from subagents.core.failures import Failure
 from subagents.core.transcript import AssistantTurn
@@ -24,6 +25,7 @@ from subagents.models.reply import signs_of_life
 
 _WORKER = Path(__file__).with_name("local_worker.py")
 _BAR_CELLS = 20
+_CALL_TAG = "<tool_call>"
 
 
 class _Status(msgspec.Struct):
@@ -59,7 +61,7 @@ def _build_body(request: ModelRequest, target: Target) -> dict[str, Any]:
     body = chat.build_body(request, target)
     tools = [msgspec.json.encode(tool).decode() for tool in body.get("tools", ())]
     return {
-        "messages": [{**m, "content": m["content"] or ""} for m in body["messages"]],
+        "messages": [{"role": m["role"], "content": _content(m)} for m in body["messages"]],
         "tool_schemas": tools or None,
         "max_tokens": target.info.max_tokens or target.quirks.default_max_tokens,
         # Thinking takes minutes on a CPU, so it is off until asked for.
@@ -67,6 +69,15 @@ def _build_body(request: ModelRequest, target: Target) -> dict[str, Any]:
         **target.quirks.local_sampling,
         **({} if target.temperature is None else {"temperature": target.temperature}),
     }
+
+
+def _content(message: dict[str, Any]) -> Any:
+    """The engine drops `tool_calls` from a history, so they go as Qwen and its like write them."""
+    calls = [
+        f'{_CALL_TAG}\n{{"name": "{f["name"]}", "arguments": {f["arguments"]}}}\n</tool_call>'
+        for f in (call["function"] for call in message.get("tool_calls", ()))
+    ]
+    return "\n".join(filter(None, [message["content"], *calls])) if calls else message["content"]
 
 
 class _Worker:
@@ -105,7 +116,9 @@ class _Worker:
                     reply.feed(bytes(chunk))
             if not reply.whole:
                 raise self._stopped()
-            return reply.finish()
+            turn = reply.finish()
+            # The engine may stream a call's opening tag as text, before it sees what follows.
+            return replace(turn, text=turn.text.partition(_CALL_TAG)[0]) if turn.calls else turn
         except (OSError, trio.BrokenResourceError):
             raise self._stopped() from None
         except ModelError as error:
@@ -132,14 +145,15 @@ class _Worker:
 
     def _draw_progress(self, status: _Status) -> None:
         cells = _BAR_CELLS * status.downloaded // status.total
-        if cells == self._cells_drawn or sys.stderr is None:
+        if cells <= self._cells_drawn or sys.stderr is None:
             return
+        new_quarter = cells // 5 > self._cells_drawn // 5
         self._cells_drawn = cells
         bar = ("#" * cells).ljust(_BAR_CELLS, ".")
         size = f"{status.downloaded / 1e6:,.0f} of {status.total / 1e6:,.0f} MB"
         # A live display that has taken over the stream shows only whole lines.
         in_place = sys.stderr.isatty() and sys.stderr is sys.__stderr__ and cells < _BAR_CELLS
-        if in_place or cells % 5 == 0:
+        if in_place or new_quarter:
             line = f"Downloading {self._model} [{bar}] {size}"
             print(line, end="\r" if in_place else "\n", file=sys.stderr, flush=True)
 

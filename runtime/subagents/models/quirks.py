@@ -82,7 +82,13 @@ _BY_MODEL: dict[str, dict[str, Any]] = {
     },
     r"claude-[a-z]+-[5-9]": {"alwaysThinks": True},
     r"kimi": {"callIdPattern": ".{1,40}"},  # it gets confused unless its own ids come back
-    r"smollm2-135m": {"supportsTools": False},
+    r"qwen3": {"localSampling": {"temperature": 0.7, "top_p": 0.8, "top_k": 20}},
+    r"smollm2-135m": {
+        "supportsTools": False,
+        "defaultMaxTokens": 512,
+        # Left alone it loops until the cap. Token 2 ends a reply.
+        "localSampling": {"temperature": 0, "frequency_penalty": 0.4, "logit_bias": {"2": 4}},
+    },
 }
 _BY_HOST: dict[str, dict[str, Any]] = {
     "api.openai.com": {"maxTokensField": "max_completion_tokens", "supportsPromptCacheKey": True},
