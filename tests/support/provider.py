@@ -103,9 +103,12 @@ class Request:
 
 
 class Provider:
-    """With a `key`, requests that lack it get a 401 that quotes what they sent."""
+    """With a `key`, requests that lack it get a 401 that quotes what they sent.
 
-    def __init__(self, respond=None, *, key=None):
+    With `tls`, a server's `SSLContext`, it speaks HTTPS.
+    """
+
+    def __init__(self, respond=None, *, key=None, tls=None):
         self.respond = respond or (lambda request: Reply("ok"))
         self.key = key
         self.requests = []
@@ -115,7 +118,9 @@ class Provider:
         self._sockets = set()
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.provider = self
-        self.url = f"http://127.0.0.1:{self._server.server_port}/v1"
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self._server.server_port}/v1"
 
     def __enter__(self):
         self._thread = threading.Thread(target=self._server.serve_forever, args=(0.01,))

@@ -49,6 +49,8 @@ def _messages(messages: Iterable[Message], quirks: Quirks) -> list[Json]:
     def send_user_turn() -> None:
         if not texts:
             return
+        if quirks.requires_assistant_after_tool_result and sent and sent[-1]["role"] == "tool":
+            sent.append({"role": "assistant", "content": "I have the results."})
         text = "\n\n".join(texts)
         parts = [{"type": "image_url", "image_url": {"url": data_url(i)}} for i in images]
         content = [{"type": "text", "text": text}, *parts] if parts else text

@@ -1,6 +1,7 @@
 """One provider's server, reached through its protocol's official SDK."""
 
 import importlib
+import ssl
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,7 +18,7 @@ from subagents.models.protocol import ModelError
 from subagents.models.reply import Reply
 
 # A connection pool's cost per request grows with its size, so there are many small ones.
-STREAMS_PER_CLIENT = 16
+_STREAMS_PER_CLIENT = 16
 _CONNECT_SECONDS = 15
 _IDLE_SECONDS = 30
 _DRAIN_SECONDS = 1
@@ -51,7 +52,11 @@ class Endpoint:
         self._url = url.rstrip("/").removesuffix("/v1") if sdk is ANTHROPIC else url
         parts = urlsplit(url)
         self._shown = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-        self._tls = self._http.create_ssl_context()
+        # Loading certificates is slow, and plain HTTP has no use for them.
+        plain = parts.scheme == "http"
+        self._tls = (
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if plain else self._http.create_ssl_context()
+        )
         self._clients: list[Any] = []
         self._free: list[Any] = []
         self._add_client()
@@ -128,7 +133,7 @@ class Endpoint:
             **self._sdk.options,
         )
         self._clients.append(client)
-        self._free += [client] * STREAMS_PER_CLIENT
+        self._free += [client] * _STREAMS_PER_CLIENT
 
     def _headers(self, name: str, provider: Provider) -> dict[str, object]:
         omit = self._module.omit

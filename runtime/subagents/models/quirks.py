@@ -27,6 +27,7 @@ class Quirks(msgspec.Struct, frozen=True, rename="camel"):
     supports_cache_control: bool = True
     supports_reasoning_effort: bool = True
     supported_reasoning_efforts: tuple[str, ...] = ("low", "medium", "high")
+    requires_assistant_after_tool_result: bool = False
     always_thinks: bool = False
     thinking_format: str = ""
     max_tokens_field: str = "max_tokens"
@@ -92,7 +93,11 @@ _BY_MODEL: dict[str, dict[str, Any]] = {
 }
 _BY_HOST: dict[str, dict[str, Any]] = {
     "api.openai.com": {"maxTokensField": "max_completion_tokens", "supportsPromptCacheKey": True},
-    "api.mistral.ai": {"callIdPattern": "[A-Za-z0-9]{9}", "supportsUsageInStreaming": False},
+    "api.mistral.ai": {
+        "callIdPattern": "[A-Za-z0-9]{9}",
+        "supportsUsageInStreaming": False,
+        "requiresAssistantAfterToolResult": True,
+    },
     "api.deepseek.com": {"extraAssistantFields": {"reasoning_content": ""}},
     "generativelanguage.googleapis.com": {
         # Google's stand-in for the signature that a call made by another model lacks.

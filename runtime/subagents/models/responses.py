@@ -111,10 +111,12 @@ class ResponsesReply(Reply):
     def __init__(self, on_text: Callable[[str], None], limit: int) -> None:
         super().__init__(on_text, limit)
         self._items: list[tuple[_Item, Raw]] = []
+        self._has_deltas = False
 
     def read_event(self, data: bytes) -> None:
         event = _decode_event(data)
         if isinstance(event.delta, str) and event.delta:
+            self._has_deltas = True
             if event.type == "response.output_text.delta":
                 self.add_text(event.delta)
             else:
@@ -129,7 +131,9 @@ class ResponsesReply(Reply):
     def _read_item(self, raw: Raw) -> None:
         item = _decode_item(raw)
         self._items.append((item, raw))
-        self.add_other(item.encrypted_content or item.name or item.type)
+        # Whatever came as deltas has been counted already.
+        self.add_other(item.encrypted_content or "" if self._has_deltas else str(raw, "utf-8"))
+        self._has_deltas = False
         if refusal := "".join(part.refusal or "" for part in item.content or ()):
             self.rejection = f"{REFUSED}. {refusal}"
 
