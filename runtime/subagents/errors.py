@@ -39,7 +39,7 @@ class ToolError(SubagentsError):
 
 def missing_extra(feature: str, extra: str) -> str:
     """One line that tells the user how to install an optional part."""
-    return f"{feature} needs the \"{extra}\" extra: pip install '.[{extra}]' in the checkout"
+    return f"{feature} needs an extra: in the checkout, pip install '.[{extra}]'"
 
 
 def describe(error: BaseException) -> str:

@@ -1,7 +1,8 @@
 """Small bridges to trio's run loop: the wall clock, threads' futures and exception groups."""
 
+import importlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
@@ -11,6 +12,7 @@ import trio
 T = TypeVar("T")
 
 _VIRTUAL_EPOCH = time.time()
+_imported: set[str] = set()
 
 
 def clock_is_virtual() -> bool:
@@ -21,6 +23,27 @@ def clock_is_virtual() -> bool:
 def wall_time() -> float:
     """Seconds since the epoch, for times that are stored. It follows a virtual clock."""
     return _VIRTUAL_EPOCH + trio.current_time() if clock_is_virtual() else time.time()
+
+
+async def run_blocking(function: Callable[..., T], *args: object) -> T:
+    """Run short blocking work in a thread, or inline on a virtual clock, which wouldn't wait."""
+    if clock_is_virtual():
+        return function(*args)
+    return await trio.to_thread.run_sync(function, *args)
+
+
+async def import_off_loop(name: str) -> None:
+    """Import a slow module ahead of code that needs it and can't wait."""
+    if name not in _imported:
+        await run_blocking(importlib.import_module, name)
+        _imported.add(name)
+
+
+def must_propagate(error: BaseException) -> bool:
+    """Whether this is a cancellation or a Ctrl-C, and not a fault of the code that raised it."""
+    if isinstance(error, BaseExceptionGroup):
+        return bool(error.subgroup(KeyboardInterrupt)) or error.split(trio.Cancelled)[1] is None
+    return isinstance(error, trio.Cancelled | KeyboardInterrupt | GeneratorExit)
 
 
 async def wait_future(future: Future[T]) -> T:
@@ -38,14 +61,17 @@ async def wait_future(future: Future[T]) -> T:
 
 
 @asynccontextmanager
-async def open_plain_nursery() -> AsyncIterator[trio.Nursery]:
-    """A nursery from which a lone exception comes out as itself, not in a group."""
+async def open_plain_nursery(*, first_only: bool = False) -> AsyncIterator[trio.Nursery]:
+    """A nursery from which a lone exception comes out as itself, not in a group.
+
+    With `first_only`, so does the first of several, for tasks that all fail for one reason.
+    """
     try:
         async with trio.open_nursery() as nursery:
             yield nursery
         return
     except BaseExceptionGroup as group:
-        if len(group.exceptions) > 1:
+        if len(group.exceptions) > 1 and not (first_only and isinstance(group, ExceptionGroup)):
             raise
         lone = group.exceptions[0]
     context = lone.__context__

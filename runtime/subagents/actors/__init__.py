@@ -1,0 +1,1 @@
+"""The actors: one supervisor, and one child for each live run."""

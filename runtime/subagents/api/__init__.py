@@ -1,0 +1,1 @@
+"""The public face of the supervisor: handles that turn calls into messages."""

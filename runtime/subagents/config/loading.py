@@ -58,6 +58,7 @@ def load_config(source: ConfigSource = None) -> Config:
         agents=agents,
         defaults=fallback_agent,
         default_agent=default_agent,
+        current_dir=str(Path.cwd()),
         providers=providers,
         files=tuple(includes.files),
         ignored=tuple(report.ignored),
@@ -102,11 +103,11 @@ def _agent(name: str, own: dict[str, Any], defaults: dict[str, Any], folder: Pat
     if subagents.allow_agents is not None:
         allowed = tuple(listed.strip().lower() for listed in subagents.allow_agents)
         subagents = replace(subagents, allow_agents=allowed)
-    workspace = folder / Path(entry.workspace).expanduser() if entry.workspace else Path.cwd()
+    workspace = entry.workspace and os.path.realpath(folder / Path(entry.workspace).expanduser())
     return Agent(
         id=name,
         name=entry.name,
-        workspace=os.path.realpath(workspace),
+        workspace=workspace or None,
         instructions=entry.instructions or "",
         sandbox=entry.sandbox,
         tools=entry.tools,
@@ -163,7 +164,12 @@ def _providers(document: Document, environ: Mapping[str, str]) -> dict[str, Prov
 
 
 def _default_api(name: str, base_url: str | None) -> str:
-    if name == "anthropic":
+    on_anthropic = (
+        base_url.startswith("https://api.anthropic.com")
+        if base_url
+        else name.startswith("anthropic")
+    )
+    if name == "anthropic" or on_anthropic:
         return "anthropic-messages"
     # OpenAI's recent models refuse tools with reasoning on Chat; other servers may have only Chat.
     official = base_url is None or base_url.startswith("https://api.openai.com/")

@@ -215,6 +215,8 @@ class McpServer(Section, frozen=True):
     cwd: str | None = None
     url: str | None = None
     transport: str | None = None
+    connection_timeout_ms: Duration = 30_000
+    request_timeout_ms: Duration = 600_000
     headers: dict[str, Secret] = {}
 
     def __repr__(self) -> str:

@@ -37,7 +37,7 @@ class Agent:
 
     id: str
     name: str | None
-    workspace: str
+    workspace: str | None
     instructions: str
     sandbox: Sandbox
     tools: AgentTools
@@ -73,12 +73,14 @@ class Config:
     agents: Mapping[str, Agent]
     defaults: Agent
     default_agent: str
+    current_dir: str
     providers: Mapping[str, Provider]
     files: tuple[str, ...]
     ignored: tuple[str, ...]
     warnings: tuple[str, ...]
     unset_variables: frozenset[str]
     secrets: tuple[str, ...]
+    _models: dict[str, ModelInfo] = attrs.field(factory=dict, init=False)
 
     def agent(self, agent_id: str) -> Agent:
         """An agent's settings. One that isn't configured runs on the defaults."""
@@ -86,6 +88,13 @@ class Config:
 
     def model(self, name: str) -> ModelInfo:
         """Join a model's entry under `agents.defaults.models` with its provider's."""
+        if name not in self._models:
+            if len(self._models) >= 1024:  # a spawn can name any id of an open-ended provider
+                self._models.clear()
+            self._models[name] = self._describe_model(name)
+        return self._models[name]
+
+    def _describe_model(self, name: str) -> ModelInfo:
         provider_name, _, model_id = name.partition("/")
         provider = self.providers.get(provider_name) or Provider()
         listed = next((m for m in provider.models if m.id == model_id), ProviderModel(model_id))

@@ -1,11 +1,17 @@
 """A session's history in a form that belongs to no provider, and its repair."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Any
 
+import msgspec
 from msgspec import Struct
 
+from subagents.core.text import storable
+from subagents.errors import ToolError
 
-class Usage(Struct, frozen=True, gc=False, omit_defaults=False):
+
+class Usage(Struct, frozen=True, gc=False):
     """Token counts. `input` includes the cached tokens, and `output` the reasoning tokens."""
 
     input: int = 0
@@ -88,6 +94,8 @@ class Note(_Entry, frozen=True, tag="note"):
 Message = UserTurn | AssistantTurn | ToolResult
 Entry = Message | Note
 
+_TURN = msgspec.json.Decoder(AssistantTurn)
+
 
 def unfinished(call: ToolCall, why: str) -> ToolResult:
     """The result for a call that may or may not have had its effect."""
@@ -122,10 +130,69 @@ def repair(entries: Iterable[Entry], *, leave_open: bool = False) -> list[Messag
     return messages
 
 
-def last_batch(messages: Sequence[Message]) -> tuple[int, tuple[ToolCall, ...]]:
+def last_batch(
+    messages: Sequence[Message], end: int | None = None
+) -> tuple[int, tuple[ToolCall, ...]]:
     """Where the results at the end of `messages` begin, and the calls that they answer."""
-    start = len(messages)
+    start = len(messages) if end is None else end
     while start and isinstance(messages[start - 1], ToolResult):
         start -= 1
     turn = messages[start - 1] if start else None
     return start, turn.calls if isinstance(turn, AssistantTurn) else ()
+
+
+def repeated_failure(messages: Sequence[Message], limit: int) -> str | None:
+    """The tool whose latest `limit` identical calls all failed, with no success between."""
+    end = len(messages)
+    streaks: dict[tuple[str, str], int] | None = None
+    while end > 0:
+        start, calls = last_batch(messages, end)
+        if not calls or not all(getattr(r, "is_error", False) for r in messages[start:end]):
+            return None
+        batch = Counter((call.name, _canonical(call.arguments)) for call in calls)
+        streaks = (
+            batch if streaks is None else {k: streaks[k] + batch[k] for k in batch.keys() & streaks}
+        )
+        if not streaks:
+            return None
+        if max(streaks.values()) >= limit:
+            return max(streaks, key=streaks.__getitem__)[0]
+        end = start - 1
+    return None
+
+
+def _canonical(arguments: str) -> str:
+    try:
+        return msgspec.json.encode(parse_arguments(arguments), order="sorted").decode()
+    except ToolError:
+        return arguments
+
+
+def parse_arguments(text: str) -> dict[str, Any]:
+    """A call's arguments. Raises `ToolError`, in words for the model."""
+    try:
+        arguments = msgspec.json.decode(text.strip() or "{}")
+    except (ValueError, RecursionError) as error:
+        raise ToolError(f"The arguments are not valid JSON ({error}). Send one object.") from None
+    if not isinstance(arguments, dict | None):
+        raise ToolError("The arguments must be one JSON object.")
+    return arguments or {}
+
+
+def well_formed(
+    turn: AssistantTurn, model: str, cost: float | None, used: set[str]
+) -> AssistantTurn:
+    """A reply fit to store: no lone surrogates, and call ids that aren't in `used`, which grows."""
+    calls = []
+    for call in turn.calls:
+        call_id, serial = storable(call.id), len(used)
+        while not call_id or call_id in used:
+            serial += 1
+            call_id = f"call_{serial}"
+        used.add(call_id)
+        calls.append(ToolCall(call_id, storable(call.name), storable(call.arguments)))
+    reply = AssistantTurn(
+        storable(turn.text), tuple(calls), turn.usage, cost, model, turn.reasoning
+    )
+    # Constructors don't check types, and a host's model is anyone's code.
+    return _TURN.decode(msgspec.json.encode(reply))

@@ -1,1 +1,29 @@
-"""Models: the protocol, the wire back ends, the embedded engine and prices."""
+"""What you need to write a `Model`, or to read a transcript."""
+
+from subagents.core.failures import Failure
+from subagents.core.schemas import ToolSchema
+from subagents.core.transcript import (
+    AssistantTurn,
+    Image,
+    Message,
+    ToolCall,
+    ToolResult,
+    Usage,
+    UserTurn,
+)
+from subagents.models.protocol import Model, ModelError, ModelRequest
+
+__all__ = [
+    "AssistantTurn",
+    "Failure",
+    "Image",
+    "Message",
+    "Model",
+    "ModelError",
+    "ModelRequest",
+    "ToolCall",
+    "ToolResult",
+    "ToolSchema",
+    "Usage",
+    "UserTurn",
+]

@@ -1,0 +1,120 @@
+"""What every handle refers to: the actor, its store, and the operations that need both."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import Generic, TypeVar
+
+import attrs
+import trio
+
+from subagents.actors.child.worker import INSIDE_CHILD
+from subagents.actors.slot import Slot
+from subagents.actors.supervisor.actor import SupervisorActor
+from subagents.actors.supervisor.intake import Accepted
+from subagents.actors.supervisor.registry import LiveRun
+from subagents.channels.switchboard import Switchboard
+from subagents.config.settings import Config
+from subagents.core import requests
+from subagents.core.options import SpawnOptions
+from subagents.core.requests import Caller
+from subagents.core.runs import RunInfo, RunSpec
+from subagents.core.text import one_line, storable
+from subagents.errors import Forbidden, InvalidRequest
+from subagents.models.prices import Prices
+from subagents.runloop import import_off_loop, wall_time
+from subagents.store import queries
+from subagents.store.queries import Record
+from subagents.store.writer import Store
+
+V = TypeVar("V")
+
+
+class Recent(OrderedDict[str, V], Generic[V]):
+    """A table that keeps only its latest entries."""
+
+    def remember(self, key: str, value: V) -> None:
+        self[key] = value
+        self.move_to_end(key)
+        if len(self) > 1000:
+            self.popitem(last=False)
+
+
+@attrs.frozen(eq=False)
+class Engine:
+    config: Config
+    actor: SupervisorActor
+    store: Store
+    prices: Prices
+    switchboard: Switchboard
+    # The host's sessions, with when each was last seen, and the run ids in each one's last list.
+    sessions: Recent[tuple[Caller, float]] = attrs.Factory(Recent)
+    listings: Recent[list[str]] = attrs.Factory(Recent)
+
+    def live(self, run_id: str) -> LiveRun | None:
+        return self.actor.state.registry.runs.get(run_id)
+
+    def info(self, record: Record) -> RunInfo:
+        live = self.live(record.spec.run_id)
+        return live.info() if live else record.info()
+
+    def infos(self, records: Iterable[Record]) -> list[RunInfo]:
+        return [self.info(record) for record in records]
+
+    def handle(self, spec: RunSpec) -> Accepted:
+        """A stored run. If it has ended, its slot holds None, and the store has the outcome."""
+        if live := self.live(spec.run_id):
+            return Accepted(live.spec, live.outcome)
+        return Accepted(spec, _ENDED)
+
+    async def find(self, run_id: str) -> Record:
+        record = await self.store.read(queries.by_id, storable(run_id), wall_time())
+        if record is None:
+            raise InvalidRequest(f'there is no run "{one_line(run_id, 80)}"')
+        return record
+
+    async def spawn(self, caller: Caller, options: SpawnOptions) -> Accepted:
+        if INSIDE_CHILD.get():
+            caller = _inside_child(caller)
+        # Before admission, so that a repeat isn't refused by a cap that its first try filled.
+        elif (key := storable((options.idempotency_key or "")[:1000].strip())) and (
+            first := await self.store.read(queries.by_key, caller.key, key)
+        ):
+            return self.handle((await self.find(first)).spec)
+        if options.output_schema:
+            await import_off_loop("jsonschema")
+        if options.budget and options.budget.usd is not None:
+            await self.prices.load()
+        accepted: Accepted | str = await self.actor.ask(requests.Spawn(caller, options))
+        if isinstance(accepted, str):
+            return self.handle((await self.find(accepted)).spec)
+        return accepted
+
+    async def send(self, caller: Caller, session_key: str, text: str) -> Accepted:
+        """Steer the session's live run, or start its next one. Gives the run that will answer."""
+        caller = _inside_child(caller) if INSIDE_CHILD.get() else caller
+        while True:
+            latest = await self.store.read(queries.by_session, session_key, wall_time())
+            if latest is None or latest.archived or latest.erased:
+                raise Forbidden(f"{session_key} is archived or erased; spawn a new sub-agent")
+            run = self.handle(latest.spec)
+            if latest.outcome:
+                started = await self.actor.ask(requests.FollowUp(caller, latest.spec, text))
+                if isinstance(started, Accepted):
+                    return started
+            elif await self.actor.ask(requests.Steer(run.spec.run_id, text)):
+                return run
+            else:
+                await run.outcome.wait()
+            await trio.lowlevel.checkpoint()
+
+    def take(self, spec: RunSpec) -> None:
+        """Acknowledge a run's announce, as its requester has the outcome by another way."""
+        self.actor.tell(requests.Acknowledge(spec.requester, (spec.run_id,)))
+
+
+def _inside_child(caller: Caller) -> Caller:
+    return Caller(caller.key, caller.agent_id, inside_child=True)
+
+
+_ENDED: Slot[None] = Slot()
+_ENDED.fill(None)

@@ -1,0 +1,163 @@
+"""A handle for one of the host's sessions, through which it spawns and hears back."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
+from typing import Any, Literal, TypedDict, Unpack, get_args
+
+import trio
+
+from subagents.actors.slot import wait_for_count
+from subagents.api import dispatch
+from subagents.api.engine import Engine
+from subagents.api.run import Run
+from subagents.config.schema import Thinking
+from subagents.core import arguments, requests, session_tools
+from subagents.core.announce import Announce
+from subagents.core.handoff import Handoff
+from subagents.core.options import Attachment, Budget, SpawnOptions
+from subagents.core.runs import AnnouncePolicy, Cleanup, Mode, Outcome
+from subagents.core.schemas import SchemaStyle, schema_of
+from subagents.core.text import storable
+from subagents.errors import InvalidRequest
+from subagents.store import queries
+
+
+class SpawnKeywords(TypedDict, total=False):
+    """The options of `Requester.spawn`. None is the same as leaving one out."""
+
+    label: str | None
+    agent_id: str | None
+    model: str | None
+    task_type: str | None
+    thinking: Thinking | None
+    run_timeout_seconds: float | None
+    cleanup: Cleanup | None
+    thread: bool | None
+    mode: Mode | None
+    sandbox: Literal["inherit", "require"] | None
+    attachments: Sequence[Attachment | Mapping[str, Any]] | None
+    announce: AnnouncePolicy | None
+    tools: Sequence[str] | None
+    output_schema: Any
+    budget: Budget | Mapping[str, float] | None
+    idempotency_key: str | None
+
+
+class Requester:
+    """One session's view: it spawns children, and sees and controls only its own.
+
+    Its methods raise `SupervisorClosed` once the supervisor has stopped, and `StoreError` if the
+    store fails; `call_tool` returns both as error replies.
+    """
+
+    def __init__(self, engine: Engine, caller: requests.Caller) -> None:
+        self._engine = engine
+        self._caller = caller
+
+    def __repr__(self) -> str:
+        return f"<Requester {self.key}>"
+
+    @property
+    def key(self) -> str:
+        """The session key, in full."""
+        return self._caller.key
+
+    async def spawn(self, task: str | Handoff, **options: Unpack[SpawnKeywords]) -> Run:
+        """Start a child, and return as soon as that is stored.
+
+        `output_schema` is a JSON Schema or a type. `tools=[]` means no tools. Raises `Forbidden`
+        for policy and caps, and `InvalidRequest` for bad input; then nothing is left behind. If
+        cancelled, nothing was spawned.
+        """
+        values: dict[str, Any] = {k: v for k, v in options.items() if v is not None}
+        values["task"] = task.render() if isinstance(task, Handoff) else task
+        output_type = None
+        if not isinstance(values.get("output_schema"), Mapping | None):
+            output_type = values["output_schema"]
+            values["output_schema"] = _schema_for(output_type)
+        for name, kind in (("attachments", Attachment), ("budget", Budget)):
+            if name in values:
+                values[name] = _as_plain(values[name], kind)
+        accepted = await self._engine.spawn(self._caller, arguments.convert(values, SpawnOptions))
+        return Run(self._engine, accepted, output_type)
+
+    async def wait(
+        self, runs: Iterable[Run], count: int | None = None, timeout: float | None = None
+    ) -> list[Outcome]:
+        """Wait until `count` of the runs have ended (all, by default), or `timeout` seconds.
+
+        Returns the outcomes that there are by then, in the order of `runs`, and acknowledges
+        them as `Run.wait` does. Running out of time, or being cancelled, changes nothing.
+        """
+        runs = list(runs)
+        slots = [run._accepted.outcome for run in runs]
+        with trio.move_on_after(math.inf if timeout is None else max(0, timeout)):
+            await wait_for_count(slots, len(runs) if count is None else min(count, len(runs)))
+        ended = [run for run, slot in zip(runs, slots, strict=True) if slot.done]
+        outcomes = [await run._read() for run in ended]
+        for run in ended:
+            run._take()
+        return outcomes
+
+    async def announcements(self, *, timeout: float = 0, limit: int = 100) -> list[Announce]:
+        """The oldest announces that aren't acknowledged yet, for hosts that pull.
+
+        If there are none, it waits up to `timeout` seconds for one. Each stays pending until you
+        `acknowledge` it, so cancelling loses nothing.
+        """
+        deadline = trio.current_time() + timeout
+        announcer = self._engine.actor.announcer
+        while True:
+            arrival = announcer.next_arrival(self.key)
+            room = max(1, limit) + len(announcer.holds)
+            pending = await self._engine.store.read(queries.pending, self.key, room)
+            pending = [announce for announce in pending if announce.id not in announcer.holds]
+            if pending or trio.current_time() >= deadline:
+                return pending[:limit]
+            with trio.move_on_at(deadline):
+                await arrival.wait()
+
+    async def acknowledge(self, *announces: Announce | str) -> None:
+        """Settle announces, or their ids, for good. Unknown ids, and others', are ignored.
+
+        If cancelled, nothing was acknowledged.
+        """
+        ids = tuple(storable(a) if isinstance(a, str) else a.id for a in announces)
+        await self._engine.actor.ask(requests.Acknowledge(self.key, ids))
+
+    def tool_schemas(self, style: SchemaStyle = "openai") -> list[dict[str, Any]]:
+        """The session tools, in that API's form. Raises `InvalidRequest` for other styles."""
+        if style not in get_args(SchemaStyle):
+            raise InvalidRequest(f"style must be one of {', '.join(get_args(SchemaStyle))}")
+        schemas = [deepcopy(session_tools.schema(name)) for name in session_tools.TOOLS]
+        dispatch.add_choices(self._engine, self._caller, schemas[0].parameters["properties"])
+        return [schema.styled(style) for schema in schemas]
+
+    async def call_tool(
+        self, name: str, arguments: Mapping[str, Any] | str | None = None
+    ) -> dict[str, Any]:
+        """Run a session tool for the host's model, and return the reply as JSON data.
+
+        It never raises on what a model sends: the reply's `status` is then "error" or
+        "forbidden", and its `error` says how to fix the call. A cancelled wait takes no announce.
+        """
+        return await dispatch.call(self._engine, self._caller, name, arguments)
+
+
+def _schema_for(kind: Any) -> dict[str, Any]:
+    try:
+        return kind.model_json_schema() if hasattr(kind, "model_json_schema") else schema_of(kind)
+    except TypeError as error:
+        raise InvalidRequest(f"output_schema must be a JSON Schema or a type: {error}") from None
+
+
+def _as_plain(value: Any, kind: type[Attachment | Budget]) -> Any:
+    """Our own structs as mappings, since a constructor checks nothing and conversion does."""
+    if isinstance(value, list | tuple):
+        return [_as_plain(item, kind) for item in value]
+    if isinstance(value, kind):
+        return {name: getattr(value, name) for name in value.__struct_fields__}
+    if isinstance(value, Mapping):
+        return {"mime_type" if key == "mimeType" else key: item for key, item in value.items()}
+    return value

@@ -1,0 +1,123 @@
+"""A handle on one run."""
+
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from subagents.actors.supervisor.intake import Accepted
+from subagents.api.engine import Engine
+from subagents.core import requests, session_keys
+from subagents.core.lifecycle import Status
+from subagents.core.runs import Outcome, RunInfo, RunSpec
+from subagents.errors import InvalidRequest
+from subagents.store import queries
+
+
+class Run:
+    """A reference to a run, from `Requester.spawn` or `Supervisor.get_run`.
+
+    Dropping it changes nothing. Its methods raise `SupervisorClosed` once the supervisor has
+    stopped, and `StoreError` if the store fails.
+    """
+
+    __slots__ = ("_accepted", "_engine", "_output_type")
+
+    def __init__(self, engine: Engine, accepted: Accepted, output_type: Any = None) -> None:
+        self._engine = engine
+        self._accepted = accepted
+        self._output_type = output_type
+
+    def __repr__(self) -> str:
+        return f"<Run {self.run_id}{f' {self.label!r}' if self.label else ''}>"
+
+    @property
+    def run_id(self) -> str:
+        return self._accepted.spec.run_id
+
+    @property
+    def session_key(self) -> str:
+        return self._accepted.spec.session_key
+
+    @property
+    def label(self) -> str | None:
+        return self._accepted.spec.label
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """Advice on the spawn, such as a task that relies on context which the child can't see."""
+        return self._accepted.warnings
+
+    async def info(self) -> RunInfo:
+        """The run as it stands now."""
+        return self._engine.info(await self._engine.find(self.run_id))
+
+    async def steer(self, message: str, interrupt: bool = False) -> bool:
+        """Add an instruction, which the child reads after its current tool batch.
+
+        With `interrupt`, the model call or tools in flight are cancelled first. Returns True once
+        the message is stored, or False if the run had ended. Raises `InvalidRequest` for an empty
+        or oversized message, and `Forbidden` if too many are waiting. If cancelled, nothing was
+        sent.
+        """
+        request = requests.Steer(self.run_id, _text(message), interrupt)
+        return bool(await self._engine.actor.ask(request))
+
+    async def kill(self) -> bool:
+        """Stop the run, and return once its outcome is stored: within five seconds.
+
+        Returns False if something else ended it first. Cancelling doesn't undo the kill.
+        """
+        return bool(await self._engine.actor.ask(requests.Kill(self.run_id), cancellable=True))
+
+    async def send(self, message: str) -> "Run":
+        """Continue the session: steer its live run, or start a new run with the same history.
+
+        Returns the run that will answer. Raises `Forbidden` if the session is archived or erased,
+        and otherwise as `Requester.spawn` does. If cancelled, nothing was sent.
+        """
+        key, agent_id = session_keys.parse(self._engine.config, self._accepted.spec.requester)
+        caller = requests.Caller(key, agent_id)
+        accepted = await self._engine.send(caller, self.session_key, _text(message))
+        return Run(self._engine, accepted, self._output_type)
+
+    async def wait(self) -> Outcome:
+        """The outcome, once there is one. A run that fails returns; it doesn't raise.
+
+        If no sink would get the run's announce, this acknowledges it. Cancelling changes nothing.
+        """
+        outcome = await self._read()
+        self._take()
+        return outcome
+
+    async def _read(self) -> Outcome:
+        outcome = await self._accepted.outcome.wait() or await stored_outcome(
+            self._engine, self._accepted.spec
+        )
+        if self._output_type and outcome.status is Status.SUCCESS:
+            return replace(outcome, output=_typed(outcome.output, self._output_type))
+        return outcome
+
+    def _take(self) -> None:
+        spec = self._accepted.spec
+        if not self._engine.actor.state.host.has_sink(spec.route):
+            self._engine.take(spec)
+
+
+async def stored_outcome(engine: Engine, spec: RunSpec) -> Outcome:
+    if (outcome := await engine.store.read(queries.outcome, spec.run_id)) is None:
+        raise InvalidRequest(f"run {spec.run_id} is past retainDays, and no longer kept")
+    return outcome
+
+
+def _text(message: object) -> str:
+    if not isinstance(message, str):
+        raise InvalidRequest(f"the message must be text, not {type(message).__name__}")
+    return message
+
+
+def _typed(output: Any, kind: Any) -> Any:
+    """Data that satisfied the type's schema, as that type."""
+    if hasattr(kind, "model_validate"):
+        return kind.model_validate(output)
+    return msgspec.convert(output, kind, strict=False)

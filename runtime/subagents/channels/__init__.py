@@ -1,0 +1,1 @@
+"""Chat services as places for announces and threads."""

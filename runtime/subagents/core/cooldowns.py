@@ -1,0 +1,79 @@
+"""Which models to leave alone, and until when. All runs share one table."""
+
+import math
+
+import attrs
+
+from subagents.core.failures import Failure
+
+_FIRST_SECONDS = 1
+_LONGEST_SECONDS = 30 * 60
+_PROVIDER_SECONDS = 60
+
+
+@attrs.define
+class Cooldown:
+    until: float
+    kind: Failure
+    error: str
+    strikes: int = 1
+    prober: str | None = None
+
+
+@attrs.define
+class Cooldowns:
+    """Keyed by `provider/model`, or by `provider` when its key or its account is at fault.
+
+    An entry outlives its time until one run, the prober, finds that the model answers again.
+    """
+
+    table: dict[str, Cooldown] = attrs.Factory(dict)
+
+    def failed(
+        self, model: str, run: str, kind: Failure, error: str, retry_after: float | None, now: float
+    ) -> None:
+        if kind in (Failure.RATE_LIMIT, Failure.AUTH, Failure.BILLING):
+            limited = kind is Failure.RATE_LIMIT
+            key = model if limited else _provider(model)
+            old = self.table.get(key)
+            if old and old.prober != run:
+                # Sent before the cooldown began, so it is the same failure, and counts once.
+                old.until = max(old.until, now + (retry_after or 0))
+            else:
+                strikes = old.strikes + 1 if old else 1
+                backoff = min(_FIRST_SECONDS * 2 ** min(strikes - 1, 20), _LONGEST_SECONDS)
+                seconds = retry_after or (backoff if limited else _PROVIDER_SECONDS)
+                self.table[key] = Cooldown(now + seconds, kind, error, strikes)
+        self.abandon_probe(run)
+
+    def blocking(self, model: str, now: float) -> Cooldown | None:
+        """The cooldown that keeps this model from being called now."""
+        return next((c for c in self._of(model) if c.until > now or c.prober), None)
+
+    def begin_call(self, model: str, run: str) -> bool:
+        """Note a call to a model that nothing blocks. Returns whether it is a probe."""
+        lapsed = self._of(model)
+        for cooldown in lapsed:
+            cooldown.prober = run
+        return bool(lapsed)
+
+    def recovered(self, model: str, run: str) -> None:
+        for key in (model, _provider(model)):
+            if key in self.table and self.table[key].prober == run:
+                del self.table[key]
+
+    def abandon_probe(self, run: str) -> bool:
+        probed = [cooldown for cooldown in self.table.values() if cooldown.prober == run]
+        for cooldown in probed:
+            cooldown.prober = None
+        return bool(probed)
+
+    def next_lapse(self, now: float) -> float:
+        return min((c.until for c in self.table.values() if c.until > now), default=math.inf)
+
+    def _of(self, model: str) -> list[Cooldown]:
+        return [self.table[key] for key in (_provider(model), model) if key in self.table]
+
+
+def _provider(model: str) -> str:
+    return model.partition("/")[0]

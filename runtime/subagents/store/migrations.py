@@ -1,0 +1,105 @@
+"""The stored format. `PRAGMA user_version` counts the migrations that a database has had.
+
+A released migration never changes: a new format is a new script at the end.
+"""
+
+import sqlite3
+
+from subagents.errors import StoreError
+
+APPLICATION_ID = 0x53554241
+
+MIGRATIONS = [
+    """
+    CREATE TABLE runs (
+        number INTEGER PRIMARY KEY,
+        id TEXT NOT NULL UNIQUE,
+        session INTEGER NOT NULL,  -- the number of the session's first run
+        requester TEXT NOT NULL,
+        agent TEXT NOT NULL,
+        label TEXT,                -- case-folded
+        idempotency_key TEXT,
+        thread TEXT,
+        state TEXT NOT NULL DEFAULT 'queued',
+        attempt INTEGER NOT NULL DEFAULT 0,
+        crashes INTEGER NOT NULL DEFAULT 0,
+        elapsed REAL NOT NULL DEFAULT 0,
+        superseded INTEGER NOT NULL DEFAULT 0,
+        erased INTEGER NOT NULL DEFAULT 0,
+        ended_at REAL,
+        archive_at REAL,
+        erase_at REAL,
+        spec BLOB NOT NULL,
+        outcome BLOB,
+        result BLOB                -- last and apart, so that a listing doesn't read it
+    );
+    CREATE INDEX runs_by_session ON runs (session);
+    CREATE INDEX runs_by_requester ON runs (requester, ended_at);
+    CREATE INDEX runs_by_end ON runs (ended_at);
+    CREATE INDEX runs_by_label ON runs (requester, label) WHERE label IS NOT NULL;
+    CREATE INDEX runs_by_thread ON runs (thread) WHERE thread IS NOT NULL;
+    CREATE INDEX runs_to_erase ON runs (erase_at) WHERE erase_at IS NOT NULL;
+    CREATE UNIQUE INDEX runs_by_key ON runs (requester, idempotency_key)
+        WHERE idempotency_key IS NOT NULL;
+
+    CREATE TABLE steps (
+        number INTEGER PRIMARY KEY,
+        session INTEGER NOT NULL,
+        run INTEGER NOT NULL,
+        elapsed REAL NOT NULL,     -- the run's running time so far
+        entry BLOB NOT NULL
+    );
+    CREATE INDEX steps_by_session ON steps (session);
+
+    CREATE TABLE steers (number INTEGER PRIMARY KEY, run INTEGER NOT NULL, text BLOB NOT NULL);
+    CREATE INDEX steers_by_run ON steers (run);
+
+    CREATE TABLE attachments (session INTEGER NOT NULL, name TEXT NOT NULL, data BLOB NOT NULL);
+    CREATE INDEX attachments_by_session ON attachments (session);
+
+    CREATE TABLE outbox (
+        number INTEGER PRIMARY KEY,
+        id TEXT NOT NULL UNIQUE,   -- a result's is its run's
+        requester TEXT NOT NULL,
+        erases INTEGER,            -- the session to erase once this is acknowledged
+        announce BLOB NOT NULL
+    );
+    CREATE INDEX outbox_by_requester ON outbox (requester);
+
+    CREATE TABLE spend (
+        day INTEGER NOT NULL,      -- UTC days since the epoch
+        requester TEXT NOT NULL,
+        usd REAL NOT NULL,
+        PRIMARY KEY (day, requester)
+    ) WITHOUT ROWID;
+
+    CREATE TABLE host (last_seen REAL);
+    INSERT INTO host VALUES (NULL);
+
+    CREATE TABLE damaged (place TEXT PRIMARY KEY, error TEXT NOT NULL, record BLOB);
+    """,
+]
+
+
+def stored_version(connection: sqlite3.Connection, name: str) -> int:
+    """The database's format. Raises `StoreError`, having written nothing, if it isn't ours."""
+    version: int = connection.execute("PRAGMA user_version").fetchone()[0]
+    owner = connection.execute("PRAGMA application_id").fetchone()[0]
+    tables = connection.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]
+    if tables and owner != APPLICATION_ID:
+        raise StoreError(f"{name} is another program's database; choose another state directory")
+    if version > len(MIGRATIONS):
+        raise StoreError(
+            f"{name} has format {version}, from a newer release; this one reads up to "
+            f"format {len(MIGRATIONS)}. Upgrade trio-subagents"
+        )
+    return version
+
+
+def migrate(connection: sqlite3.Connection, version: int) -> None:
+    """Bring the database up to date in one transaction, so that a failure changes nothing."""
+    if scripts := MIGRATIONS[version:]:
+        connection.executescript(
+            f"BEGIN IMMEDIATE; {';'.join(scripts)}; PRAGMA application_id = {APPLICATION_ID};"
+            f"PRAGMA user_version = {len(MIGRATIONS)}; COMMIT;"
+        )

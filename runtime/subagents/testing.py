@@ -1,0 +1,68 @@
+"""A scripted model, for testing a host without a provider."""
+
+import inspect
+import re
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeAlias
+
+import msgspec
+import trio
+from msgspec.structs import replace
+
+from subagents.core.transcript import AssistantTurn, ToolCall, Usage
+from subagents.models.protocol import ModelRequest
+
+__all__ = ["ScriptedModel", "call", "hang"]
+
+Reply: TypeAlias = str | ToolCall | Sequence[ToolCall] | AssistantTurn | BaseException
+Step: TypeAlias = Reply | Callable[[ModelRequest], Reply | Awaitable[Reply]]
+
+_USAGE = Usage(input=10, output=5)
+
+
+def call(name: str, /, **arguments: Any) -> ToolCall:
+    """A step in which the model calls a tool. Put several in a list for one batch."""
+    return ToolCall("", name, msgspec.json.encode(arguments).decode())
+
+
+async def hang(request: ModelRequest) -> Reply:
+    """A step in which the model never answers."""
+    await trio.sleep_forever()
+
+
+class ScriptedModel:
+    """A model whose nth reply in a session is the nth step. The last step repeats.
+
+    A step is a final text, a `call`, a list of calls, a whole `AssistantTurn`, an exception to
+    raise, or a plain or async function of the request that returns one of those. The position
+    comes from the transcript, so one script serves many runs at once, and resumed ones.
+
+    Each reply takes `latency` seconds and reports `usage`. Every request is kept in `requests`.
+    """
+
+    def __init__(self, *steps: Step, latency: float = 0, usage: Usage | None = _USAGE) -> None:
+        self.requests: list[ModelRequest] = []
+        self._steps = steps or ("Done.",)
+        self._latency = latency
+        self._usage = usage
+
+    async def complete(
+        self, request: ModelRequest, on_text: Callable[[str], None]
+    ) -> AssistantTurn:
+        self.requests.append(request)
+        position = sum(isinstance(message, AssistantTurn) for message in request.messages)
+        step = self._steps[min(position, len(self._steps) - 1)]
+        await trio.sleep(self._latency)
+        made = step(request) if callable(step) else step
+        reply = await made if inspect.isawaitable(made) else made
+        if isinstance(reply, BaseException):
+            raise reply
+        if isinstance(reply, str):
+            reply = AssistantTurn(reply)
+        elif not isinstance(reply, AssistantTurn):
+            reply = AssistantTurn(calls=(reply,) if isinstance(reply, ToolCall) else tuple(reply))
+        for word in (
+            re.findall(r"\S+\s*|\s+", reply.text) if len(reply.text) < 1000 else [reply.text]
+        ):
+            on_text(word)
+        return replace(reply, usage=reply.usage or self._usage)
