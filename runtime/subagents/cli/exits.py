@@ -1,0 +1,90 @@
+"""How a command ends: every expected way to stop becomes one line and an exit code."""
+
+import os
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import NoReturn, TypeVar
+
+import trio
+from cyclopts import CycloptsError
+
+from subagents.cli.terminal import tell
+from subagents.errors import SubagentsError
+from subagents.runloop import open_plain_nursery
+
+T = TypeVar("T")
+
+OK = 0
+FAILED = 1
+UNUSABLE = 2
+_BY_SIGNAL = 128
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal ended the command. Whoever knows what was left can say so with `add_note`."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def exit_code_of(command: Callable[[], int | None]) -> int:
+    """Run a whole command. Only a bug gets out of here as an exception."""
+    try:
+        signal.signal(signal.SIGTERM, _raise_stopped)
+        code = command()
+        sys.stdout.flush()
+        return code or OK
+    except BaseException as raised:
+        error = _first_of(raised)
+        match error:
+            case SubagentsError() | CycloptsError():
+                line, code = f"error: {error}", UNUSABLE
+            case Stopped(number=number):
+                line, code = f"stopped by {signal.Signals(number).name}.", _BY_SIGNAL + number
+            case KeyboardInterrupt():
+                line, code = "stopped by SIGINT.", _BY_SIGNAL + signal.SIGINT
+            case BrokenPipeError():
+                # Python flushes once more as it exits, and would complain of the same pipe.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+                line, code = "stopped, as the output was closed.", _BY_SIGNAL + signal.SIGPIPE
+            case _:
+                raise
+        with suppress(OSError):
+            tell(" ".join([f"subagents: {line}", *getattr(error, "__notes__", ())]))
+        return code
+
+
+def run_async(main: Callable[..., Awaitable[T]], *arguments: object) -> T:
+    """Run an async function. SIGINT, SIGTERM or SIGHUP cancels it, and then raises `Stopped`."""
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
+        numbers.append(signal.SIGHUP)
+
+    async def until_signalled() -> T:
+        received: list[int] = []
+        with trio.open_signal_receiver(*numbers) as signals:
+
+            async def listen() -> None:
+                received.append(await anext(signals))
+                nursery.cancel_scope.cancel()
+
+            async with open_plain_nursery() as nursery:
+                nursery.start_soon(listen)
+                result = await main(*arguments)
+                nursery.cancel_scope.cancel()
+                return result
+        raise Stopped(received[0])
+
+    return trio.run(until_signalled)
+
+
+def _raise_stopped(number: int, _: object) -> NoReturn:
+    raise Stopped(number)
+
+
+def _first_of(error: BaseException) -> BaseException:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
