@@ -1,0 +1,1 @@
+"""Runs children on the workers of a Ray cluster."""

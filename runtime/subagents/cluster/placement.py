@@ -1,0 +1,41 @@
+"""The way in. Only this module can be imported without Ray."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from importlib.util import find_spec
+
+import trio
+
+from subagents.actors.child.kit import KitSpec
+from subagents.actors.supervisor.state import Placement
+from subagents.core.link import FromChild
+from subagents.errors import ConfigError, missing_extra
+from subagents.runloop import import_off_loop
+
+
+@asynccontextmanager
+async def open_cluster(
+    kit: KitSpec, nursery: trio.Nursery, post: Callable[[FromChild], None]
+) -> AsyncIterator[Placement]:
+    """Children run on Ray's workers, and never here. Leaving ends them, even when cancelled.
+
+    Raises `ConfigError`, within `connectTimeoutSeconds`, if no worker can be started.
+    """
+    settings = kit.config.document.cluster.ray
+    assert settings is not None
+    deadline = trio.current_time() + settings.connect_timeout_seconds
+    if not find_spec("ray"):
+        raise ConfigError(missing_extra("cluster.ray", "ray"))
+    if unresolved := kit.config.unresolved(settings.address, str(settings.runtime_env)):
+        raise ConfigError(f"cluster.ray: {unresolved}")
+    await import_off_loop("subagents.cluster.fleet")
+    from subagents.cluster.dispatcher import Dispatcher
+    from subagents.cluster.fleet import open_fleet
+
+    dispatcher = Dispatcher(nursery, post)
+    async with AsyncExitStack() as stack:
+        try:
+            await stack.enter_async_context(open_fleet(kit, settings, deadline, dispatcher))
+        except ConfigError as error:
+            raise ConfigError(f"cluster.ray: {kit.config.redact(str(error))}") from None
+        yield dispatcher
