@@ -1,0 +1,42 @@
+"""Runs one workload once, in this process, and prints its figures as JSON."""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+import trio
+
+from benchmarks.ours import compared, growth, pressure
+
+WORKLOADS = {
+    "W": compared.work,
+    "M": compared.memory,
+    "http": compared.http,
+    "hold": pressure.hold,
+    "latency": pressure.latency,
+    "burst-loop": pressure.burst_from_one_task,
+    "burst-tasks": pressure.burst_from_many_tasks,
+    "soak": growth.soak,
+    "turns": growth.turns,
+    "start": growth.start,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.ours", description=__doc__)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("size", type=int, help="runs, streams or turns")
+    parser.add_argument("--durable", action="store_true", help="keep state on disk, under TMPDIR")
+    options = parser.parse_args()
+    if options.size < 1:
+        parser.error("size must be at least 1")
+    if options.workload == "start" and not options.durable:
+        parser.error("start needs --durable")
+    with tempfile.TemporaryDirectory() as folder:
+        state_dir = Path(folder) if options.durable else None
+        print(json.dumps(trio.run(WORKLOADS[options.workload], options.size, state_dir)))
+
+
+if __name__ == "__main__":
+    main()

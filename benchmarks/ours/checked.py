@@ -1,0 +1,80 @@
+"""Drives the rig of `subagents bench`, and checks that all of the work was done."""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from benchmarks import provider
+from benchmarks.meter import WARM_UP_RUNS, expect
+from subagents import Outcome, Run, Status
+from subagents.bench.rig import ANSWER, SILENT_MODEL, TASK, Rig, Work, for_each, open_rig
+
+# Enough to fill a commit, and too few to show in the memory of the runs that they start.
+_CALLERS = 64
+
+
+@asynccontextmanager
+async def open_warm_rig(
+    work: Work, concurrency: int, state_dir: Path | None, **options: Any
+) -> AsyncIterator[Rig]:
+    async with open_rig(work, concurrency, state_dir, **options) as rig:
+        await complete(rig, WARM_UP_RUNS, concurrency, remote="base_url" in options)
+        yield rig
+
+
+@contextmanager
+def expecting(work: Work, runs: int, *, remote: bool = False) -> Iterator[None]:
+    """Within the block, exactly this many runs must do all their work and be announced."""
+    work.model_calls = work.tool_calls = 0
+    work.announces.clear()
+    yield
+    expect("model calls", work.model_calls, 0 if remote else runs * (work.tool_turns + 1))
+    expect("tool calls", work.tool_calls, runs * work.tool_turns)
+    expect("announces", work.announces, Counter({Status.SUCCESS: runs}))
+
+
+async def complete(
+    rig: Rig,
+    runs: int,
+    callers: int,
+    *,
+    remote: bool = False,
+    on_end: Callable[[], None] | None = None,
+) -> None:
+    answer = provider.ANSWER if remote else ANSWER.ljust(rig.work.result_chars, ".")
+
+    def check(outcome: Outcome, *_: float) -> None:
+        expect("a result", outcome.error or outcome.result, answer)
+        if on_end:
+            on_end()
+
+    with expecting(rig.work, runs, remote=remote):
+        await rig.drive(runs, callers, check)
+
+
+async def park(rig: Rig, count: int) -> list[Run]:
+    """Start runs, and return when each is waiting in its first model call."""
+    runs: list[Run] = []
+
+    async def spawn(_: int) -> None:
+        runs.append(await rig.requester.spawn(TASK, model=SILENT_MODEL))
+
+    await for_each(range(count), _CALLERS, spawn)
+    await until(lambda: rig.silent.waiting == count)
+    return runs
+
+
+async def kill_all(rig: Rig, runs: list[Run]) -> None:
+    await for_each(runs, _CALLERS, Run.kill)
+    await rig.settle()
+    expect("announces of kills", rig.work.announces[Status.KILLED], len(runs))
+    expect("model calls left open", rig.silent.waiting, 0)
+
+
+async def until(condition: Callable[[], bool]) -> None:
+    while not condition():  # noqa: ASYNC110
+        await trio.sleep(0.005)

@@ -1,0 +1,37 @@
+"""The workloads that the peers run too."""
+
+from pathlib import Path
+
+from benchmarks.meter import Figures, Stopwatch, rss_kib
+from benchmarks.ours.checked import complete, kill_all, open_warm_rig, park
+from benchmarks.provider import WAVES, serving
+from subagents.bench.rig import Work
+
+
+async def work(runs: int, state_dir: Path | None) -> Figures:
+    """W: this many runs at once, each a model call, a tool call and a second model call."""
+    async with open_warm_rig(Work(), runs, state_dir) as rig:
+        watch = Stopwatch()
+        await complete(rig, runs, runs)
+        return watch.per_run(runs)
+
+
+async def memory(runs: int, state_dir: Path | None) -> Figures:
+    """M: the resident memory that each run adds while it waits for its model."""
+    async with open_warm_rig(Work(), runs, state_dir) as rig:
+        before = rss_kib()
+        parked = await park(rig, runs)
+        grown = rss_kib() - before
+        await kill_all(rig, parked)
+    return {"kib": grown / runs}
+
+
+async def http(streams: int, state_dir: Path | None) -> Figures:
+    """W with a streaming server for a model, and this many runs at a time."""
+    runs = streams * WAVES
+    with serving(runs) as provider:
+        async with open_warm_rig(Work(), streams, state_dir, base_url=provider.url) as rig:
+            watch = Stopwatch()
+            await complete(rig, runs, streams, remote=True)
+            figures = watch.per_run(runs)
+    return figures | {"peak_streams": provider.peak_streams}

@@ -1,0 +1,93 @@
+"""Whether cost grows with history: a long life, a long run and a full store."""
+
+import multiprocessing
+import statistics
+import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import psutil
+import trio
+
+from benchmarks.meter import Figures, Stopwatch, expect, rss_kib
+from benchmarks.ours.checked import complete, open_warm_rig
+from subagents.bench.rig import ANSWER, TASK, Work, open_rig
+
+SOAK_RESULT_CHARS = 32 * 1024
+SOAK_CONCURRENCY = 64
+# Short enough that the store forgets runs all through the soak, as it would after a month of life.
+SOAK_RETAIN_SECONDS = 2
+_TURNS_TIMED = 3000
+_STARTS = 5
+
+
+async def soak(runs: int, state_dir: Path | None) -> Figures:
+    """A steady load with large results. It is sampled after each tenth, without a pause."""
+    tenths: list[Figures] = []
+    process, tenth, ended, cpu_so_far = psutil.Process(), max(1, runs // 10), 0, 0.0
+
+    def sample() -> None:
+        nonlocal ended, cpu_so_far
+        ended += 1
+        if ended % tenth == 0:
+            cpu, files = watch.cpu, state_dir.iterdir() if state_dir else ()
+            tenths.append(
+                {
+                    "rss_mib": process.memory_info().rss / 2**20,
+                    "open_files": process.num_fds(),
+                    "cpu_us": (cpu - cpu_so_far) / tenth * 1e6,
+                    "database_mib": sum(file.stat().st_size for file in files) / 2**20,
+                }
+            )
+            cpu_so_far = cpu
+
+    work, retain_days = Work(result_chars=SOAK_RESULT_CHARS), SOAK_RETAIN_SECONDS / 86400
+    async with open_warm_rig(work, SOAK_CONCURRENCY, state_dir, retain_days=retain_days) as rig:
+        watch = Stopwatch()
+        await complete(rig, runs, SOAK_CONCURRENCY, on_end=sample)
+        figures = watch.per_run(runs)
+    for name, column in (("rss_growth", "rss_mib"), ("open_files_growth", "open_files")):
+        figures[name] = max(row[column] for row in tenths) / tenths[0][column]
+    return figures | {"tenths": tenths}
+
+
+async def turns(count: int, state_dir: Path | None) -> Figures:
+    """One run at a time, of this many model calls."""
+    work, runs = Work(tool_turns=count - 1), max(1, _TURNS_TIMED // count)
+    async with open_rig(work, 1, state_dir) as rig:
+        await complete(rig, 1, 1)
+        watch = Stopwatch()
+        await complete(rig, runs, 1)
+        figures = {"cpu_ms": watch.cpu / runs * 1e3, "wall_ms": watch.wall / runs * 1e3}
+        # One run is too small to show in resident memory. Tracing is slow, so it has its own run.
+        tracemalloc.start()
+        await complete(rig, 1, 1)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    return figures | {"peak_heap_kib": peak / 1024}
+
+
+async def start(stored: int, state_dir: Path | None) -> Figures:
+    """Store this many runs. Then time new processes, from opening to the end of their first run."""
+    async with open_rig(Work(), 256, state_dir) as rig:
+        oldest = await rig.requester.spawn(TASK)
+        await oldest.wait()
+        await rig.settle()
+        await complete(rig, stored - 1, 256)
+    fresh = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, fresh, max_tasks_per_child=1) as pool:
+        samples = [
+            pool.submit(trio.run, _reopen, state_dir, oldest.run_id).result()
+            for _ in range(_STARTS)
+        ]
+    return {name: statistics.median(sample[name] for sample in samples) for name in samples[0]}
+
+
+async def _reopen(state_dir: Path | None, oldest_id: str) -> Figures:
+    before, watch = rss_kib(), Stopwatch()
+    async with open_rig(Work(), 1, state_dir) as rig:
+        await complete(rig, 1, 1)
+        figures = {"wall_ms": watch.wall * 1e3, "rss_kib": rss_kib() - before}
+        oldest = await rig.supervisor.get_run(oldest_id)
+        expect("the oldest stored result", (await oldest.wait()).result, ANSWER)
+    return figures

@@ -1,0 +1,1 @@
+"""A synthetic load on the real runtime, for `subagents bench` and the repository's benchmarks."""
