@@ -4,6 +4,7 @@ Native code can't be interrupted, and writes to the terminal. In a process of it
 holds up the event loop, its crash is one failed call, and stopping it takes one signal.
 """
 
+import re
 import socket
 import subprocess
 import sys
@@ -24,6 +25,7 @@ from subagents.models.quirks import Target
 from subagents.models.reply import signs_of_life
 
 _WORKER = Path(__file__).with_name("local_worker.py")
+_FAULT = re.compile(r"(?:Error|Exception): .*|panicked at .*\n.*")
 _BAR_CELLS = 20
 _CALL_TAG = "<tool_call>"
 
@@ -159,5 +161,5 @@ class _Worker:
 
     def _stopped(self) -> ModelError:
         log = self._log.read_text(errors="replace") if self._log.exists() else ""
-        last_words = log.strip().rpartition("\n")[2] or "it was killed, perhaps for lack of memory"
-        return ModelError(f"the embedded engine stopped: {last_words}", Failure.UNAVAILABLE)
+        faults = _FAULT.findall(log) or ["it was killed, perhaps for lack of memory"]
+        return ModelError(f"the embedded engine stopped: {faults[-1]}", Failure.UNAVAILABLE)

@@ -1,0 +1,71 @@
+"""The examples in docs/models.md."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import json5
+import msgspec
+import pytest
+
+from subagents.models.quirks import Quirks
+from tests.support.provider import MESSAGES, RESPONSES, Reply
+from tests.support.provider_calls import run_task
+
+PAGE = (Path(__file__).parents[2] / "docs/models.md").read_text(encoding="utf-8")
+PROVIDER, ROUTING = re.findall(r"```json5\n(.*?)```", PAGE, re.DOTALL)
+SONNET, OPUS = "claude-sonnet-4-5", "claude-opus-4-6"
+
+
+def aimed_at(server, example, monkeypatch):
+    for name in ("LAB_KEY", "OPENAI_API_KEY", "ANTHROPIC_API_KEY"):
+        monkeypatch.setenv(name, f"value-of-{name}")
+    config = json5.loads(example)
+    for provider in config["models"]["providers"].values():
+        provider["baseUrl"] = server.url
+    return config
+
+
+@pytest.mark.parametrize(
+    ("route", "alias", "chain"),
+    [
+        ("browser", "gpt54", ["gpt-5.4", SONNET, OPUS]),
+        ("code", "codex", ["gpt-5.3-codex", SONNET, OPUS]),
+        ("quick-code", "spark", ["gpt-5.3-codex-spark", SONNET, OPUS]),
+        ("research", "gpt5", ["gpt-5.2", SONNET, OPUS]),
+        ("reasoning", "opus", [OPUS]),
+        ("huge-context", "sonnet", [SONNET, "gpt-5.2", OPUS]),
+    ],
+)
+async def test_each_route_walks_its_chain(server, monkeypatch, route, alias, chain):
+    config = aimed_at(server, ROUTING, monkeypatch)
+    for choice in ({"task_type": route}, {"model": alias}):
+        for limited, answers in enumerate(chain):
+            server.requests.clear()
+            server.script(*[Reply(status=429, headers={"retry-after": "3600"})] * limited)
+            outcome = await run_task(config, **choice)
+            assert server.models == chain[: limited + 1]
+            assert outcome.model.endswith(f"/{answers}")
+    for request in server.requests:
+        claude = request.model.startswith("claude")
+        assert request.api == (MESSAGES if claude else RESPONSES)
+        assert ("ANTHROPIC" if claude else "OPENAI") in request.headers["authorization"]
+        thinks = request.body.get("reasoning") or request.body.get("thinking")
+        assert thinks == ({"effort": "high"} if request.model == "gpt-5.4" else None)
+
+
+async def test_the_provider_example_runs(server, monkeypatch):
+    outcome = await run_task(aimed_at(server, PROVIDER, monkeypatch))
+    assert outcome.cost == pytest.approx((10 * 3 + 5 * 15) / 1e6)
+    assert server.requests[0].body["max_tokens"] == 16000
+
+
+def test_the_model_example_runs():
+    [code] = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "HELLO\n"
+
+
+def test_every_quirk_of_a_provider_is_documented():
+    names = {field.encode_name for field in msgspec.structs.fields(Quirks)}
+    assert {name for name in names if f"`{name}`" not in PAGE} == {"localSampling"}
