@@ -1,0 +1,181 @@
+"""The asyncio handles. Each method has the signature and docstring of the one that it calls."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterable
+from functools import partial, wraps
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeAlias, TypeVar, overload
+
+import trio
+
+from subagents.actors.supervisor.broadcast import EventStream as TrioEventStream
+from subagents.aio.trio_thread import TrioThread, call_soon
+from subagents.api.requester import Requester as TrioRequester
+from subagents.api.run import Run as TrioRun
+from subagents.api.supervisor import Supervisor as TrioSupervisor
+from subagents.core.runs import Outcome
+from subagents.events import Event
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Method: TypeAlias = Callable[Concatenate[Any, P], T]
+AsyncMethod: TypeAlias = Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]
+
+_EVENTS_PER_TRIP = 256
+
+
+class _Handle(Generic[T]):
+    def __init__(self, thread: TrioThread, inner: T) -> None:
+        self._thread = thread
+        self._inner = inner
+
+    def __repr__(self) -> str:
+        return repr(self._inner)
+
+
+@overload
+def _awaited(method: AsyncMethod[P, TrioRun]) -> AsyncMethod[P, "Run"]: ...
+@overload
+def _awaited(method: AsyncMethod[P, None]) -> AsyncMethod[P, None]: ...
+@overload
+def _awaited(method: AsyncMethod[P, TrioRun | None]) -> AsyncMethod[P, "Run | None"]: ...
+@overload
+def _awaited(method: AsyncMethod[P, T]) -> AsyncMethod[P, T]: ...
+def _awaited(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    async def call(self: _Handle[Any], /, *args: Any, **keywords: Any) -> Any:
+        result = await self._thread.call(partial(method, self._inner, *args, **keywords))
+        return _for_host(self._thread, result)
+
+    return call
+
+
+@overload
+def _plain(method: Method[P, TrioRequester]) -> Method[P, "Requester"]: ...
+@overload
+def _plain(method: Method[P, TrioEventStream]) -> Method[P, "EventStream"]: ...
+@overload
+def _plain(method: Method[P, T]) -> Method[P, T]: ...
+def _plain(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    def call(self: _Handle[Any], /, *args: Any, **keywords: Any) -> Any:
+        thread = self._thread
+        return thread.call_blocking(
+            lambda: _for_host(thread, method(self._inner, *args, **keywords))
+        )
+
+    return call
+
+
+def _for_host(thread: TrioThread, result: object) -> object:
+    handle = _HANDLES.get(type(result))
+    return handle(thread, result) if handle else result
+
+
+class Run(_Handle[TrioRun]):
+    """`subagents.Run`, for asyncio."""
+
+    info = _awaited(TrioRun.info)
+    steer = _awaited(TrioRun.steer)
+    kill = _awaited(TrioRun.kill)
+    send = _awaited(TrioRun.send)
+    wait = _awaited(TrioRun.wait)
+
+    @property
+    def run_id(self) -> str:
+        return self._inner.run_id
+
+    @property
+    def session_key(self) -> str:
+        return self._inner.session_key
+
+    @property
+    def label(self) -> str | None:
+        return self._inner.label
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return self._inner.warnings
+
+
+class Requester(_Handle[TrioRequester]):
+    """`subagents.Requester`, for asyncio."""
+
+    spawn = _awaited(TrioRequester.spawn)
+    announcements = _awaited(TrioRequester.announcements)
+    acknowledge = _awaited(TrioRequester.acknowledge)
+    tool_schemas = _plain(TrioRequester.tool_schemas)
+    call_tool = _awaited(TrioRequester.call_tool)
+
+    @property
+    def key(self) -> str:
+        return self._inner.key
+
+    async def wait(
+        self, runs: Iterable[Run], count: int | None = None, timeout: float | None = None
+    ) -> list[Outcome]:
+        inner = [run._inner for run in runs]
+        return await self._thread.call(partial(self._inner.wait, inner, count, timeout))
+
+    wait.__doc__ = TrioRequester.wait.__doc__
+
+
+class Supervisor(_Handle[TrioSupervisor]):
+    """`subagents.Supervisor`, for asyncio."""
+
+    requester = _plain(TrioSupervisor.requester)
+    get_run = _awaited(TrioSupervisor.get_run)
+    runs = _awaited(TrioSupervisor.runs)
+    history = _awaited(TrioSupervisor.history)
+    events = _plain(TrioSupervisor.events)
+    load = _awaited(TrioSupervisor.load)
+    thread_message = _awaited(TrioSupervisor.thread_message)
+    suspend = _awaited(TrioSupervisor.suspend)
+
+
+class EventStream(_Handle[TrioEventStream]):
+    """An async iterator of the events since it was made. It ends when the supervisor closes.
+
+    Drop it, close it or use it in a `with` block to unsubscribe. Cancelling a read loses nothing.
+    """
+
+    def __init__(self, thread: TrioThread, inner: TrioEventStream) -> None:
+        super().__init__(thread, inner)
+        self._fetched: deque[Event] = deque()
+        # Even a dropped stream must leave the supervisor's list on the supervisor's own thread.
+        token = trio.lowlevel.current_trio_token()
+        self._unsubscribe = weakref.finalize(self, call_soon, token, inner.close)
+
+    def close(self) -> None:
+        """Take no more events. Those already buffered can still be read."""
+        self._unsubscribe()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        while not self._fetched:
+            if not await self._thread.call(self._fetch):
+                raise StopAsyncIteration
+        return self._fetched.popleft()
+
+    async def _fetch(self) -> bool:
+        """Whether there were more. A trip for each event would let a burst outrun any reader."""
+        async for event in self._inner:
+            self._fetched.append(event)
+            if len(self._fetched) >= _EVENTS_PER_TRIP or not self._inner._buffer:
+                return True
+        return bool(self._fetched)
+
+
+_HANDLES: dict[type, Callable[[TrioThread, Any], object]] = {
+    TrioRun: Run,
+    TrioRequester: Requester,
+    TrioEventStream: EventStream,
+}

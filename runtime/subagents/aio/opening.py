@@ -1,0 +1,58 @@
+"""`open_supervisor`, for asyncio."""
+
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Any
+
+from subagents.actors.supervisor.state import ApprovalRequest, Sink
+from subagents.aio.handles import Supervisor
+from subagents.aio.host_loop import HostChannel, HostLoop, HostModel
+from subagents.aio.trio_thread import TrioThread
+from subagents.api import opening
+from subagents.channels.protocol import Channel
+from subagents.config.loading import ConfigSource
+from subagents.models.protocol import Model
+from subagents.tools.decorator import tool
+from subagents.tools.tool import Tool
+
+
+@asynccontextmanager
+async def open_supervisor(
+    config: ConfigSource = None,
+    *,
+    state_dir: str | os.PathLike[str] | None = None,
+    tools: Iterable[Tool | Callable[..., Any]] = (),
+    models: Mapping[str, Model] | None = None,
+    on_announce: Sink | None = None,
+    approve: Callable[[ApprovalRequest], Awaitable[bool | str] | bool | str] | None = None,
+    channels: Mapping[str, Channel] | None = None,
+    tracer_provider: object = None,
+) -> AsyncIterator[Supervisor]:
+    """`subagents.open_supervisor` for an asyncio host, with the same arguments and errors.
+
+    Async tools, `models`, `on_announce`, `approve` and `channels` run on the caller's loop, where
+    a kill or a timeout cancels them. Cancelling the block stops the runs, to resume later.
+
+    A handle's method is either cancelled, as its docstring describes, or returns its result: a
+    cancellation that comes too late to stop it arrives at the task's next `await`.
+    """
+    host, thread = HostLoop(), TrioThread()
+    made = dict.fromkeys(given if isinstance(given, Tool) else tool(given) for given in tools)
+    manager = opening.open_supervisor(
+        config,
+        state_dir=state_dir,
+        tools=[host.tool(own) for own in made],
+        # What is not a model goes through as it is, to be refused by name.
+        models={
+            name: HostModel(host, model) if hasattr(model, "complete") else model
+            for name, model in (models or {}).items()
+        },
+        on_announce=None if on_announce is None else partial(host.call, on_announce),
+        approve=None if approve is None else partial(host.call, approve),
+        channels={name: HostChannel(host, own) for name, own in (channels or {}).items()},
+        tracer_provider=tracer_provider,
+    )
+    async with thread.enter(manager) as supervisor:
+        yield Supervisor(thread, supervisor)
