@@ -5,14 +5,23 @@ from typing import Any, Protocol
 
 from subagents.core.announce import Announce
 
+Route = Mapping[str, Any]
+
 
 class Channel(Protocol):
     """Serves the routes of the form `{"channel": <its name>, "to": ..., "thread"?: ...}`."""
 
     async def post(self, announce: Announce, text: str) -> None:
-        """Post `text` on `announce.route`. Raise to have the same announce tried again."""
+        """Post `text` on `announce.route`: the announce's own, or a reply in a bound thread.
+
+        The text is a child's, so escape it. If this raises, or is cancelled after 60 s, it is
+        called again with the same `announce.id`.
+        """
         ...
 
-    async def open_thread(self, route: Mapping[str, Any], name: str) -> Mapping[str, Any]:
-        """Open a thread on `route`, and return the route to it, which has a `thread`."""
+    async def open_thread(self, route: Route, name: str) -> Route:
+        """Open a thread on `route`, and return the route to it, which has a `thread`.
+
+        If this raises, or is cancelled after 30 s, the spawn is refused.
+        """
         ...

@@ -1,0 +1,54 @@
+"""A service where people read: a long text becomes several messages, in order, each once."""
+
+from abc import abstractmethod
+from typing import ClassVar
+from weakref import WeakValueDictionary
+
+import trio
+
+from subagents.channels.parts import split
+from subagents.channels.protocol import Route
+from subagents.channels.service import Service
+from subagents.config.settings import Config
+from subagents.core.announce import Announce
+
+# An announce that the host acknowledges itself is never finished here.
+_MAX_UNFINISHED = 10_000
+
+
+def destination(route: Route) -> str:
+    """The route's `to`, which OpenClaw writes as `channel:<id>`."""
+    return str(route.get("to") or "").strip().removeprefix("channel:")
+
+
+class Chat(Service):
+    max_message: ClassVar[int]
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self._locks: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
+        self._parts_posted: dict[str, int] = {}
+
+    async def post(self, announce: Announce, text: str) -> None:
+        parts, posted = split(text, self.max_message, self._escape), self._parts_posted
+        async with self._floor(self._place(announce.route)):
+            for index in range(posted.get(announce.id, 0), len(parts)):
+                await self._post_part(announce.route, parts[index], f"{announce.id}:{index}")
+                posted[announce.id] = index + 1
+                if len(posted) > _MAX_UNFINISHED:
+                    del posted[next(iter(posted))]
+        posted.pop(announce.id, None)
+
+    def _floor(self, place: str) -> trio.Lock:
+        """One speaker at a time, so that parts don't interleave and a limit is seen coming."""
+        return self._locks.setdefault(place, trio.Lock())
+
+    @abstractmethod
+    def _place(self, route: Route) -> str:
+        """What the service counts this route's messages against."""
+
+    @abstractmethod
+    def _escape(self, line: str) -> str: ...
+
+    @abstractmethod
+    async def _post_part(self, route: Route, text: str, part_id: str) -> None: ...

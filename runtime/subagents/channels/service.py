@@ -1,0 +1,138 @@
+"""What the built-in channels share: posting JSON at the pace that the service allows."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, ClassVar
+from urllib.parse import urlsplit
+
+import msgspec
+import trio
+
+from subagents.channels.protocol import Route
+from subagents.config.settings import Config
+from subagents.core.announce import Announce
+from subagents.core.text import one_line
+from subagents.errors import SubagentsError, describe
+from subagents.models.classify import classify
+from subagents.tools.web import tls_context
+
+if TYPE_CHECKING:
+    import httpx2
+
+EVERYWHERE = "*"
+
+_REQUEST_SECONDS = 20
+# A request that is cut off may have been posted, so none starts this close to the deadline.
+_MARGIN_SECONDS = 10
+_SHORTEST_PAUSE_SECONDS = 0.1
+_LONGEST_PAUSE_SECONDS = 24 * 3600
+_USER_AGENT = "trio-subagents"
+
+
+class ChannelError(SubagentsError):
+    """A channel isn't set up, or its service failed. The text holds no token and no URL."""
+
+
+class Service(ABC):
+    """A `Channel` over HTTP. Making one raises `ChannelError` if a setting can't be used."""
+
+    name: ClassVar[str]
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._client: httpx2.AsyncClient | None = None
+        self._connecting = trio.Lock()
+        self._paused_until: dict[str, float] = {}
+
+    @abstractmethod
+    async def post(self, announce: Announce, text: str) -> None: ...
+
+    @abstractmethod
+    async def open_thread(self, route: Route, name: str) -> Route: ...
+
+    def route_problem(self, route: Route) -> str | None:
+        """Why no attempt on this route could succeed, if that is plain from the route."""
+        return None
+
+    async def aclose(self) -> None:
+        if self._client:
+            await self._client.aclose()
+
+    def _setting(self, key: str, value: object) -> str:
+        text = value.strip() if isinstance(value, str) else ""
+        if not (problem := self._config.unresolved(value)):
+            if text and text.isascii() and text.isprintable():
+                return text
+            problem = "it has a line break or a character outside ASCII" if text else "it is unset"
+        raise ChannelError(f"channels.{self.name}.{key} can't be used, as {problem}")
+
+    def _url_setting(self, key: str, value: object) -> str:
+        url = self._setting(key, value)
+        with suppress(ValueError):
+            parts = urlsplit(url)
+            if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+                return url
+        raise ChannelError(f"channels.{self.name}.{key} is not an http:// or https:// URL")
+
+    async def _request(
+        self, place: str, url: str, headers: Mapping[str, str], body: bytes
+    ) -> dict[str, Any]:
+        """The service's JSON reply. A rate limit on `place` is waited out, if there is time."""
+        while True:
+            client = await self._connect()
+            await self._wait_for_turn(place)
+            try:
+                response = await client.post(url, headers=headers, content=body)
+            except Exception as error:
+                raise self._error(f"gave no answer ({describe(error)})") from None
+            self._note_limits(place, response)
+            if response.status_code != 429:
+                break
+        try:
+            reply = msgspec.json.decode(response.content, type=dict[str, Any])
+        except (ValueError, msgspec.DecodeError):
+            reply = {}
+        if not response.is_success:
+            said = reply.get("message") or reply.get("error") or response.reason_phrase
+            raise self._error(f"answered HTTP {response.status_code}: {said}")
+        return reply
+
+    def _note_limits(self, place: str, response: "httpx2.Response") -> None:
+        if response.status_code == 429:
+            asked = classify(None, 429, response.headers).retry_after
+            self._pause(place, 1 if asked is None else max(asked, _SHORTEST_PAUSE_SECONDS))
+
+    def _pause(self, place: str, seconds: float) -> None:
+        now = trio.current_time()
+        pauses = {other: until for other, until in self._paused_until.items() if until > now}
+        pauses[place] = max(pauses.get(place, now), now + min(seconds, _LONGEST_PAUSE_SECONDS))
+        self._paused_until = pauses
+
+    def _error(self, what: str) -> ChannelError:
+        return ChannelError(f"{self.name} {one_line(self._config.redact(what), 300)}")
+
+    async def _wait_for_turn(self, place: str) -> None:
+        while True:
+            await trio.lowlevel.checkpoint_if_cancelled()
+            until = max(self._paused_until.get(key, -math.inf) for key in (place, EVERYWHERE))
+            wait = max(0, until - trio.current_time())
+            if trio.current_time() + wait + _MARGIN_SECONDS > trio.current_effective_deadline():
+                raise self._error(f"is rate limited, with {wait:.0f}s to wait")
+            if not wait:
+                return
+            await trio.sleep(wait)
+
+    async def _connect(self) -> "httpx2.AsyncClient":
+        async with self._connecting:
+            self._client = self._client or await trio.to_thread.run_sync(_make_client)
+        return self._client
+
+
+def _make_client() -> "httpx2.AsyncClient":
+    """It follows no redirect, which could carry a token or a result elsewhere."""
+    import httpx2
+
+    headers = {"content-type": "application/json; charset=utf-8", "user-agent": _USER_AGENT}
+    return httpx2.AsyncClient(verify=tls_context(), headers=headers, timeout=_REQUEST_SECONDS)

@@ -1,0 +1,70 @@
+"""Slack, through `chat.postMessage`."""
+
+import html
+from typing import Any
+
+import msgspec
+import trio
+
+from subagents.channels.chat import Chat, destination
+from subagents.channels.protocol import Route
+from subagents.config import schema
+from subagents.config.settings import Config
+
+# Slack asks for one message a second in each channel, and allows short bursts.
+_SECONDS_PER_MESSAGE = 1
+_BURST = 4
+# An unfurl would have Slack fetch any address that a child wrote.
+_PLAIN_TEXT = {"mrkdwn": False, "link_names": False, "unfurl_links": False, "unfurl_media": False}
+
+
+class Slack(Chat):
+    name = "slack"
+    max_message = 4000
+
+    def __init__(self, config: Config, settings: schema.Slack) -> None:
+        super().__init__(config)
+        self._headers = {"authorization": f"Bearer {self._setting('botToken', settings.bot_token)}"}
+        self._url = (
+            f"{self._url_setting('baseUrl', settings.base_url).rstrip('/')}/chat.postMessage"
+        )
+        self._rested_at: dict[str, float] = {}
+
+    def route_problem(self, route: Route) -> str | None:
+        if not destination(route):
+            return 'a Slack route needs "to", the id of a channel'
+        if not isinstance(route.get("thread"), str | None):
+            return "a Slack route's \"thread\" is a message's ts, as text"
+        return None
+
+    async def open_thread(self, route: Route, name: str) -> Route:
+        async with self._floor(place := self._place(route)):
+            reply = await self._say(place, self._escape(f"Sub-agent: {name}"), None)
+        # Later messages name the channel by its id, however the route named it.
+        return {**route, "to": reply["channel"], "thread": reply["ts"]}
+
+    def _place(self, route: Route) -> str:
+        return destination(route).removeprefix("user:")
+
+    def _escape(self, line: str) -> str:
+        return html.escape(line, quote=False)
+
+    async def _post_part(self, route: Route, text: str, part_id: str) -> None:
+        await self._say(self._place(route), text, route.get("thread"))
+
+    async def _say(self, channel: str, text: str, thread: str | None) -> dict[str, Any]:
+        message = {"channel": channel, "text": text, **_PLAIN_TEXT}
+        if thread:
+            message["thread_ts"] = thread
+        reply = await self._request(channel, self._url, self._headers, msgspec.json.encode(message))
+        self._count_message(channel)
+        if not reply.get("ok"):
+            raise self._error(f"refused the message: {reply.get('error', 'its reply has no ok')}")
+        return reply
+
+    def _count_message(self, channel: str) -> None:
+        """Each message takes a second to wear off, and a burst's worth may be outstanding."""
+        now = trio.current_time()
+        busy = self._rested_at = {c: when for c, when in self._rested_at.items() if when > now}
+        busy[channel] = busy.get(channel, now) + _SECONDS_PER_MESSAGE
+        self._pause(channel, busy[channel] - now - (_BURST - 1) * _SECONDS_PER_MESSAGE)
