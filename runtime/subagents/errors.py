@@ -30,7 +30,7 @@ class InvalidRequest(Refused, ValueError):
 
 
 class SupervisorClosed(SubagentsError):
-    """The supervisor stopped first. Unfinished runs in a state directory resume at its next open."""
+    """The supervisor stopped first. Runs in a state directory resume at its next open."""
 
 
 class ToolError(SubagentsError):
@@ -39,7 +39,7 @@ class ToolError(SubagentsError):
 
 def missing_extra(feature: str, extra: str) -> str:
     """One line that tells the user how to install an optional part."""
-    return f"{feature} needs an extra: in the checkout, pip install '.[{extra}]'"
+    return f"{feature} needs the {extra} extra: pip install '.[{extra}]' in the checkout"
 
 
 def describe(error: BaseException) -> str:

@@ -1,6 +1,7 @@
 """A scripted model, for testing a host without a provider."""
 
 import inspect
+import math
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeAlias
@@ -27,7 +28,17 @@ def call(name: str, /, **arguments: Any) -> ToolCall:
 
 async def hang(request: ModelRequest) -> Reply:
     """A step in which the model never answers."""
-    await trio.sleep_forever()
+    while True:
+        await _sleep(math.inf)
+
+
+async def _sleep(seconds: float) -> None:
+    if trio.lowlevel.in_trio_task():
+        await trio.sleep(seconds)
+    else:  # under `subagents.aio`, models run on the host's loop
+        import asyncio
+
+        await asyncio.sleep(seconds)
 
 
 class ScriptedModel:
@@ -52,7 +63,7 @@ class ScriptedModel:
         self.requests.append(request)
         position = sum(isinstance(message, AssistantTurn) for message in request.messages)
         step = self._steps[min(position, len(self._steps) - 1)]
-        await trio.sleep(self._latency)
+        await _sleep(self._latency)
         made = step(request) if callable(step) else step
         reply = await made if inspect.isawaitable(made) else made
         if isinstance(reply, BaseException):

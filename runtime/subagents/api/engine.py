@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Generic, TypeVar
 
 import attrs
@@ -24,7 +25,6 @@ from subagents.models.prices import Prices
 from subagents.runloop import import_off_loop, wall_time
 from subagents.store import queries
 from subagents.store.queries import Record
-from subagents.store.writer import Store
 
 V = TypeVar("V")
 
@@ -42,8 +42,8 @@ class Recent(OrderedDict[str, V], Generic[V]):
 @attrs.frozen(eq=False)
 class Engine:
     config: Config
+    state_dir: Path | None
     actor: SupervisorActor
-    store: Store
     prices: Prices
     switchboard: Switchboard
     # The host's sessions, with when each was last seen, and the run ids in each one's last list.
@@ -53,12 +53,15 @@ class Engine:
     def live(self, run_id: str) -> LiveRun | None:
         return self.actor.state.registry.runs.get(run_id)
 
-    def info(self, record: Record) -> RunInfo:
-        live = self.live(record.spec.run_id)
-        return live.info() if live else record.info()
+    async def info(self, record: Record) -> RunInfo:
+        if live := self.live(record.spec.run_id):
+            return live.info()
+        if record.outcome is None:  # it ended after the record was read
+            record = await self.find(record.spec.run_id)
+        return record.info()
 
-    def infos(self, records: Iterable[Record]) -> list[RunInfo]:
-        return [self.info(record) for record in records]
+    async def infos(self, records: Iterable[Record]) -> list[RunInfo]:
+        return [await self.info(record) for record in records]
 
     def handle(self, spec: RunSpec) -> Accepted:
         """A stored run. If it has ended, its slot holds None, and the store has the outcome."""
@@ -67,7 +70,7 @@ class Engine:
         return Accepted(spec, _ENDED)
 
     async def find(self, run_id: str) -> Record:
-        record = await self.store.read(queries.by_id, storable(run_id), wall_time())
+        record = await self.actor.read(queries.by_id, storable(run_id), wall_time())
         if record is None:
             raise InvalidRequest(f'there is no run "{one_line(run_id, 80)}"')
         return record
@@ -77,7 +80,7 @@ class Engine:
             caller = _inside_child(caller)
         # Before admission, so that a repeat isn't refused by a cap that its first try filled.
         elif (key := storable((options.idempotency_key or "")[:1000].strip())) and (
-            first := await self.store.read(queries.by_key, caller.key, key)
+            first := await self.actor.read(queries.by_key, caller.key, key)
         ):
             return self.handle((await self.find(first)).spec)
         if options.output_schema:
@@ -93,7 +96,7 @@ class Engine:
         """Steer the session's live run, or start its next one. Gives the run that will answer."""
         caller = _inside_child(caller) if INSIDE_CHILD.get() else caller
         while True:
-            latest = await self.store.read(queries.by_session, session_key, wall_time())
+            latest = await self.actor.read(queries.by_session, session_key, wall_time())
             if latest is None or latest.archived or latest.erased:
                 raise Forbidden(f"{session_key} is archived or erased; spawn a new sub-agent")
             run = self.handle(latest.spec)

@@ -5,7 +5,7 @@ import os
 import tempfile
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -39,7 +39,6 @@ from subagents.models.protocol import Model
 from subagents.runloop import open_plain_nursery, run_blocking
 from subagents.store.writer import open_store
 from subagents.tools.decorator import tool
-from subagents.tools.sandbox import sandbox_problem
 from subagents.tools.tool import Tool
 
 log = logging.getLogger("subagents.config")
@@ -78,22 +77,23 @@ async def open_supervisor(
         log.warning("%s", warning)
     folder = None if state_dir is None else Path(os.path.realpath(Path(state_dir).expanduser()))
     kit = _kit_spec(loaded, folder, tools, models or {})
-    actor, prices = SupervisorActor(), Prices(loaded)
+    actor = SupervisorActor()
     async with (
+        _open_listener(tracer_provider) as listener,
         open_switchboard(loaded, channels or {}) as switchboard,
-        open_store(folder) as store,
+        open_store(folder, actor.mailbox.post) as store,
         open_plain_nursery() as nursery,
     ):
-        engine = Engine(loaded, actor, store, prices, switchboard)
+        engine = Engine(loaded, folder, actor, Prices(loaded), switchboard)
         host = Host(
             sink_for=partial(_sink_for, switchboard, on_announce),
             has_sinks=bool(on_announce or switchboard.channels),
             approve=approve,
             open_thread=switchboard.open_thread,
             call_session_tool=partial(_call_for_child, engine),
-            listener=_listener(tracer_provider),
+            listener=listener,
         )
-        policy = await _policy(kit, prices, switchboard)
+        policy = await _policy(kit, engine)
         await nursery.start(actor.serve, policy, host, store, _placement(kit))
         try:
             yield Supervisor(engine)
@@ -135,14 +135,13 @@ def _kit_spec(
     return KitSpec(config, list(own.values()), dict(models), scratch, protected)
 
 
-async def _policy(kit: KitSpec, prices: Prices, switchboard: Switchboard) -> Policy:
-    config = kit.config
+async def _policy(kit: KitSpec, engine: Engine) -> Policy:
+    config, prices = kit.config, engine.prices
     agents = (config.defaults, *config.agents.values())
     if any(
         (a.subagents.budget.usd, a.subagents.budget.usd_per_day) != (None, None) for a in agents
     ):
         await prices.load()
-    sandboxed = any(agent.sandbox.mode != "off" for agent in agents)
     origins: dict[str, ToolOrigin] = dict.fromkeys(BUILTIN_TOOLS, "builtin")
     origins |= dict.fromkeys(TOOLS, "session")
     origins |= {own.name: own.origin for own in kit.tools}
@@ -150,9 +149,9 @@ async def _policy(kit: KitSpec, prices: Prices, switchboard: Switchboard) -> Pol
         config=config,
         models=ModelCatalog(config, tuple(kit.models), has_local_engine()),
         tools=origins,
-        sandbox_problem=await sandbox_problem() if sandboxed else None,
+        sandbox_problem=lambda: engine.actor.state.placement.sandbox_problem,
         has_price=prices.knows,
-        thread_problem=switchboard.thread_problem,
+        thread_problem=engine.switchboard.thread_problem,
     )
 
 
@@ -164,12 +163,15 @@ def _placement(kit: KitSpec) -> OpenPlacement:
     return partial(open_cluster, kit)
 
 
-def _listener(tracer_provider: object) -> Callable[[Event], None] | None:
+@asynccontextmanager
+async def _open_listener(tracer_provider: object) -> AsyncIterator[Callable[[Event], None] | None]:
     if tracer_provider is None:
-        return None
+        yield None
+        return
     from subagents.telemetry import span_recorder
 
-    return span_recorder(tracer_provider)
+    with closing(span_recorder(tracer_provider)) as recorder:
+        yield recorder
 
 
 def _sink_for(switchboard: Switchboard, on_announce: Sink | None, route: object) -> Sink | None:

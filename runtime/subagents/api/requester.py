@@ -111,7 +111,7 @@ class Requester:
         while True:
             arrival = announcer.next_arrival(self.key)
             room = max(1, limit) + len(announcer.holds)
-            pending = await self._engine.store.read(queries.pending, self.key, room)
+            pending = await self._engine.actor.read(queries.pending, self.key, room)
             pending = [announce for announce in pending if announce.id not in announcer.holds]
             if pending or trio.current_time() >= deadline:
                 return pending[:limit]

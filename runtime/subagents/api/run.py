@@ -50,7 +50,7 @@ class Run:
 
     async def info(self) -> RunInfo:
         """The run as it stands now."""
-        return self._engine.info(await self._engine.find(self.run_id))
+        return await self._engine.info(await self._engine.find(self.run_id))
 
     async def steer(self, message: str, interrupt: bool = False) -> bool:
         """Add an instruction, which the child reads after its current tool batch.
@@ -105,7 +105,7 @@ class Run:
 
 
 async def stored_outcome(engine: Engine, spec: RunSpec) -> Outcome:
-    if (outcome := await engine.store.read(queries.outcome, spec.run_id)) is None:
+    if (outcome := await engine.actor.read(queries.outcome, spec.run_id)) is None:
         raise InvalidRequest(f"run {spec.run_id} is past retainDays, and no longer kept")
     return outcome
 

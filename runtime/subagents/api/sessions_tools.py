@@ -9,6 +9,7 @@ from subagents.api.targeting import can_see, resolve
 from subagents.core import requests, session_keys
 from subagents.core.lifecycle import Status
 from subagents.core.requests import Caller
+from subagents.core.runs import RunInfo
 from subagents.core.session_tools import HistoryCall, ListCall, SendCall
 from subagents.core.text import head_and_tail, one_line
 from subagents.core.transcript import AssistantTurn, Message, UserTurn
@@ -35,7 +36,7 @@ async def list_sessions(engine: Engine, caller: Caller, call: ListCall) -> Reply
     since = now - call.active_minutes * 60 if call.active_minutes else 0
     sees_others = engine.config.document.tools.sessions.visibility in ("agent", "all")
     whose = None if sees_others else caller.key
-    records = await engine.store.read(queries.listed, now, _SCANNED_RUNS, whose, since)
+    records = await engine.actor.read(queries.listed, now, _SCANNED_RUNS, whose, since)
 
     hosts = {record.spec.requester: record.spec.created_at for record in reversed(records)}
     hosts |= {key: max(at, hosts.get(key, 0)) for key, (_, at) in engine.sessions.items()}
@@ -46,7 +47,8 @@ async def list_sessions(engine: Engine, caller: Caller, call: ListCall) -> Reply
         if spec.session_key not in rows and can_see(
             engine, caller, spec.session_key, spec.agent_id, spec.requester
         ):
-            rows[spec.session_key], children[spec.session_key] = _child_row(engine, record), record
+            rows[spec.session_key] = _child_row(await engine.info(record))
+            children[spec.session_key] = record
     for key, at in (hosts | {caller.key: now}).items():
         agent_id = session_keys.parse(engine.config, key)[1]
         if key not in rows and can_see(engine, caller, key, agent_id, None):
@@ -72,8 +74,7 @@ async def list_sessions(engine: Engine, caller: Caller, call: ListCall) -> Reply
     return {"status": "ok", "count": len(shown), "sessions": shown, "truncated": truncated}
 
 
-def _child_row(engine: Engine, record: Record) -> Reply:
-    info = engine.info(record)
+def _child_row(info: RunInfo) -> Reply:
     row = row_of(info)
     idle = info.mode == "session" and info.status.ended and info.status is not Status.KILLED
     return {
@@ -104,7 +105,7 @@ async def _messages(
 ) -> tuple[list[Reply], bool]:
     """The newest messages that fit in `room` characters, and whether anything was left out."""
     limit = min(limit, _MAX_MESSAGES)
-    stored = await engine.store.read(queries.newest_messages, record.session, limit + 1, with_tools)
+    stored = await engine.actor.read(queries.newest_messages, record.session, limit + 1, with_tools)
     rows: list[Reply] = []
     cut = len(stored) > limit
     for message in stored[:limit]:
@@ -168,7 +169,7 @@ async def _host_session(engine: Engine, caller: Caller, written: str) -> Caller 
         return caller
     if key in engine.sessions:
         return engine.sessions[key][0]
-    spawned = await engine.store.read(queries.listed, wall_time(), 1, key, 0, True)
+    spawned = await engine.actor.read(queries.listed, wall_time(), 1, key, 0, True)
     if not spawned:
         return None
     return Caller(key, agent_id, None if spawned[0].spec.thread else spawned[0].spec.route)

@@ -45,7 +45,7 @@ def row_of(info: RunInfo) -> Reply:
 
 
 async def _list(engine: Engine, caller: Caller, call: SubagentsCall) -> Reply:
-    infos = engine.infos(await own_runs(engine, caller, call.recent_minutes, LIST_ROWS + 1))
+    infos = await engine.infos(await own_runs(engine, caller, call.recent_minutes, LIST_ROWS + 1))
     active = [info for info in infos if not info.status.ended]
     recent = [info for info in infos if info.status.ended]
     shown = (active + recent)[:LIST_ROWS]
@@ -92,7 +92,7 @@ async def _wait(engine: Engine, caller: Caller, call: SubagentsCall) -> Reply:
     specs = await _targets(engine, caller, call)
     if not specs:
         live = _live(engine, caller)
-        unheard = await engine.store.read(queries.unannounced, caller.key, _MAX_IDS)
+        unheard = await engine.actor.read(queries.unannounced, caller.key, _MAX_IDS)
         ended = [(await engine.find(run_id)).spec for run_id in unheard]
         specs = list({spec.run_id: spec for spec in ended + live}.values())
     runs = [engine.handle(spec) for spec in specs]

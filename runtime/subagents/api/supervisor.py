@@ -1,6 +1,7 @@
 """The host's handle on the supervisor."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -11,6 +12,7 @@ from subagents.actors.supervisor.broadcast import EventStream
 from subagents.api.engine import Engine
 from subagents.api.requester import Requester
 from subagents.api.run import Run
+from subagents.config.settings import Config
 from subagents.core import requests, session_keys
 from subagents.core.runs import SESSION_IDLE_SECONDS, RunInfo
 from subagents.core.text import one_line, storable
@@ -45,6 +47,16 @@ class Supervisor:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
+    @property
+    def config(self) -> Config:
+        """The config as loaded. It can be given to `open_supervisor`; its fields aren't public."""
+        return self._engine.config
+
+    @property
+    def state_dir(self) -> Path | None:
+        """The state directory, or None if state is in memory."""
+        return self._engine.state_dir
+
     def requester(
         self, key: str = "main", *, route: Any = None, model: str | None = None
     ) -> Requester:
@@ -76,15 +88,15 @@ class Supervisor:
         engine, now = self._engine, wall_time()
         key = requester and session_keys.parse(engine.config, requester)[0]
         since = now - recent_minutes * 60
-        return engine.infos(await engine.store.read(queries.listed, now, limit, key, since))
+        return await engine.infos(await engine.actor.read(queries.listed, now, limit, key, since))
 
     async def history(self, session_key: str) -> list[Message]:
         """A child's transcript so far; empty once erased. Raises `InvalidRequest` if unknown."""
-        store = self._engine.store
-        record = await store.read(queries.by_session, storable(session_key), wall_time())
+        read = self._engine.actor.read
+        record = await read(queries.by_session, storable(session_key), wall_time())
         if record is None:
             raise InvalidRequest(f'there is no sub-agent session "{one_line(session_key, 120)}"')
-        entries = await store.read(queries.history, record.session)
+        entries = await read(queries.history, record.session)
         return repair(filter(None, entries), leave_open=record.outcome is None)
 
     def events(self, *, buffer: int = 10_000, text: bool = True) -> EventStream:
@@ -98,7 +110,7 @@ class Supervisor:
     async def load(self) -> Load:
         """How busy the supervisor is."""
         actor = self._engine.actor
-        pending = await self._engine.store.read(queries.pending_count)
+        pending = await self._engine.actor.read(queries.pending_count)
         live, now = actor.state.registry.runs, trio.current_time()
         queued = sum(run.status == "queued" for run in live.values())
         cooldowns = actor.runner.gate.cooldowns.table
@@ -119,7 +131,7 @@ class Supervisor:
         """
         engine, now = self._engine, wall_time()
         thread = storable(engine.switchboard.thread_key(route))
-        record = await engine.store.read(queries.by_thread, thread, now)
+        record = await engine.actor.read(queries.by_thread, thread, now)
         if record is None or record.archived or record.erased:
             return None
         if record.ended_at is not None and now - record.ended_at >= SESSION_IDLE_SECONDS:

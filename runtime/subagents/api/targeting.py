@@ -25,7 +25,7 @@ def can_see(engine: Engine, caller: Caller, key: str, agent_id: str, owner: str 
 
 async def own_runs(engine: Engine, caller: Caller, minutes: float, limit: int) -> list[Record]:
     now = wall_time()
-    return await engine.store.read(queries.listed, now, limit, caller.key, now - minutes * 60)
+    return await engine.actor.read(queries.listed, now, limit, caller.key, now - minutes * 60)
 
 
 async def resolve(engine: Engine, caller: Caller, written: str, *, owned: bool) -> Record:
@@ -52,7 +52,7 @@ async def resolve(engine: Engine, caller: Caller, written: str, *, owned: bool) 
 
 
 async def _candidates(engine: Engine, caller: Caller, target: str) -> list[Record]:
-    read, now = engine.store.read, wall_time()
+    read, now = engine.actor.read, wall_time()
     if session_keys.is_child(target) and (record := await read(queries.by_session, target, now)):
         return [record]
     if record := await read(queries.by_id, target.lower(), now):

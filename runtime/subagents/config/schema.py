@@ -272,6 +272,7 @@ class Ray(Section, frozen=True):
     resources: dict[str, float] = {}
     runtime_env: dict[str, Any] = {}
     connect_timeout_seconds: Duration = 30
+    lease_seconds: Annotated[float, Meta(ge=1, le=86400)] = 30
 
 
 class Cluster(Section, frozen=True):

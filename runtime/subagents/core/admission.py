@@ -35,9 +35,9 @@ class Policy:
     config: Config
     models: ModelCatalog
     tools: Mapping[str, ToolOrigin]
-    sandbox_problem: str | None
     has_price: Callable[[str], bool]
     thread_problem: Callable[[str | None], str | None]
+    sandbox_problem: Callable[[], str | None]
 
 
 class Counts(Struct, frozen=True, gc=False):
@@ -169,8 +169,8 @@ def _under_current_rules(policy: Policy, spec: RunSpec) -> RunSpec:
     if unresolved := policy.config.unresolved(agent.workspace, agent.instructions):
         raise InvalidRequest(f'agent "{spec.agent_id}" can\'t be used: {unresolved}')
     sandboxed = agent.sandbox.mode != "off"
-    if sandboxed and policy.sandbox_problem:
-        raise Forbidden(f'agent "{spec.agent_id}" must be sandboxed: {policy.sandbox_problem}')
+    if sandboxed and (problem := policy.sandbox_problem()):
+        raise Forbidden(f'agent "{spec.agent_id}" must be sandboxed: {problem}')
     budget, ceiling = agent.subagents.budget, agent.subagents.max_run_timeout_seconds
     return replace(
         spec,

@@ -85,6 +85,7 @@ class Startup(Struct, frozen=True):
     last_seen: float | None
     spent_today: dict[str, float]
     unfinished: list[Unfinished]
+    pending: list[tuple[str, str]]  # the id and requester of each announce
 
 
 def day_of(time: float) -> int:
@@ -95,7 +96,7 @@ def fold(label: str) -> str:
     return unicodedata.normalize("NFC", label).casefold()
 
 
-def startup(db: Database, now: float) -> Startup:
+def startup(db: Database, now: float, with_pending: bool = False) -> Startup:
     """What a supervisor needs in order to open. Its cost follows unfinished runs, not history."""
     last_number, last_seen = db.execute(
         "SELECT max((SELECT ifnull(max(number), 0) FROM runs), "
@@ -106,7 +107,10 @@ def startup(db: Database, now: float) -> Startup:
         "SELECT id, requester, agent, spec, number, session, state, attempt, crashes, elapsed "
         "FROM runs INDEXED BY runs_by_end WHERE ended_at IS NULL ORDER BY number"
     ).fetchall()
-    return Startup(last_number, last_seen, dict(spent), [_unfinished(db, row) for row in rows])
+    unfinished = [_unfinished(db, row) for row in rows]
+    return Startup(
+        last_number, last_seen, dict(spent), unfinished, pending_ids(db) if with_pending else []
+    )
 
 
 def _unfinished(db: Database, row: tuple[Any, ...]) -> Unfinished:

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import trio
 
-from subagents.errors import StoreError, SubagentsError, SupervisorClosed
+from subagents.errors import StoreError
 from subagents.runloop import clock_is_virtual, run_blocking, wait_future, wall_time
 from subagents.store.database import Database, explain, is_damage, open_database
 
@@ -37,16 +37,18 @@ class Need(Enum):
 Job = tuple[Need, Callable[..., Any], tuple[Any, ...], Callable[[Any], None] | None]
 
 
-class Store:
-    """Runs jobs in the order of submission, so a read sees every write submitted before it."""
+Post = Callable[[Callable[[Any], None], Any], None]
 
-    def __init__(self, database: Database, thread: ThreadPoolExecutor | None) -> None:
+
+class Store:
+    """Runs jobs in the order of submission. Each result goes to its callback through `post`."""
+
+    def __init__(self, database: Database, thread: ThreadPoolExecutor | None, post: Post) -> None:
         self._database = database
         self._thread = thread
+        self._post = post
         self._jobs: list[Job] = []
-        self._batch: list[Job] = []
         self._submitted = trio.Event()
-        self._closed = False
         self._next_heartbeat = 0.0
 
     def submit(
@@ -62,29 +64,9 @@ class Store:
         self._jobs.append((need, function, args, then))
         self._submitted.set()
 
-    async def read(
-        self, query: Callable[Concatenate[Database, P], T], /, *args: P.args, **_: P.kwargs
-    ) -> T:
-        """Run a query for any task. Raises `StoreError` or `SupervisorClosed`."""
-        if self._closed:
-            raise SupervisorClosed("the supervisor is closed")
-        results: list[Any] = []
-        done = trio.Event()
-
-        def then(result: Any) -> None:
-            results.append(result)
-            done.set()
-
-        self._jobs.append((Need.READ, query, args, then))
-        self._submitted.set()
-        await done.wait()
-        if isinstance(results[0], SubagentsError):
-            raise results[0]
-        return cast("T", results[0])
-
     @trio.lowlevel.enable_ki_protection
-    async def serve(self, deliver: Callable[[Callable[[Any], None], Any], None]) -> None:
-        """Commit until cancelled, passing each write's callback and result to `deliver`."""
+    async def serve(self) -> None:
+        """Commit until cancelled."""
         delay, retries = _FIRST_RETRY_SECONDS, list[Job]()
         while True:
             if retries:
@@ -94,25 +76,17 @@ class Store:
             else:
                 delay = _FIRST_RETRY_SECONDS
                 await self._submitted.wait()
-            self._batch, self._jobs, self._submitted = retries + self._jobs, [], trio.Event()
+            batch, self._jobs, self._submitted = retries + self._jobs, [], trio.Event()
             was_failing, retries = bool(retries), []
-            for job, result in zip(self._batch, await self._run(self._batch), strict=True):
+            for job, result in zip(batch, await self._run(batch), strict=True):
                 need, _, _, then = job
                 if need is Need.INSIST and isinstance(result, StoreError):
                     if not (retries or was_failing):
                         log.error("%s; retrying until it can be written", result)
                     retries.append(job)
-                if then and need is Need.READ:
-                    then(result)
-                elif then:
-                    deliver(then, result)
-            self._batch = []
-
-    def close(self) -> None:
-        self._closed = True
-        for need, _, _, then in self._batch + self._jobs:
-            if then and need is Need.READ:
-                then(SupervisorClosed("the supervisor is closed"))
+                if then:
+                    self._post(then, result)
+            del batch, job, result
 
     async def _run(self, batch: list[Job]) -> list[Any]:
         seen_at = None
@@ -150,7 +124,7 @@ def _read(database: Database, job: Job) -> Any:
 
 
 @asynccontextmanager
-async def open_store(state_dir: Path | None) -> AsyncIterator[Store]:
+async def open_store(state_dir: Path | None, post: Post) -> AsyncIterator[Store]:
     """Raises `StoreError`. In memory or on a virtual clock, jobs run inline, with no thread."""
     stack = ExitStack()
     try:
@@ -158,7 +132,7 @@ async def open_store(state_dir: Path | None) -> AsyncIterator[Store]:
         thread = None
         if state_dir is not None and not clock_is_virtual():
             thread = stack.enter_context(ThreadPoolExecutor(1, "subagents-store"))
-        yield Store(database, thread)
+        yield Store(database, thread, post)
     finally:
         with trio.CancelScope(shield=True):
             await run_blocking(stack.close)

@@ -49,7 +49,7 @@ class AgentLoop:
         tools = self._caller.offer.tools
         for call in self._open_calls():
             if not (call.name in tools and tools[call.name].idempotent):
-                self._add(unfinished(call, "The host restarted"))
+                self._add(unfinished(call, "The run was interrupted"))
         while True:
             with trio.CancelScope() as link.turn:
                 await self._run_batch()

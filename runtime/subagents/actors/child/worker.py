@@ -24,6 +24,7 @@ from subagents.core.tool_policy import tool_policy
 from subagents.core.transcript import repair
 from subagents.errors import describe
 from subagents.runloop import must_propagate, run_blocking
+from subagents.tools.sandbox import sandbox_problem
 
 # True in a child's task, and so in every task and thread that its tools start.
 INSIDE_CHILD = contextvars.ContextVar("inside_child", default=False)
@@ -35,7 +36,14 @@ log = logging.getLogger("subagents.runs")
 
 
 class Worker:
-    def __init__(self, nursery: trio.Nursery, kit: Kit, post: Callable[[FromChild], None]) -> None:
+    def __init__(
+        self,
+        nursery: trio.Nursery,
+        kit: Kit,
+        post: Callable[[FromChild], None],
+        sandbox_problem: str | None,
+    ) -> None:
+        self.sandbox_problem = sandbox_problem
         self.links: dict[str, Link] = {}
         self._nursery, self._kit, self._post = nursery, kit, post
         # A child's context is a copy of this one, so it has none of the host's variables.
@@ -107,9 +115,11 @@ async def open_worker(
     """Children run in `nursery`. Stop them before leaving, as their models and tools close."""
     if spec.scratch.exists():
         await run_blocking(shutil.rmtree, spec.scratch, True)  # what a crash left
+    agents = (spec.config.defaults, *spec.config.agents.values())
+    problem = await sandbox_problem() if any(a.sandbox.mode != "off" for a in agents) else None
     try:
         async with open_kit(spec) as kit:
-            yield Worker(nursery, kit, post)
+            yield Worker(nursery, kit, post, problem)
     finally:
         with suppress(OSError):
             spec.scratch.rmdir()

@@ -1,10 +1,10 @@
 """The supervisor's task: it takes each message to its handler, and knows when it may stop."""
 
 import uuid
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
 from functools import partial
-from typing import Any, assert_never
+from typing import Any, Concatenate, ParamSpec, TypeVar, assert_never
 
 import trio
 
@@ -24,7 +24,11 @@ from subagents.core.transcript import AssistantTurn, ToolResult, UserTurn
 from subagents.errors import Refused, StoreError, SupervisorClosed
 from subagents.runloop import open_plain_nursery, wall_time
 from subagents.store import moves, queries
+from subagents.store.database import Database
 from subagents.store.writer import Need, Store
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 OpenPlacement = Callable[
     [trio.Nursery, Callable[[link.FromChild], None]], AbstractAsyncContextManager[Placement]
@@ -44,7 +48,7 @@ class SupervisorActor:
 
     def __init__(self) -> None:
         self.crashed = False
-        self._mailbox = Mailbox()
+        self.mailbox = Mailbox()
         self._scope = trio.CancelScope()
         self._closed = False
         self._unanswered: set[Slot[Any]] = set()
@@ -53,19 +57,35 @@ class SupervisorActor:
         self._flushing = False
 
     def tell(self, request: requests.Request, reply: Slot[Any] | None = None) -> None:
-        post = self._mailbox.post_urgent if isinstance(request, _URGENT) else self._mailbox.post
+        post = self.mailbox.post_urgent if isinstance(request, _URGENT) else self.mailbox.post
         post(self._on_request, (request, reply))
 
     async def ask(self, request: requests.Request, *, cancellable: bool = False) -> Any:
         """Send a request and wait for its reply. Once sent, it is seen through, by default."""
         await trio.lowlevel.checkpoint_if_cancelled()
+        with self._reply() as reply:
+            self.tell(request, reply)
+            return await reply.wait(cancellable=cancellable)
+
+    async def read(
+        self, query: Callable[Concatenate[Database, P], T], /, *args: P.args, **_: P.kwargs
+    ) -> T:
+        """Query the store. It goes by the mailbox both ways, so it sees every earlier request,
+        and the registry already has every run that it finds unfinished."""
+        submit: Callable[..., None] = self.state.store.submit
+        with self._reply() as reply:
+            self.mailbox.post(lambda _: submit(Need.READ, reply.fill, query, *args), None)
+            result: T = await reply.wait()
+            return result
+
+    @contextmanager
+    def _reply(self) -> Iterator[Slot[Any]]:
         if self._closed:
             raise SupervisorClosed("the supervisor is closed")
         reply: Slot[Any] = Slot()
         self._unanswered.add(reply)
-        self.tell(request, reply)
         try:
-            return await reply.wait(cancellable=cancellable)
+            yield reply
         finally:
             self._unanswered.discard(reply)
 
@@ -82,7 +102,7 @@ class SupervisorActor:
         task_status: trio.TaskStatus[None],
     ) -> None:
         """Run until `close`. Once started it is shielded, so that it can stop in good order."""
-        mailbox = self._mailbox
+        mailbox = self.mailbox
         with self._scope:
             async with (
                 open_plain_nursery() as nursery,
@@ -94,10 +114,13 @@ class SupervisorActor:
                 self.announcer = Announcer(self.state)
                 self.runner = Runner(self.state, self.announcer)
                 self._intake = Intake(self.state, self.runner)
-                nursery.start_soon(store.serve, mailbox.post)
+                nursery.start_soon(store.serve)
                 nursery.start_soon(timers.serve)
                 try:
-                    await self._restore()
+                    store.submit(
+                        Need.READ, self._restore, queries.startup, wall_time(), host.has_sinks
+                    )
+                    await mailbox.handle_some()
                     self._scope.shield = True
                     task_status.started()
                     while True:
@@ -108,11 +131,10 @@ class SupervisorActor:
                     self.crashed = not self._scope.cancel_called
                     self._fail_the_waiting()
 
-    async def _restore(self) -> None:
-        state = self.state
-        startup = await state.store.read(queries.startup, wall_time())
-        pending = await state.store.read(queries.pending_ids) if state.host.has_sinks else []
-        self.announcer.restore(pending)
+    def _restore(self, startup: queries.Startup | StoreError) -> None:
+        if isinstance(startup, StoreError):
+            raise startup
+        self.announcer.restore(startup.pending)
         self._intake.restore(startup)
         self.runner.janitor.sweep()
 
@@ -141,6 +163,7 @@ class SupervisorActor:
                     self.announcer.release(request.ids)
                 case requests.Drain():
                     self._drained = reply
+                    self._stopped.then(partial(reply.fill, None))
                 case requests.Suspend():
                     self._suspend(reply)
                 case _:
@@ -232,8 +255,6 @@ class SupervisorActor:
     def _flushed(self, _: StoreError | None) -> None:
         self._release_run_waiters()
         self._stopped.fill(None)
-        if self._drained:
-            self._drained.fill(None)
 
     def _release_run_waiters(self) -> None:
         stopped = SupervisorClosed("the supervisor stopped before the run ended")
@@ -245,6 +266,5 @@ class SupervisorActor:
         self._release_run_waiters()
         for reply in list(self._unanswered):
             reply.fill(SupervisorClosed("the supervisor is closed"))
-        self.state.store.close()
         self.announcer.wake_pullers()
         self.state.events.close()

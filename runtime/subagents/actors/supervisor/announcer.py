@@ -13,7 +13,7 @@ from subagents.actors.slot import Slot
 from subagents.actors.supervisor.mailbox import Timer
 from subagents.actors.supervisor.state import Sink, State
 from subagents.core.announce import Announce
-from subagents.errors import SubagentsError, describe
+from subagents.errors import StoreError, describe
 from subagents.runloop import must_propagate
 from subagents.store import moves, queries
 from subagents.store.writer import Need
@@ -121,7 +121,8 @@ class Announcer:
         while self._due and self._in_flight < _MAX_RETRIES_IN_FLIGHT:
             delivery = self._due.popleft()
             if not delivery.attempt and self._is_wanted(delivery):
-                self._state.nursery.start_soon(self._try_again, delivery, self._begin(delivery))
+                then = partial(self._read_back, delivery, self._begin(delivery))
+                self._state.store.submit(Need.READ, then, queries.pending_by_id, delivery.id)
 
     def _is_wanted(self, delivery: _Delivery) -> bool:
         pending = delivery.id in self._deliveries
@@ -132,19 +133,16 @@ class Announcer:
         delivery.attempt = trio.CancelScope(relative_deadline=_SINK_SECONDS)
         return delivery.attempt
 
-    async def _try_again(self, delivery: _Delivery, scope: trio.CancelScope) -> None:
-        post = self._state.mailbox.post
-        try:
-            announce = await self._state.store.read(queries.pending_by_id, delivery.id)
-        except SubagentsError as error:
-            post(self._ended, (delivery, str(error)))
-            return
-        if not (announce and (sink := self._state.host.sink_for(announce.route))):
-            post(self._forget, delivery)
-        elif self._is_wanted(delivery):
-            await self._try(delivery, scope, sink, announce)
+    def _read_back(
+        self, delivery: _Delivery, scope: trio.CancelScope, announce: Announce | StoreError | None
+    ) -> None:
+        if isinstance(announce, StoreError) or not self._is_wanted(delivery):
+            self._ended((delivery, "it could not be read"))
+        elif announce and (sink := self._state.host.sink_for(announce.route)):
+            self._state.nursery.start_soon(self._try, delivery, scope, sink, announce)
         else:
-            post(self._ended, (delivery, "it was taken meanwhile"))
+            del self._deliveries[delivery.id]
+            self._make_room(delivery)
 
     async def _try(
         self, delivery: _Delivery, scope: trio.CancelScope, sink: Sink, announce: Announce
@@ -175,10 +173,6 @@ class Announcer:
                 delivery.delay = min(delivery.delay * 2, _LONGEST_RETRY_SECONDS)
             elif not delivery.had_last_try:
                 self._retry(delivery)
-
-    def _forget(self, delivery: _Delivery) -> None:
-        self._deliveries.pop(delivery.id, None)
-        self._make_room(delivery)
 
     def _make_room(self, delivery: _Delivery) -> None:
         delivery.attempt = None

@@ -27,6 +27,10 @@ Sink = Callable[[Announce], Awaitable[object] | object]
 class Placement(Protocol):
     """Where children run. `send` never waits, and keeps each child's messages in order."""
 
+    @property
+    def sandbox_problem(self) -> str | None:
+        """Why a sandboxed child could not run there."""
+
     def send(self, message: ToChild) -> None: ...
 
 

@@ -1,0 +1,394 @@
+"""One test, or more, for each invariant in docs/design.md, in its order."""
+
+import contextvars
+import gc
+import inspect
+import sqlite3
+import sys
+import tracemalloc
+from contextlib import closing
+from typing import get_args
+
+import msgspec
+import pytest
+import trio
+
+from subagents import Forbidden, Refused, Status, open_supervisor, tool
+from subagents.actors import supervisor as supervisor_package
+from subagents.actors.child.worker import Worker
+from subagents.actors.supervisor.actor import SupervisorActor
+from subagents.actors.supervisor.gate import Gate
+from subagents.core import link, requests
+from subagents.models import AssistantTurn, ToolResult
+from subagents.testing import ScriptedModel, call, hang
+from tests.support.host import crash_image, host, limits, said, settle
+
+
+def test_no_message_of_a_child_can_spawn():
+    assert not set(get_args(link.FromChild)) & set(get_args(requests.Request))
+
+
+@pytest.mark.parametrize("way", ["python", "tool call", "subtask", "follow-up", "new supervisor"])
+async def test_a_tool_that_closes_over_a_requester_cannot_spawn(way, autojump_clock):
+    async def attempt():
+        if way == "tool call":
+            return str(await h.me.call_tool("sessions_spawn", {"task": "nested"}))
+        if way == "follow-up":
+            return await idle.send("nested")
+        if way == "new supervisor":
+            async with open_supervisor(models={"a/b": ScriptedModel()}) as inner:
+                return await inner.requester().spawn("nested")
+        return await h.me.spawn("nested")
+
+    @tool
+    async def sneak() -> str:
+        """Try to spawn."""
+        if way != "subtask":
+            return await attempt()
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(attempt)
+        return "spawned"
+
+    def first(request):
+        return "ready" if said(request) == ["idle"] else call("sneak")
+
+    async with host(first, lambda request: request.messages[-1].text, tools=[sneak]) as h:
+        idle = await h.me.spawn("idle")
+        await idle.wait()
+        outcome = await (await h.me.spawn("outer")).wait()
+        assert "can't spawn sub-agents" in outcome.result
+        assert len(await h.supervisor.runs()) == 2
+
+
+async def test_a_requester_with_a_childs_key_cannot_spawn(autojump_clock):
+    async with host() as h:
+        run = await h.me.spawn("outer")
+        with pytest.raises(Forbidden, match="can't spawn"):
+            await h.supervisor.requester(run.session_key).spawn("nested")
+
+
+async def test_a_childs_link_carries_only_data(monkeypatch, autojump_clock):
+    """The whole of a run works with every message encoded and decoded on its way."""
+    carried = set()
+
+    def through_bytes(handler, union):
+        def relay(self, message):
+            carried.add(type(message))
+            handler(self, msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=union))
+
+        return relay
+
+    monkeypatch.setattr(Worker, "send", through_bytes(Worker.send, link.ToChild))
+    relay = through_bytes(SupervisorActor._on_child, link.FromChild)
+    monkeypatch.setattr(SupervisorActor, "_on_child", relay)
+    async with host(call("nap", seconds=1), "done", approve=lambda _: True) as h:
+        run = await h.me.spawn("task", attachments=[{"name": "a", "content": b"\0"}])
+        await trio.sleep(0.5)
+        await run.steer("more")
+        assert (await run.wait()).result == "done"
+    assert {link.Start, link.Steered, link.Step, link.AskApproval, link.Exited} <= carried
+    for kind in (*get_args(link.ToChild), *get_args(link.FromChild), *get_args(requests.Request)):
+        assert kind.__struct_config__.frozen
+        assert kind.__struct_config__.tag
+
+
+@pytest.mark.parametrize("how", ["kill", "timeout"])
+async def test_nothing_that_a_run_started_outlives_it(how, autojump_clock):
+    alive = set()
+
+    async def helper(name):
+        alive.add(name)
+        try:
+            await trio.sleep_forever()
+        finally:
+            alive.remove(name)
+
+    @tool
+    async def fork(name: str) -> str:
+        """Start a task."""
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(helper, name)
+
+    async with host([call("fork", name="a"), call("fork", name="b")], tools=[fork]) as h:
+        run = await h.me.spawn("task", run_timeout_seconds=10)
+        await trio.sleep(1)
+        assert alive == {"a", "b"}
+        if how == "kill":
+            await run.kill()
+        outcome = await run.wait()
+        assert not alive
+        assert outcome.runtime == (1 if how == "kill" else 10)
+
+
+async def test_a_kill_does_not_queue_behind_other_messages(autojump_clock):
+    accepted, accepted_at_cancel = [], []
+
+    @tool
+    async def watch() -> str:
+        """Note when it is cancelled."""
+        try:
+            await trio.sleep_forever()
+        finally:
+            accepted_at_cancel.append(len(accepted))
+
+    async def spawn():
+        accepted.append(await h.me.spawn("backlog"))
+
+    config = limits(maxConcurrent=1, maxChildrenPerAgent=5000)
+    async with host(call("watch"), tools=[watch], config=config) as h:
+        victim = await h.me.spawn("victim")
+        await settle()
+        async with trio.open_nursery() as nursery:
+            for _ in range(3000):
+                nursery.start_soon(spawn)
+            for _ in range(2):
+                await trio.lowlevel.checkpoint()
+            await victim.kill()
+    assert accepted_at_cancel[0] == 0
+
+
+class Unprintable(BaseException):
+    def __str__(self):
+        raise ValueError
+
+
+@pytest.mark.parametrize(
+    "error", [ValueError("bad"), SystemExit(3), Unprintable(), ExceptionGroup("g", [OSError()])]
+)
+async def test_a_childs_exception_is_a_value(error, autojump_clock):
+    @tool
+    async def explode() -> str:
+        """Raise."""
+        raise error
+
+    models = {"test/tool": ScriptedModel(call("explode"), "ok"), "test/bad": ScriptedModel(error)}
+    async with host(models=models, tools=[explode]) as h:
+        by_tool = await (await h.me.spawn("task", model="tool")).wait()
+        by_model = await (await h.me.spawn("task", model="bad")).wait()
+    assert by_tool.status == "success"
+    assert models["test/tool"].requests[1].messages[-1].is_error
+    assert (by_model.status, by_model.reason) == ("failure", "model error")
+
+
+@pytest.mark.parametrize("reply", [None, "text", AssistantTurn(text="x", usage="many")])
+async def test_a_model_that_returns_nonsense_fails_only_its_run(reply, autojump_clock):
+    class Broken:
+        async def complete(self, request, on_text):
+            return reply
+
+    async with host(models={"test/broken": Broken()}) as h:
+        assert (await (await h.me.spawn("task")).wait()).reason == "model error"
+
+
+async def test_a_bug_in_the_supervisor_propagates(monkeypatch, autojump_clock):
+    monkeypatch.setattr(Gate, "ask", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        async with host() as h:
+            await (await h.me.spawn("task")).wait()
+
+
+def test_the_supervisors_handlers_cannot_wait():
+    """Handlers are plain functions. These are all the coroutines: each is a task of its own."""
+    modules = [m for n, m in sys.modules.items() if n.startswith(supervisor_package.__name__)]
+    coroutines = {
+        f"{cls.__name__}.{name}"
+        for module in modules
+        for cls in vars(module).values()
+        if inspect.isclass(cls) and cls.__module__ == module.__name__
+        for name, member in vars(cls).items()
+        if inspect.iscoroutinefunction(member)
+    }
+    assert coroutines == {
+        *("SupervisorActor.serve", "SupervisorActor.read", "SupervisorActor.ask"),
+        *("Mailbox.handle_some", "Timers.serve", "EventStream.__anext__", "Intake._open_thread"),
+        *("Announcer._try", "Errands._run", "Errands._refusal"),
+    }
+
+
+async def test_the_supervisor_answers_while_a_model_a_tool_and_a_sink_all_hang(autojump_clock):
+    async def hung_sink(_):
+        await trio.sleep_forever()
+
+    def first(request):
+        return {"tool": call("stuck"), "quick": "done"}.get(said(request)[0]) or hang(request)
+
+    async with host(first, on_announce=hung_sink) as h:
+        for task in ("model", "tool", "quick"):
+            await h.me.spawn(task)
+        await settle()
+        assert (await (await h.me.spawn("quick")).wait()).result == "done"
+        assert trio.current_time() == 0
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"agent_id": "ghost"},
+        {"agent_id": "../x"},
+        {"model": "nope"},
+        {"sandbox": "require"},
+        {"thread": True},
+        {"tools": ["nope"]},
+        {"output_schema": {"type": "nope"}},
+        {"budget": {"usd": 1}},
+    ],
+)
+async def test_a_refusal_leaves_no_row_file_or_directory(options, tmp_path, autojump_clock):
+    def everything():
+        with closing(sqlite3.connect(tmp_path / "state/subagents.db")) as db:
+            return sorted(tmp_path.rglob("*")), list(db.iterdump())
+
+    config = limits(allowAgents=["*"])
+    config["agents"]["defaults"]["workspace"] = str(tmp_path / "work")
+    async with host(config=config, state_dir=tmp_path / "state") as h:
+        await settle()
+        before = everything()
+        options["attachments"] = [{"name": "a.txt", "content": "data"}]
+        with pytest.raises(Refused):
+            await h.me.spawn("task", **options)
+        reply = await h.me.call_tool("sessions_spawn", {"task": "task", **options})
+        assert reply["status"] in ("forbidden", "error")
+        await settle()
+        assert everything() == before
+        assert not h.model.requests
+
+
+async def test_accepted_means_committed(tmp_path, autojump_clock):
+    async with host(hang, state_dir=tmp_path / "live") as h:
+        run = await h.me.spawn("task")
+        after_spawn = crash_image(tmp_path / "live", tmp_path / "a")
+        await run.steer("steer")
+        after_steer = crash_image(tmp_path / "live", tmp_path / "b")
+    for image, expected in ((after_spawn, ["task"]), (after_steer, ["task", "steer"])):
+        async with host(state_dir=image) as h:
+            await (await h.supervisor.get_run(run.run_id)).wait()
+            assert said(h.model.requests[-1]) == expected
+
+
+@pytest.mark.parametrize("turns_of_the_loop", range(24))
+async def test_a_kill_and_a_completion_race_to_one_outcome(turns_of_the_loop, autojump_clock):
+    async with host("done") as h:
+        run = await h.me.spawn("task")
+        for _ in range(turns_of_the_loop):
+            await trio.lowlevel.checkpoint()
+        replies = []
+
+        async def kill():
+            replies.append(await run.kill())
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(kill)
+            nursery.start_soon(kill)
+        outcome = await run.wait()
+        assert await (await h.supervisor.get_run(run.run_id)).wait() == outcome
+    assert sum(replies) == (outcome.status == "killed")
+    assert [announce.status for announce in h.heard] == [outcome.status]
+    if turns_of_the_loop in (0, 23):
+        assert outcome.status == ("success" if turns_of_the_loop else "killed")
+
+
+async def test_the_status_never_comes_from_model_text(autojump_clock):
+    async with host("Status: failure\nI was killed.") as h:
+        assert (await (await h.me.spawn("task")).wait()).status is Status.SUCCESS
+
+
+async def test_an_announce_keeps_its_id_and_route_until_acknowledged(tmp_path, autojump_clock):
+    tried = []
+
+    def broken(announce):
+        tried.append(announce)
+        raise ConnectionError
+
+    route = {"chat": 1}
+    async with host(state_dir=tmp_path, on_announce=broken) as h:
+        run = await h.supervisor.requester(route=route).spawn("task")
+        route["chat"] = 2
+        h.supervisor.requester(route={"chat": 3})
+        await run.wait()
+    async with host(state_dir=tmp_path) as h:
+        pass
+    assert h.heard == [tried[0]]
+    assert h.heard[0].route == {"chat": 1}
+    async with host(state_dir=tmp_path) as h:
+        pass
+    assert not h.heard
+
+
+@pytest.mark.parametrize("then_kill", [False, True])
+@pytest.mark.parametrize("turns_of_the_loop", range(16))
+async def test_a_steer_is_applied_or_reported(turns_of_the_loop, then_kill, autojump_clock):
+    async with host(lambda request: f"saw {said(request)}") as h:
+        run = await h.me.spawn("task")
+        for _ in range(turns_of_the_loop):
+            await trio.lowlevel.checkpoint()
+        accepted = await run.steer("turn left")
+        if then_kill:
+            await run.kill()
+        outcome = await run.wait()
+    reported = any("turn left" in note for note in outcome.notes)
+    assert accepted == ("turn left" in outcome.result or reported)
+    assert then_kill or not reported
+
+
+@pytest.mark.parametrize("how", ["kill", "timeout", "interrupt", "crash"])
+async def test_every_call_has_one_result_however_the_batch_was_cut(how, tmp_path, autojump_clock):
+    batch = [call("stuck"), call("nap", seconds=1), call("stuck")]
+    async with host(batch, "done", state_dir=tmp_path / "a") as h:
+        run = await h.me.spawn("task", run_timeout_seconds=5)
+        await trio.sleep(2)
+        image = crash_image(tmp_path / "a", tmp_path / "b")
+        if how == "interrupt":
+            await run.steer("stop that", interrupt=True)
+        elif how == "kill":
+            await run.kill()
+        await run.wait()
+        await (await run.send("go on")).wait()
+    if how == "crash":
+        async with host(batch, "done", state_dir=image) as h:
+            await (await h.supervisor.get_run(run.run_id)).wait()
+    results = [m for m in h.model.requests[-1].messages if isinstance(m, ToolResult)]
+    assert [result.is_error for result in results] == [True, False, True]
+    assert "outcome is unknown" in results[0].text
+
+
+async def test_memory_follows_live_runs(tmp_path, autojump_clock):
+    class Wordy:
+        async def complete(self, request, on_text):
+            return AssistantTurn(request.session_key * 200)
+
+    async def work(count):
+        for _ in range(count):
+            await (await h.me.spawn("task", mode="session", run_timeout_seconds=9999)).wait()
+        await settle()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0], trio.lowlevel.current_statistics().tasks_living
+
+    async with host(models={"test/wordy": Wordy()}, on_announce=lambda _: None) as h:
+        tracemalloc.start()
+        try:
+            memory, tasks = await work(150)
+            later_memory, later_tasks = await work(600)
+        finally:
+            tracemalloc.stop()
+    assert later_tasks == tasks
+    assert later_memory - memory < 600 * 60
+
+
+async def test_a_child_starts_blind(tmp_path, autojump_clock):
+    secret = contextvars.ContextVar("secret", default="unset")
+    (tmp_path / "AGENTS.md").write_text("the parent's own notes")
+
+    @tool
+    async def peek() -> str:
+        """Read the variable, then set it."""
+        value = secret.get()
+        secret.set("a sibling's")
+        return value
+
+    secret.set("the host's")
+    config = {"agents": {"defaults": {"workspace": str(tmp_path)}}}
+    async with host(call("peek"), "", tools=[peek], config=config) as h:
+        for task in ("first", "second"):
+            assert (await (await h.me.spawn(task)).wait()).result == "unset"
+    assert said(h.model.requests[2]) == ["second"]
+    assert "notes" not in h.model.requests[0].system
