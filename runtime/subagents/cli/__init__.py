@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from functools import partial
 from importlib.metadata import version
 
-from cyclopts import App, Group, Parameter
+from cyclopts import App, Group, Parameter, UnknownCommandError
 
 from subagents.cli.exits import exit_code_of
+from subagents.errors import InvalidRequest
 
 _COMMANDS = {
     "Run sub-agents": {
-        "run": ("running:run", "Run each task in a sub-agent of its own, in parallel."),
-        "delegate": ("running:delegate", "Have a lead agent split a goal and merge the results."),
-        "resume": ("running:resume", "Finish what interrupted commands left."),
+        "run": ("run:run", "Run each task in a sub-agent of its own, in parallel."),
+        "delegate": ("delegate:delegate", "Have a lead agent split a goal and merge the results."),
+        "resume": ("resume:resume", "Finish what interrupted commands left."),
     },
     "Inspect": {
         "check": ("check:check", "Validate a config, a handoff or a task file."),
@@ -56,4 +57,14 @@ def build_app() -> App:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit code."""
-    return exit_code_of(lambda: build_app()(arguments))
+    return exit_code_of(partial(_dispatch, arguments))
+
+
+def _dispatch(arguments: Sequence[str] | None) -> int | None:
+    try:
+        code: int | None = build_app()(arguments)
+    except UnknownCommandError as error:  # whose own text would import every command
+        names = ", ".join(name for commands in _COMMANDS.values() for name in commands)
+        written = (error.unused_tokens or [""])[0]
+        raise InvalidRequest(f'there is no command "{written}" (use {names})') from None
+    return code

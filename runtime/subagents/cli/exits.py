@@ -31,29 +31,37 @@ class Stopped(KeyboardInterrupt):
 
 def exit_code_of(command: Callable[[], int | None]) -> int:
     """Run a whole command. Only a bug gets out of here as an exception."""
+    previous = signal.signal(signal.SIGTERM, _raise_stopped)
     try:
-        signal.signal(signal.SIGTERM, _raise_stopped)
         code = command()
         sys.stdout.flush()
         return code or OK
     except BaseException as raised:
-        error = _first_of(raised)
-        match error:
-            case SubagentsError() | CycloptsError():
-                line, code = f"error: {error}", UNUSABLE
-            case Stopped(number=number):
-                line, code = f"stopped by {signal.Signals(number).name}.", _BY_SIGNAL + number
-            case KeyboardInterrupt():
-                line, code = "stopped by SIGINT.", _BY_SIGNAL + signal.SIGINT
-            case BrokenPipeError():
-                # Python flushes once more as it exits, and would complain of the same pipe.
-                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-                line, code = "stopped, as the output was closed.", _BY_SIGNAL + signal.SIGPIPE
-            case _:
-                raise
-        with suppress(OSError):
-            tell(" ".join([f"subagents: {line}", *getattr(error, "__notes__", ())]))
-        return code
+        return report(raised)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def report(raised: BaseException) -> int:
+    """Tell the user why the work stopped, and give the exit code. A bug is raised again."""
+    error = raised
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    match error:
+        case SubagentsError() | CycloptsError():
+            line, code = f"error: {error}", UNUSABLE
+        case KeyboardInterrupt():
+            number = error.number if isinstance(error, Stopped) else signal.SIGINT
+            line, code = f"stopped by {signal.Signals(number).name}", _BY_SIGNAL + number
+        case BrokenPipeError():
+            # Python flushes once more as it exits, and would complain of the same pipe.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            line, code = "stopped, as the output was closed", _BY_SIGNAL + signal.SIGPIPE
+        case _:
+            raise raised
+    with suppress(OSError):
+        tell(". ".join([f"subagents: {line}", *getattr(raised, "__notes__", ())]))
+    return code
 
 
 def run_async(main: Callable[..., Awaitable[T]], *arguments: object) -> T:
@@ -82,9 +90,3 @@ def run_async(main: Callable[..., Awaitable[T]], *arguments: object) -> T:
 
 def _raise_stopped(number: int, _: object) -> NoReturn:
     raise Stopped(number)
-
-
-def _first_of(error: BaseException) -> BaseException:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return error

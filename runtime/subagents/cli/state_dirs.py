@@ -1,10 +1,176 @@
-"""Where commands keep their state."""
+"""Where commands keep their state: a directory each, with what `resume` needs to know."""
 
+import fcntl
+import itertools
+import os
+import shlex
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import BinaryIO, Literal
 
+import msgspec
 import platformdirs
+from msgspec import Struct
+
+from subagents.api.lead import Brief
+from subagents.core.runs import RunSpec
+from subagents.core.transcript import Entry
+from subagents.errors import StateDirInUse, StoreError
+from subagents.store import queries
+from subagents.store.database import DATABASE_NAME, open_for_reading
+
+_JOB_NAME = "command.json"
+_JOURNAL_NAME = "lead.jsonl"
+_NO_LIMIT = -1
+
+
+class Job(Struct, frozen=True):
+    """How a command was started. Paths are bytes, as they need not be UTF-8."""
+
+    cwd: bytes
+    config: bytes | None = None
+    lead: Brief | None = None
+
+
+class StateDir:
+    """A state directory. Anyone may look at one, and only who has claimed it changes it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().absolute()
+        self._journal = self.path / _JOURNAL_NAME
+
+    @property
+    def resume_command(self) -> str:
+        return f"subagents resume --state-dir {shlex.quote(str(self.path))}"
+
+    @property
+    def has_lead(self) -> bool:
+        """Whether a lead has begun here, and its answer is still to be printed."""
+        return self._journal.exists()
+
+    def leftovers(self) -> tuple[list[RunSpec], set[str]]:
+        """The unfinished runs, and the requesters that have those or a pending announce."""
+        if not (self.path / DATABASE_NAME).exists():
+            return [], set()
+        with open_for_reading(self.path) as database:
+            records = queries.listed(database, 0, _NO_LIMIT, ended_since=float("inf"))
+            unheard = {requester for _, requester in queries.pending_ids(database)}
+        return [r.spec for r in records], unheard | {r.spec.requester for r in records}
+
+    def is_settled(self) -> bool:
+        """Whether there is nothing to resume. Raises `StoreError` if that can't be read."""
+        with self._explained():
+            return not (self.has_lead or self.leftovers()[1])
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep other commands out. A supervisor's own lock comes too late: opening one resumes."""
+        with ExitStack() as stack:
+            with self._explained():
+                self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+                file = stack.enter_context(_private(self.path / _JOB_NAME, "ab"))
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise StateDirInUse(
+                        f"the state directory {self.path} is in use by another command"
+                    ) from None
+            yield
+
+    def read_job(self) -> Job | None:
+        """None if the work here is a server's or a Python host's."""
+        with self._explained():
+            data = (self.path / _JOB_NAME).read_bytes()
+            return msgspec.json.decode(data, type=Job) if data else None
+
+    def write_job(self, job: Job) -> None:
+        self._write_line(self.path / _JOB_NAME, "wb", job)
+
+    def forget_job(self) -> None:
+        """The file itself stays, as it is also the lock."""
+        with self._explained():
+            os.truncate(self.path / _JOB_NAME, 0)
+
+    def read_journal(self) -> list[Entry]:
+        """The lead's steps. One that a crash cut short was never acted on, and is dropped."""
+        with self._explained():
+            data = self._journal.read_bytes() if self.has_lead else b""
+            whole = data[: data.rfind(b"\n") + 1]
+            if whole != data:
+                os.truncate(self._journal, len(whole))
+            return msgspec.json.Decoder(Entry).decode_lines(whole)
+
+    def add_to_journal(self, entry: Entry) -> None:
+        self._write_line(self._journal, "ab", entry)
+
+    def drop_journal(self) -> None:
+        with self._explained():
+            self._journal.unlink()
+
+    def _write_line(self, path: Path, mode: Literal["ab", "wb"], value: Job | Entry) -> None:
+        with self._explained(), _private(path, mode) as file:
+            file.write(msgspec.json.encode(value) + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        problem = f"the state directory {self.path} can't be used"
+        try:
+            yield
+        except FileExistsError:
+            raise StoreError(f"{problem}: it is not a directory") from None
+        except OSError as error:
+            raise StoreError(f"{problem}: {error.strerror}") from None
+        except msgspec.DecodeError as error:
+            raise StoreError(f"{problem}: a command's own file is damaged ({error})") from None
 
 
 def state_root() -> Path:
     """The platform's place for this program's state. `run` and `delegate` use `runs/` in it."""
     return platformdirs.user_state_path("subagents")
+
+
+def numbered_dirs() -> list[StateDir]:
+    paths = [path for path in state_root().glob("runs/*/") if path.name.isdecimal()]
+    return [StateDir(path) for path in sorted(paths, key=lambda path: int(path.name))]
+
+
+@contextmanager
+def claim_settled(chosen: Path | None) -> Iterator[StateDir]:
+    """The chosen directory, or else the first numbered one, if it holds no other command's work."""
+    if chosen:
+        with (directory := StateDir(chosen)).claimed():
+            if not directory.is_settled():
+                raise StoreError(
+                    f"{directory.path} holds unfinished work. Finish it first with "
+                    f"`{directory.resume_command}`, or choose another directory"
+                )
+            yield directory
+        return
+    for number in itertools.count(1):
+        directory = StateDir(state_root() / "runs" / str(number))
+        # Looked at before the claim too, which would turn away a `resume` of it.
+        if _is_reusable(directory):
+            with ExitStack() as stack:
+                try:
+                    stack.enter_context(directory.claimed())
+                except StateDirInUse:
+                    continue
+                if _is_reusable(directory):
+                    yield directory
+                    return
+
+
+def _is_reusable(directory: StateDir) -> bool:
+    """One that isn't there is, so that a root which can't be used fails at the claim."""
+    try:
+        return directory.is_settled()
+    except StoreError:
+        return not os.access(directory.path, os.F_OK)
+
+
+def _private(path: Path, mode: Literal["ab", "wb"]) -> BinaryIO:
+    path.touch(0o600)
+    return path.open(mode)

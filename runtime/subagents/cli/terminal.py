@@ -2,17 +2,40 @@
 
 import json
 import logging
+import os
+import select
 import sys
 from typing import TextIO
 
 import msgspec
+import trio
 
+from subagents.core.announce import Announce, quote
 from subagents.core.text import printable
+from subagents.errors import SubagentsError
 
 
 def say(text: str = "") -> None:
     """A result, on standard output."""
     _write(text, sys.stdout)
+
+
+async def say_patiently(text: str) -> None:
+    """As `say`, but a reader that has paused, such as a pager, holds up no other task.
+
+    It can be cancelled only while it waits for that reader.
+    """
+    descriptor = sys.stdout.fileno()
+    data = memoryview(_encoded(text, sys.stdout))
+    try:
+        while data:
+            if not select.select([], [descriptor], [], 0)[1]:
+                await trio.lowlevel.wait_writable(descriptor)
+            data = data[os.write(descriptor, data[: select.PIPE_BUF]) :]
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise SubagentsError(f"the output can't be written: {error.strerror}") from None
 
 
 def tell(text: str) -> None:
@@ -29,10 +52,18 @@ def json_line(value: object) -> str:
     return json.dumps(msgspec.to_builtins(value))
 
 
+def whole_text(announce: Announce) -> str:
+    """An announce's text with all of its result, as a person has no tool to page through it."""
+    lines = announce.text.split("\n")
+    if announce.kind == "result":
+        lines[lines.index("Result:") + 1 : -2] = [quote(announce.result)]
+    return "\n".join(lines) + "\n"
+
+
 def show_log(*names: str) -> None:
     """Print the warnings and errors of these loggers."""
     for name in names:
-        logging.getLogger(name).addHandler(_Warner(logging.WARNING))
+        logging.getLogger(name).addHandler(_WARNER)
 
 
 class _Warner(logging.Handler):
@@ -40,8 +71,15 @@ class _Warner(logging.Handler):
         warn(record.getMessage())
 
 
+_WARNER = _Warner(logging.WARNING)
+
+
 def _write(text: str, stream: TextIO) -> None:
-    # The terminal's encoding may lack some of a model's characters.
-    encoding = stream.encoding or "utf-8"
-    stream.write(printable(text).encode(encoding, "replace").decode(encoding) + "\n")
+    stream.write(_encoded(text, stream).decode(stream.encoding or "utf-8"))
     stream.flush()
+
+
+def _encoded(text: str, stream: TextIO) -> bytes:
+    # The terminal's encoding may lack some of a model's characters.
+    lines = "\n".join(map(printable, text.split("\n")))
+    return f"{lines}\n".encode(stream.encoding or "utf-8", "replace")

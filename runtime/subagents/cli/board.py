@@ -1,0 +1,100 @@
+"""What a command shows while its runs are live: a table on a terminal, and results as they come."""
+
+import sys
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+import trio
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from subagents.api.supervisor import Supervisor
+from subagents.cli.table import run_table
+from subagents.cli.terminal import say_patiently, warn
+from subagents.core.lifecycle import Status
+from subagents.core.runs import RunInfo
+from subagents.core.text import one_line
+from subagents.runloop import open_plain_nursery
+
+_FRAME_SECONDS = 0.2
+_WIDEST = 140
+# The terminal's own "^C" must fit beside the last row, or the next frame is a line out.
+_MARGIN = 3
+
+
+class Board:
+    """Shows the runs that are live or have ended since it was made, below `lead` if that is set."""
+
+    def __init__(self) -> None:
+        self.lead: Callable[[], RunInfo] | None = None
+        self._since = time.monotonic()
+        self._console = Console(stderr=True)
+        self._live = Live(Group(), console=self._console, auto_refresh=False, redirect_stdout=False)
+        self._drawing = trio.Lock()
+        self._runs: list[RunInfo] = []
+
+    @asynccontextmanager
+    async def showing(self, supervisor: Supervisor) -> AsyncIterator[None]:
+        """Meanwhile, other lines for standard error go above the table. Its last frame stays."""
+        on_terminal = sys.stderr.isatty() and self._console.is_interactive
+        try:
+            if on_terminal:
+                self._live.start()
+                self._console.show_cursor()  # or a SIGKILL would leave it hidden
+            async with open_plain_nursery() as nursery:
+                nursery.start_soon(self._keep_showing, supervisor, on_terminal)
+                yield
+                nursery.cancel_scope.cancel()
+            if on_terminal:
+                await self._look(supervisor)
+                self._live.update(self._frame(self._runs))
+        finally:
+            self._live.stop()
+
+    async def say(self, text: str) -> None:
+        """Print a result. Both outputs may be one terminal, so the table makes way first."""
+        if not (self._live.is_started and sys.stdout.isatty()):
+            await say_patiently(text)
+            return
+        async with self._drawing:
+            self._live.update(Group(), refresh=True)
+            await say_patiently(text)
+            self._draw()
+
+    async def _keep_showing(self, supervisor: Supervisor, on_terminal: bool) -> None:
+        told: set[str] = set()
+        while True:
+            await self._look(supervisor)
+            if on_terminal:
+                async with self._drawing:
+                    self._draw()
+            else:
+                # Nothing else would explain a wait that can last for minutes.
+                for run in self._runs:
+                    if run.status is Status.WAITING and run.run_id not in told:
+                        told.add(run.run_id)
+                        warn(f'"{one_line(run.label or run.task, 60)}" waits: {run.detail}')
+            await trio.sleep(_FRAME_SECONDS)
+
+    async def _look(self, supervisor: Supervisor) -> None:
+        runs = await supervisor.runs(recent_minutes=(time.monotonic() - self._since) / 60)
+        runs.sort(key=lambda run: run.created_at)
+        self._runs = [self.lead(), *runs] if self.lead else runs
+
+    def _draw(self) -> None:
+        """A table taller than the terminal can't be redrawn, so those at work come first."""
+        room, runs = max(1, self._console.height - 3), self._runs
+        if len(runs) <= room:
+            self._live.update(self._frame(runs), refresh=True)
+            return
+        first = sorted(runs, key=lambda run: (run.status.ended, run.status is Status.QUEUED))[:room]
+        ended = sum(run.status.ended for run in runs)
+        rest = Text(f"and {len(runs) - room} more; {ended} of {len(runs)} have ended", "dim")
+        self._live.update(Group(self._frame(first), rest), refresh=True)
+
+    def _frame(self, runs: list[RunInfo]) -> RenderableType:
+        table = run_table(runs)
+        table.width = min(self._console.width - _MARGIN, _WIDEST)
+        return table if runs else Group()

@@ -1,0 +1,117 @@
+"""`subagents check`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Parameter
+
+from subagents.cli.exits import FAILED, OK
+from subagents.cli.handoff_file import is_handoff, missing_parts, parts_of, read_content
+from subagents.cli.state_dirs import state_root
+from subagents.cli.table import plain_table, print_table
+from subagents.cli.terminal import say
+from subagents.config.loading import load_config
+from subagents.config.settings import Agent, Config
+from subagents.core import targets
+from subagents.core.handoff import task_warnings
+from subagents.core.model_choice import ModelCatalog
+from subagents.core.text import one_line
+from subagents.errors import InvalidRequest, StoreError
+from subagents.models.backends import has_local_engine
+from subagents.store import queries
+from subagents.store.database import DATABASE_NAME, open_for_reading
+
+
+def check(
+    file: Annotated[
+        Path | None, Parameter(help="A config, handoff or task file. Default: the environment.")
+    ] = None,
+    /,
+    *,
+    config: Annotated[Path | None, Parameter(help="A file to check as a config.")] = None,
+    state_dir: Annotated[
+        Path | None, Parameter(help="Where to look for stored agent ids. Default: all your own.")
+    ] = None,
+    strict: Annotated[bool, Parameter(help="Exit with 1 if there is any warning.")] = False,
+) -> int:
+    if file and config:
+        raise InvalidRequest("check one file at a time")
+    usable = True
+    if file and (isinstance(content := read_content(file), str) or is_handoff(content)):
+        usable, warnings = _check_task(file, content)
+    else:
+        warnings = _check_config(file or config, state_dir)
+    _print_list("Warnings", warnings)
+    return OK if usable and not (strict and warnings) else FAILED
+
+
+def _check_task(file: Path, content: str | dict[str, Any]) -> tuple[bool, list[str]]:
+    if isinstance(content, str) and not content.strip():
+        raise InvalidRequest(f"{file}: the file is empty")
+    parts = parts_of(content, file)
+    missing = ", ".join(missing_parts(parts))
+    texts = [v if isinstance(v, str) else "\n".join(v) for k, v in parts.items() if k != "silent"]
+    warnings = task_warnings(content if isinstance(content, str) else "\n".join(texts))
+    if isinstance(content, str) and not parts:
+        say(f"{file}: a plain task")
+        return True, [f"it has no heading for these parts of a handoff: {missing}", *warnings]
+    say(f"{file}: a handoff that lacks {missing}" if missing else f"{file}: a complete handoff")
+    return not missing, warnings
+
+
+def _check_config(file: Path | None, state_dir: Path | None) -> list[str]:
+    config = load_config(file)
+    warnings = [*config.warnings]
+    warnings += [f"the variable {name} is not set" for name in sorted(config.unset_variables)]
+    stale = _stale_agents(config, state_dir, warnings)
+    catalog, rows = ModelCatalog(config, (), has_local_engine()), []
+    for agent in config.agents.values():
+        name = f"{agent.id} (default)" if agent.id == config.default_agent else agent.id
+        rows.append((name, _may_spawn(config, agent), _chain(catalog, agent, None, warnings)))
+        for route in agent.subagents.routes:
+            _chain(catalog, agent, route, warnings)
+    say(f"{file}: a valid config\n" if file else "No config file, so these are the defaults\n")
+    print_table(plain_table(("Agent", "May spawn", "Model as a sub-agent"), rows))
+    _print_list("Ignored", [*config.ignored])
+    _print_list("Stored agent ids that are not configured", stale)
+    return [config.redact(warning) for warning in warnings]
+
+
+def _may_spawn(config: Config, agent: Agent) -> str:
+    allowed = set(targets.allowed_agents(config, agent.id))
+    if not agent.subagents.require_agent_id:
+        allowed.add(agent.id)  # by naming no agent
+    names = "any id" if targets.allows_any(config, agent.id) else ", ".join(sorted(allowed))
+    return names or "none"
+
+
+def _chain(catalog: ModelCatalog, agent: Agent, route: str | None, warnings: list[str]) -> str:
+    try:
+        chain = catalog.chain(agent, task_type=route)
+    except InvalidRequest as error:
+        warnings.append(f'route "{route}": {error}' if route else f'agent "{agent.id}": {error}')
+        return "none that can be used; see the warnings"
+    warnings += chain.warnings
+    return " > ".join(chain.models)
+
+
+def _stale_agents(config: Config, state_dir: Path | None, warnings: list[str]) -> list[str]:
+    own = [path.parent for path in sorted(state_root().glob(f"**/{DATABASE_NAME}"))]
+    stale = []
+    for directory in [state_dir.expanduser()] if state_dir else own:
+        try:
+            with open_for_reading(directory) as database:
+                stored = queries.agent_ids(database)
+        except StoreError as error:
+            if state_dir:
+                raise
+            warnings.append(str(error))
+        else:
+            stale += [f"{name} (in {directory})" for name in stored if name not in config.agents]
+    return stale
+
+
+def _print_list(title: str, items: list[str]) -> None:
+    if items:
+        lines = [f"  {one_line(item, 2000)}" for item in dict.fromkeys(items)]
+        say("\n".join(["", f"{title}:", *lines]))

@@ -1,0 +1,91 @@
+"""`subagents resume`."""
+
+import os
+from contextlib import chdir
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from subagents.api.supervisor import Supervisor
+from subagents.cli.board import Board
+from subagents.cli.delegate import follow_lead
+from subagents.cli.exits import OK, report
+from subagents.cli.hosting import JsonFlag, Work, host, print_announces
+from subagents.cli.state_dirs import Job, StateDir, numbered_dirs
+from subagents.cli.terminal import tell
+from subagents.config.loading import load_config
+from subagents.config.settings import Config
+from subagents.core.model_choice import ModelCatalog
+from subagents.errors import ConfigError, StateDirInUse, StoreError, SubagentsError
+from subagents.store.database import DATABASE_NAME
+
+
+def resume(
+    *,
+    state_dir: Annotated[
+        Path | None, Parameter(help="The one directory to finish. Default: each of your own.")
+    ] = None,
+    config: Annotated[
+        Path | None, Parameter(help="A config file, in place of the one that was used.")
+    ] = None,
+    json: JsonFlag = False,
+) -> int:
+    config = config and config.expanduser().absolute()
+    directories = [StateDir(state_dir)] if state_dir else numbered_dirs()
+    if state_dir and not os.access(directories[0].path / DATABASE_NAME, os.F_OK):
+        raise StoreError(f"{state_dir} holds no sub-agent state")
+    codes = []
+    for directory in filter(_may_have_work, directories):
+        try:
+            with directory.claimed():
+                codes.append(_finish(directory, config, json))
+        except SubagentsError as error:
+            if state_dir or not isinstance(error, StateDirInUse):  # else its command is at work
+                codes.append(report(error))
+    if not codes:
+        tell("subagents: nothing to resume")
+    return max(codes, default=OK)
+
+
+def _may_have_work(directory: StateDir) -> bool:
+    try:
+        return not directory.is_settled()
+    except StoreError:
+        return True  # opening it brings an older format up to date, or says what is wrong
+
+
+def _finish(directory: StateDir, config_file: Path | None, as_json: bool) -> int:
+    job = directory.read_job() or Job(bytes(Path.cwd()))
+    cwd = Path(os.fsdecode(job.cwd))
+    try:
+        if not cwd.is_dir():
+            raise ConfigError(f"the command's working directory, {cwd}, is gone")
+        with chdir(cwd):
+            config = load_config(config_file or (os.fsdecode(job.config) if job.config else None))
+        _check_keys(directory, config)
+    except ConfigError as error:
+        error.add_note(f"The work stays in {directory.path}; delete that to give it up")
+        raise
+
+    async def print_the_rest(supervisor: Supervisor, board: Board, _: StateDir) -> int:
+        return await print_announces(supervisor, board, directory.leftovers()[1], as_json)
+
+    work: Work = print_the_rest
+    if job.lead and directory.has_lead:
+        work = partial(follow_lead, job.lead, as_json)
+    with chdir(cwd):
+        return host(work, config, directory)
+
+
+def _check_keys(directory: StateDir, config: Config) -> None:
+    """Opening would end each run whose key is missing, when this shell has only to set it."""
+    try:
+        unfinished, _ = directory.leftovers()
+    except StoreError:
+        return
+    catalog = ModelCatalog(config, (), has_local_engine=True)
+    for model in {model for spec in unfinished for model in spec.models[:1]}:
+        if (problem := catalog.problem(model)) and problem.endswith("is not set"):
+            raise ConfigError(f'model "{model}" can\'t be used: {problem}')

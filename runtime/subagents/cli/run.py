@@ -1,0 +1,118 @@
+"""`subagents run`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import trio
+from cyclopts import Parameter
+
+from subagents.api.requester import SpawnKeywords
+from subagents.api.supervisor import Supervisor
+from subagents.cli.board import Board
+from subagents.cli.exits import UNUSABLE, report
+from subagents.cli.handoff_file import read_handoff
+from subagents.cli.hosting import (
+    ConfigFlag,
+    JsonFlag,
+    StateDirFlag,
+    checked_timeout,
+    host_new,
+    print_announces,
+)
+from subagents.cli.state_dirs import StateDir
+from subagents.cli.terminal import warn
+from subagents.config.loading import load_config
+from subagents.config.schema import Thinking
+from subagents.config.settings import Config
+from subagents.core.admission import checked_text
+from subagents.core.options import Attachment
+from subagents.core.text import one_line
+from subagents.errors import InvalidRequest, SubagentsError
+
+# A task's text, and its label.
+_Task = tuple[str, str | None]
+
+
+def run(
+    *tasks: Annotated[str, Parameter(help="All that one sub-agent is told.")],
+    handoff: Annotated[
+        list[Path] | None, Parameter(help="A task in parts, as Markdown or JSON5. Repeatable.")
+    ] = None,
+    attach: Annotated[
+        list[Path] | None, Parameter(help="A file that each sub-agent gets. Repeatable.")
+    ] = None,
+    config: ConfigFlag = None,
+    model: Annotated[str | None, Parameter(help="An alias, or provider/model.")] = None,
+    task_type: Annotated[str | None, Parameter(help="A route, which picks the model.")] = None,
+    agent: Annotated[str | None, Parameter(help="The configured agent to run as.")] = None,
+    thinking: Annotated[Thinking | None, Parameter(help="How hard the model thinks.")] = None,
+    timeout: Annotated[float | None, Parameter(help="Seconds that each task may run.")] = None,
+    state_dir: StateDirFlag = None,
+    json: JsonFlag = False,
+) -> int:
+    loaded = load_config(config)
+    handoffs = [read_handoff(path) for path in handoff or ()]
+    wanted: list[_Task] = [(task, None) for task in tasks]
+    wanted += [(each.render(), one_line(each.objective, 60)) for each in handoffs]
+    _check_tasks(wanted, loaded, agent)
+    options = SpawnKeywords(
+        agent_id=agent,
+        model=model,
+        task_type=task_type,
+        thinking=thinking,
+        run_timeout_seconds=checked_timeout(timeout),
+        attachments=[_attachment(path, loaded) for path in attach or ()],
+    )
+
+    async def work(supervisor: Supervisor, board: Board, _: StateDir) -> int:
+        # A signal waits for these few writes, or `resume` would know of only some of the tasks.
+        with trio.CancelScope(shield=True):
+            all_started = await _spawn(supervisor, wanted, options)
+        code = await print_announces(supervisor, board, ["main"], json)
+        return code if all_started else UNUSABLE
+
+    return host_new(work, loaded, config, state_dir)
+
+
+def _check_tasks(tasks: list[_Task], config: Config, agent: str | None) -> None:
+    """Refuse now what would refuse only some of the tasks, so that none has started."""
+    if not tasks:
+        raise InvalidRequest('give a task, as in: subagents run "Summarise README.md"')
+    most = config.agent(config.default_agent).subagents.max_children_per_agent
+    if len(tasks) > most:
+        raise InvalidRequest(f"there are over {most} tasks (subagents.maxChildrenPerAgent)")
+    limit = config.agent((agent or config.default_agent).strip().lower()).subagents.max_task_bytes
+    for number, (text, _) in enumerate(tasks, 1):
+        checked_text(f"text of task {number}", text, limit, "maxTaskBytes")
+
+
+def _attachment(path: Path, config: Config) -> Attachment:
+    """It reads just enough of a file that is too large for the spawn to refuse it."""
+    limit = config.document.tools.sessions_spawn.attachments.max_file_bytes
+    try:
+        with path.expanduser().open("rb") as file:
+            return Attachment(path.name, file.read(limit + 1))
+    except OSError as error:
+        raise InvalidRequest(f"--attach {path}: {error.strerror}") from None
+
+
+async def _spawn(supervisor: Supervisor, tasks: list[_Task], options: SpawnKeywords) -> bool:
+    """Whether every task was accepted. If a later one is refused, the earlier ones go on."""
+    warned: dict[str, list[int]] = {}
+    refused = False
+    for number, (text, label) in enumerate(tasks, 1):
+        me = supervisor.requester(route={"task": number})
+        try:
+            accepted = await me.spawn(text, **(options | {"label": label}))
+        except SubagentsError as error:
+            if number == 1:
+                raise
+            error.add_note(f"Only the first {number - 1} of the {len(tasks)} tasks started")
+            refused = bool(report(error))
+            break
+        for warning in accepted.warnings:
+            warned.setdefault(warning, []).append(number)
+    for warning, numbers in warned.items():
+        which = "" if len(numbers) == len(tasks) else f"task {', '.join(map(str, numbers))}: "
+        warn(which + warning)
+    return not refused
