@@ -17,6 +17,7 @@ from trio.from_thread import check_cancelled
 
 from subagents.config.schema import KIB, MIB
 from subagents.config.settings import Config
+from subagents.core.attachments import image_type
 from subagents.core.transcript import Image
 from subagents.errors import ToolError
 from subagents.tools.decorator import builtin_tool
@@ -25,7 +26,6 @@ from subagents.tools.workspace import Workspace, explained, open_file, open_fold
 
 MAX_EDIT_BYTES = 8 * MIB
 MAX_IMAGE_BYTES = 3 * MIB  # as base64, it stays under every provider's limit
-IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -36,10 +36,6 @@ _ALIASES = {
     "old_string": "old_text",
     "new_string": "new_text",
 }
-_IMAGE = re.compile(
-    rb"(?P<png>\x89PNG\r\n)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)",
-    re.DOTALL,
-)
 # Children share a workspace, and two edits of one file must not lose each other's change.
 _LOCKS = tuple(threading.Lock() for _ in range(64))
 
@@ -92,9 +88,9 @@ class Files:
             open_folder(real.parent) as folder,
             open_file(folder, real.name) as file,
         ):
-            if image := _IMAGE.match(os.pread(file.fileno(), 12, 0)):
+            if kind := image_type(os.pread(file.fileno(), 12, 0)):
                 data = _read_whole(file, MAX_IMAGE_BYTES)
-                return ToolOutput(f"Image {path}", (Image(f"image/{image.lastgroup}", data),))
+                return ToolOutput(f"Image {path}", (Image(kind, data),))
             _require_text(file)
             room = result_room(self.config, context)
             return _page(file, offset or 1, limit or room, column or 0, room)

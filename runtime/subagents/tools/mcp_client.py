@@ -17,10 +17,11 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared import exceptions
 
 from subagents.config.schema import McpServer
+from subagents.core.attachments import image_type
 from subagents.core.transcript import Image
 from subagents.errors import SubagentsError, ToolError
 from subagents.runloop import open_plain_nursery
-from subagents.tools.files import IMAGE_TYPES, MAX_IMAGE_BYTES
+from subagents.tools.files import MAX_IMAGE_BYTES
 from subagents.tools.processes import Output
 from subagents.tools.threads import in_thread
 from subagents.tools.tool import ToolOutput
@@ -147,8 +148,8 @@ def _output_of(result: types.CallToolResult) -> ToolOutput:
                 texts.append(text)
             case types.ResourceLink():
                 texts.append(f"[Resource {block.name}: {block.uri}]")
-            case types.ImageContent(mime_type=kind) if (
-                kind in IMAGE_TYPES and len(data := b64decode(block.data)) <= MAX_IMAGE_BYTES
+            case types.ImageContent() if len(data := b64decode(block.data)) <= MAX_IMAGE_BYTES and (
+                kind := image_type(data)
             ):
                 images.append(Image(kind, data))
             case _:

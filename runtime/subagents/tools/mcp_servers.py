@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
     from subagents.tools.mcp_client import Connection
 
-logger = logging.getLogger("subagents")
+logger = logging.getLogger("subagents.mcp")
 
 RETRY_SECONDS = 30
 

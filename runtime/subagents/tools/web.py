@@ -1,7 +1,8 @@
 """`web_fetch`: a page as text."""
 
+import zlib
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple
@@ -28,6 +29,7 @@ _ERROR_CHARS = 1000
 _HEADERS = {
     "User-Agent": "Mozilla/5.0 (compatible; trio-subagents)",
     "Accept": "text/markdown, text/html;q=0.9, */*;q=0.8",
+    "Accept-Encoding": "gzip",
 }
 _KEY = "tools.web.fetch"
 _TEXT_KINDS = ("json", "xml", "javascript", "yaml", "toml", "x-sh")
@@ -81,7 +83,7 @@ class Web:
                 text = await in_thread(_text_of, page)
         except trio.TooSlowError:
             raise ToolError(f"Timed out after {seconds:g} s ({_KEY}.timeoutSeconds).") from None
-        except (httpx2.HTTPError, httpx2.InvalidURL, OSError, UnicodeError) as error:
+        except (httpx2.HTTPError, httpx2.InvalidURL, OSError, UnicodeError, zlib.error) as error:
             raise ToolError(f"Can't fetch {one_line(url, 200)}: {describe(error)}") from None
 
         if not page.response.is_success:
@@ -138,12 +140,17 @@ class Web:
             extensions={"sni_hostname": url.raw_host.decode()},
         ) as response:
             if not response.has_redirect_location:
-                async with aclosing(response.aiter_bytes()) as chunks:
-                    async for chunk in chunks:
+                # Unlike `break`, cancelling unwinds the client's nested generators.
+                with trio.CancelScope() as reading:
+                    async for chunk in response.aiter_raw():
                         body += chunk
                         if len(body) > limit:
-                            break
-        return _Page(str(url), response, bytes(body[:limit]), len(body) <= limit)
+                            reading.cancel()
+        is_whole = len(body) <= limit
+        if body and response.headers.get("content-encoding", "").lower() == "gzip":
+            inflate = zlib.decompressobj(zlib.MAX_WBITS | 16).decompress
+            body[:] = await in_thread(inflate, body, limit + 1)
+        return _Page(str(url), response, bytes(body[:limit]), is_whole and len(body) <= limit)
 
 
 def _text_of(page: _Page) -> str:
