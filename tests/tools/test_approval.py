@@ -38,7 +38,11 @@ async def test_the_host_allows_or_denies_each_call(pay, paid, autojump_clock):
 
 async def test_no_answer_by_the_deadline_is_a_denial(pay, paid, autojump_clock):
     config = {"agents": {"defaults": {"subagents": {"approvalTimeoutSeconds": 20}}}}
-    async with open_desk(config, tools=[pay], approve=lambda _: trio.sleep_forever()) as desk:
+
+    async def approve(request):
+        await trio.sleep_forever()
+
+    async with open_desk(config, tools=[pay], approve=approve) as desk:
         start = trio.current_time()
         assert "not approved within 20s" in await desk.error("pay", amount=1)
         assert trio.current_time() - start == pytest.approx(20)

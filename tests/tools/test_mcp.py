@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import signal
@@ -96,6 +97,8 @@ async def test_the_policy_covers_a_servers_tools(tmp_path):
         assert [int(await desk.ok("web__pid"))] == starts(tmp_path)
 
 
+# The SDK leaves each event stream early, and trio then closes the HTTP client's generators for it.
+@pytest.mark.filterwarnings("ignore:Async generator 'http(x|core)2:ResourceWarning")
 @pytest.mark.parametrize("transport", ["streamable-http", "sessions", "sse"])
 async def test_an_http_server_is_used_and_may_restart(tmp_path, listener, transport):
     path = "sse" if transport == "sse" else "mcp"
@@ -111,6 +114,7 @@ async def test_an_http_server_is_used_and_may_restart(tmp_path, listener, transp
             assert "outcome is unknown" in await desk.error("web__die")
         with http_server(tmp_path, transport, listener) as second:
             assert await desk.ok("web__pid") == str(second.pid)
+    gc.collect()  # while the filter applies
 
 
 @pytest.mark.parametrize(

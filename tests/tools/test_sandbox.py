@@ -108,7 +108,8 @@ async def test_protected_paths_in_the_workspace_are_masked_and_cannot_be_moved(w
     config, state = workspace / "etc/deep/config.json5", workspace / "var/state"
     config.parent.mkdir(parents=True)
     written = """{ // private
-      agents: {defaults: {workspace: "../..", sandbox: {mode: "all"}}}, tools: {profile: "coding"}}"""
+      agents: {defaults: {workspace: "../..", sandbox: {mode: "all"}}},
+      tools: {profile: "coding"}}"""
     config.write_text(written)
     async with open_desk(config, state_dir=state) as desk:
         (state / "note").write_text("private")

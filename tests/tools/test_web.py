@@ -18,7 +18,8 @@ PUBLIC = "93.184.216.34"
 HTML = {"Content-Type": "text/html"}
 ARTICLE = """<!doctype html><meta charset="windows-1252"><title>Café</title>
 <style>p {}</style><script>track()</script><nav>Menu</nav>
-<h2>Prices</h2><p>See <a href="../list?a=1&amp;b=2">the price_list</a>.<img src="data:x" alt=" Map">"""
+<h2>Prices</h2><p>See <a href="../list?a=1&amp;b=2">the price_list</a>.<img
+src="data:x" alt=" Map">"""
 
 
 @pytest.fixture
