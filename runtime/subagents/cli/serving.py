@@ -1,0 +1,113 @@
+"""`subagents serve` and `subagents mcp`: a supervisor that runs until it is told to stop."""
+
+import hashlib
+import importlib
+import itertools
+import os
+import sys
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+from urllib.parse import quote
+
+import attrs
+from cyclopts import Parameter
+
+from subagents import server
+from subagents.api.opening import open_supervisor
+from subagents.api.supervisor import Supervisor
+from subagents.cli.client import mcp_root, server_dir
+from subagents.cli.exits import Stopped, run_async
+from subagents.cli.hosting import ConfigFlag
+from subagents.cli.state_dirs import state_root
+from subagents.cli.terminal import say, show_log, tell
+from subagents.config.loading import load_config
+from subagents.config.settings import Config
+from subagents.errors import StateDirInUse, SubagentsError, missing_extra
+from subagents.runloop import open_plain_nursery
+from subagents.server.address import DEFAULT_PORT
+
+
+def serve(
+    *,
+    config: ConfigFlag = None,
+    state_dir: Annotated[
+        Path | None, Parameter(help="Where to keep state. Default: where `spawn` looks.")
+    ] = None,
+    host: Annotated[str, Parameter(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Parameter(help="0 takes any free port.")] = DEFAULT_PORT,
+) -> None:
+    _require("subagents.server.app", "`subagents serve`", "server")
+    loaded = _load(config)
+
+    async def main() -> None:
+        async with (
+            open_supervisor(loaded, state_dir=state_dir or server_dir()) as supervisor,
+            open_plain_nursery() as nursery,
+        ):
+            address = await nursery.start(partial(server.serve, supervisor, host=host, port=port))
+            say(f"Listening on {address.url}")
+            say(f"State and token: {supervisor.state_dir}")
+            # Anywhere but a terminal is likely a log.
+            if sys.stdout.isatty():
+                say(f"Dashboard: {address.url}/#token={quote(address.token, safe='')}")
+
+    with suppress(Stopped):
+        run_async(main)
+    tell("subagents: stopped. Unfinished runs resume at the next start")
+
+
+def mcp(
+    *,
+    config: ConfigFlag = None,
+    state_dir: Annotated[
+        Path | None,
+        Parameter(help="Where to keep state. Default: a free one for this folder and config."),
+    ] = None,
+) -> None:
+    _require("subagents.server.mcp_stdio", "`subagents mcp`", "mcp")
+    from subagents.server.mcp_stdio import serve_stdio
+
+    loaded = _load(config)
+    opened = (
+        open_supervisor(loaded, state_dir=state_dir) if state_dir else _open_free(loaded, config)
+    )
+
+    async def main() -> None:
+        async with opened as supervisor:
+            await serve_stdio(supervisor.requester())
+            await supervisor.suspend()
+
+    with suppress(Stopped):
+        run_async(main)
+
+
+@asynccontextmanager
+async def _open_free(config: Config, file: Path | None) -> AsyncIterator[Supervisor]:
+    """A client gets back its own project's runs, and a second one at once gets its own state."""
+    project = b"\0".join([bytes(Path.cwd()), bytes(file.expanduser().resolve()) if file else b""])
+    name = hashlib.sha256(project).hexdigest()[:12]
+    async with AsyncExitStack() as stack:
+        for number in itertools.count(1):
+            with suppress(StateDirInUse):
+                opened = open_supervisor(config, state_dir=mcp_root() / f"{name}-{number}")
+                supervisor = await stack.enter_async_context(opened)
+                break
+        yield supervisor
+
+
+def _load(file: Path | None) -> Config:
+    show_log("subagents")
+    config = load_config(file)
+    # Other commands' state, and a server's token, are out of a child's reach too.
+    return attrs.evolve(config, files=(*config.files, os.path.realpath(state_root())))
+
+
+def _require(module: str, feature: str, extra: str) -> None:
+    """Before the supervisor opens, which would resume runs only to stop them again."""
+    try:
+        importlib.import_module(module)
+    except ModuleNotFoundError:
+        raise SubagentsError(missing_extra(feature, extra)) from None

@@ -1,0 +1,36 @@
+"""A supervisor over HTTP: the session tools, MCP, events, metrics and the dashboard."""
+
+import trio
+
+from subagents.api.supervisor import Supervisor
+from subagents.errors import SubagentsError, missing_extra
+from subagents.runloop import import_off_loop
+from subagents.server.address import DEFAULT_PORT, Address
+
+__all__ = ["Address", "serve"]
+
+
+async def serve(
+    supervisor: Supervisor,
+    *,
+    host: str = "127.0.0.1",
+    port: int = DEFAULT_PORT,
+    token: str | None = None,
+    task_status: trio.TaskStatus[Address] = trio.TASK_STATUS_IGNORED,
+) -> None:
+    """Serve until cancelled, or until the supervisor closes. `nursery.start` gives the `Address`.
+
+    Port 0 takes any free one. The token is the first there is of `token`, the variable
+    `SUBAGENTS_TOKEN`, `server.token` in the config, and a generated one, which a state directory
+    keeps. Cancelling closes every connection at once, and leaves the runs alone.
+
+    Raises `ConfigError` for an unusable token or address, `StoreError` if the state directory
+    can't be written, and `SubagentsError` without the `server` extra.
+    """
+    try:
+        await import_off_loop("subagents.server.app")
+    except ModuleNotFoundError:
+        raise SubagentsError(missing_extra("The server", "server")) from None
+    from subagents.server.app import run
+
+    await run(supervisor, host, port, token, task_status)

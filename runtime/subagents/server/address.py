@@ -1,0 +1,104 @@
+"""A server's URL and token, and how commands find them in its state directory."""
+
+import fcntl
+import os
+import re
+import secrets
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+
+from subagents.config.settings import Config
+from subagents.errors import ConfigError, StoreError
+
+DEFAULT_PORT = 7733
+TOKEN_VARIABLE = "SUBAGENTS_TOKEN"
+TOKEN_NAME = "token"
+_ADDRESS_NAME = "server.json"
+
+
+class Address(msgspec.Struct, frozen=True):
+    """Where a server listens, and the bearer token that it needs."""
+
+    url: str
+    token: str
+
+    def __repr__(self) -> str:
+        return f"Address({self.url!r}, ...)"
+
+
+def choose_token(given: str | None, config: Config, state_dir: Path | None) -> str:
+    """Raises `ConfigError` or `StoreError`."""
+    if given is not None:
+        return checked_token(given, "the token")
+    if from_environment := os.environ.get(TOKEN_VARIABLE):
+        return checked_token(from_environment, TOKEN_VARIABLE)
+    configured = config.document.server.token
+    if problem := config.unresolved(configured):
+        raise ConfigError(f"server.token: {problem}")
+    if isinstance(configured, str):
+        return checked_token(configured, "server.token")
+    generated = secrets.token_urlsafe(32)
+    if state_dir is None:
+        return generated
+    path = state_dir / TOKEN_NAME
+    with _explained(path):
+        if not path.exists():
+            os.close(_write_locked(path, generated.encode()))
+        return checked_token(path.read_text("utf-8-sig", "replace"), str(path))
+
+
+def checked_token(written: str, source: str) -> str:
+    """Raises `ConfigError`, which never quotes the token."""
+    if not re.fullmatch(r"[!-~]+", written.strip()):
+        raise ConfigError(f"{source} must be one word of printable ASCII")
+    return written.strip()
+
+
+@contextmanager
+def published(address: Address, state_dir: Path) -> Iterator[None]:
+    """Let `find` see this server for the length of the block."""
+    path = state_dir / _ADDRESS_NAME
+    with _explained(path):
+        descriptor = _write_locked(path, msgspec.json.encode(address))
+    try:
+        yield
+    finally:
+        path.unlink(missing_ok=True)
+        os.close(descriptor)
+
+
+def find(state_dir: Path) -> Address | None:
+    """The server that runs on this directory now. Raises `StoreError`.
+
+    A killed server leaves its file but not its lock, so the token never goes to whatever has
+    taken its port since.
+    """
+    path = state_dir / _ADDRESS_NAME
+    with _explained(path), suppress(FileNotFoundError), path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return msgspec.json.decode(file.read(), type=Address)
+    return None
+
+
+def _write_locked(path: Path, content: bytes) -> int:
+    """The file appears whole, private, and locked until the returned descriptor is closed."""
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}")
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+    os.write(descriptor, content)
+    os.fsync(descriptor)
+    Path(temporary).replace(path)
+    return descriptor
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, msgspec.DecodeError) as error:
+        raise StoreError(f"{path} can't be used: {getattr(error, 'strerror', error)}") from None

@@ -1,0 +1,93 @@
+"""Puts the server together."""
+
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import trio
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from subagents.api.supervisor import Supervisor
+from subagents.errors import Forbidden, InvalidRequest, SubagentsError
+from subagents.runloop import open_plain_nursery, run_blocking
+from subagents.server import listener
+from subagents.server.address import Address, choose_token, published
+from subagents.server.guard import Guard, host_names
+from subagents.server.mcp_http import McpEndpoint
+from subagents.server.metrics import Metrics
+from subagents.server.replies import refusal
+from subagents.server.routes import Api
+
+_MEDIA_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+}
+
+
+async def run(
+    supervisor: Supervisor,
+    host: str,
+    port: int,
+    token: str | None,
+    task_status: trio.TaskStatus[Address],
+) -> None:
+    settings, state_dir = supervisor.config.document.server, supervisor.state_dir
+    token = await run_blocking(choose_token, token, supervisor.config, state_dir)
+    pages, metrics = await run_blocking(_dashboard), Metrics()
+    with ExitStack() as stack:
+        listeners = await listener.bind(host, port)
+        address = Address(stack.enter_context(listener.url_of(listeners)), token)
+        if state_dir:
+            await run_blocking(stack.enter_context, published(address, state_dir))
+        stream = stack.enter_context(supervisor.events(buffer=100_000, text=False))
+        async with open_plain_nursery() as nursery:
+            mcp = McpEndpoint(supervisor, nursery, settings.max_request_bytes)
+            app = Starlette(
+                routes=[*Api(supervisor, metrics).routes(), Route("/mcp", mcp), *pages],
+                exception_handlers={SubagentsError: _explain, HTTPException: _explain},
+            )
+            guard = Guard(
+                app,
+                token,
+                bound_host=host,
+                allowed_hosts=host_names(settings.allowed_hosts),
+                max_bytes=settings.max_request_bytes,
+                open_paths={"/health", *(page.path for page in pages)},
+            )
+            async with mcp.manager.run():
+                nursery.start_soon(listener.accept, listeners, guard)
+                task_status.started(address)
+                async for event in stream:
+                    metrics.count(event)
+                nursery.cancel_scope.cancel()
+
+
+def _dashboard() -> list[Route]:
+    """The page's own files. They hold no data, so a browser may have them without the token."""
+
+    async def page(content: bytes, media_type: str, _: Request) -> Response:
+        return Response(content, media_type=media_type)
+
+    return [
+        Route(
+            "/" if file.name == "index.html" else f"/dashboard/{file.name}",
+            partial(page, file.read_bytes(), _MEDIA_TYPES[file.suffix]),
+        )
+        for file in Path(__file__).with_name("dashboard").iterdir()
+        if file.suffix in _MEDIA_TYPES
+    ]
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        message = f"{request.method} {request.scope['path'][:200]}: {error.detail}"
+        return refusal(error.status_code, message, error.headers)
+    if isinstance(error, InvalidRequest):
+        return refusal(400, str(error))
+    return refusal(403 if isinstance(error, Forbidden) else 503, str(error))

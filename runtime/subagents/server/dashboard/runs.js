@@ -1,0 +1,24 @@
+// The runs that the server has told us of, and its clock, which may differ from the browser's.
+
+export const runs = new Map();
+
+let skew = 0;
+let stoppedAt = null;
+
+export const now = () => stoppedAt ?? performance.now() / 1000 + skew;
+export const isWorking = (run) => run.status === "running" || run.status === "waiting";
+export const isLive = (run) => isWorking(run) || run.status === "queued";
+export const nameOf = (run) => run.label ?? run.task;
+export const endOf = (run) => (isLive(run) ? now() : run.last_activity);
+export const runtimeOf = (run) => run.runtime + (isWorking(run) ? now() - run.seenAt : 0);
+
+export function apply(update) {
+  skew = update.now - performance.now() / 1000;
+  stoppedAt = null;
+  for (const id of update.gone) runs.delete(id);
+  for (const run of update.runs) runs.set(run.run_id, { ...run, seenAt: update.now });
+}
+
+export function stopClock() {
+  stoppedAt = now();
+}

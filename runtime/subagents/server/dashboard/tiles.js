@@ -1,0 +1,38 @@
+// The supervisor's load.
+
+import { isLive, runs } from "./runs.js";
+import { byId, dollars, duration, element, write } from "./text.js";
+
+const TREND_SECONDS = 120;
+
+let samples = [];
+
+export function showLoad(load, now) {
+  const all = [...runs.values()];
+  const oldest = all.reduce((at, r) => (r.status === "queued" ? Math.min(at, r.created_at) : at), now);
+  const unpriced = all.filter((run) => run.cost === null && run.usage && !isLive(run)).length;
+  write(byId("running"), load.running);
+  write(byId("slots"), `of ${load.max_concurrent} slots`);
+  write(byId("queued"), load.queued);
+  write(byId("oldest"), oldest < now ? `for up to ${duration(now - oldest)}` : "");
+  write(byId("spend"), dollars(Object.values(load.spent_today).reduce((a, b) => a + b, 0)));
+  write(byId("unpriced"), unpriced ? `and ${unpriced} of unknown cost` : "");
+  write(byId("pending"), `Results not collected yet: ${load.pending_announces}`);
+  byId("cooling").replaceChildren(
+    ...Object.entries(load.cooling).map(([name, left]) =>
+      element("li", "", element("div", "name", name), element("span", "", duration(left))),
+    ),
+  );
+  document.title = load.running ? `(${load.running}) subagents` : "subagents";
+
+  samples = [...samples.filter((sample) => sample.now > now - TREND_SECONDS), { ...load, now }];
+  drawTrend("running", load.max_concurrent, now);
+  drawTrend("queued", Math.max(1, ...samples.map((sample) => sample.queued)), now);
+}
+
+function drawTrend(key, top, now) {
+  const span = Math.max(10, now - samples[0].now);
+  const x = (sample) => (120 * (1 - (now - sample.now) / span)).toFixed(1);
+  const steps = samples.map((sample) => `H${x(sample)}V${(31 - (29 * sample[key]) / top).toFixed(1)}`);
+  byId(`${key}-trend`).setAttribute("d", `M-1,31${steps.join("")}H121V31`);
+}

@@ -1,0 +1,141 @@
+"""What every request passes first: its Host, Origin, token and size."""
+
+import hmac
+from collections.abc import Collection, Iterable
+from urllib.parse import urlsplit
+
+import attrs
+import trio
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from subagents.runloop import open_plain_nursery
+from subagents.server.replies import refusal
+
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_LINGER_SECONDS = 5
+_HEADERS = [
+    (
+        b"content-security-policy",
+        b"default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        b"connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        b"require-trusted-types-for 'script'; trusted-types 'none'",
+    ),
+    (b"referrer-policy", b"no-referrer"),
+    (b"x-content-type-options", b"nosniff"),
+    (b"cache-control", b"no-store"),
+]
+
+
+def host_names(written: Iterable[str]) -> frozenset[str]:
+    """The bare names of hosts that may be written with a scheme or a port."""
+    return frozenset(_host_name(host) for host in written) - {""}
+
+
+def _host_name(written: str) -> str:
+    try:
+        return (
+            urlsplit(written.strip() if "//" in written else f"//{written.strip()}").hostname or ""
+        )
+    except ValueError:
+        return ""
+
+
+@attrs.frozen(repr=False)
+class Guard:
+    """Hands `app` a request that has come whole, and cancels `app` if the client hangs up."""
+
+    app: ASGIApp
+    token: str
+    bound_host: str
+    allowed_hosts: frozenset[str]
+    max_bytes: int
+    open_paths: Collection[str]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await send({"type": "websocket.close"})
+            return
+        refused = self._check(scope)
+        exchange = _Exchange(receive, send, 0 if refused else self.max_bytes)
+        async with open_plain_nursery() as nursery:
+            nursery.start_soon(exchange.listen, nursery.cancel_scope)
+            if not refused and not await exchange.fits():
+                refused = self._too_large()
+            if refused:
+                await exchange.refuse(refused)
+            else:
+                await self.app(scope, exchange.receive, exchange.send)
+            nursery.cancel_scope.cancel()
+
+    def _check(self, scope: Scope) -> Response | None:
+        headers = Headers(scope=scope)
+        host, origin = headers.get("host", ""), headers.get("origin")
+        own = (*_LOOPBACK, self.bound_host.lower(), scope["server"][0])
+        if (name := _host_name(host)) not in own and name not in self.allowed_hosts:
+            return refusal(403, f'the Host "{host[:200]}" is not in server.allowedHosts')
+        same_origin = origin is None or origin.lower() == f"http://{host}".lower()
+        if not same_origin and _host_name(origin or "") not in self.allowed_hosts:
+            return refusal(403, f'the Origin "{origin!s:.200}" is not in server.allowedHosts')
+        if scope["path"] not in self.open_paths:
+            scheme, _, token = headers.get("authorization", "").partition(" ")
+            challenge = {"www-authenticate": "Bearer"}
+            if scheme.lower() != "bearer":
+                return refusal(401, "send the token as `Authorization: Bearer TOKEN`", challenge)
+            if not hmac.compare_digest(token.strip().encode(), self.token.encode()):
+                return refusal(401, "the token is not this server's", challenge)
+        if int(headers.get("content-length", 0)) > self.max_bytes:
+            return self._too_large()
+        return None
+
+    def _too_large(self) -> Response:
+        return refusal(413, f"the request is over {self.max_bytes} bytes (server.maxRequestBytes)")
+
+
+class _Exchange:
+    """One request and its reply. It always reads on, as hypercorn stalls on an unread body."""
+
+    def __init__(self, receive: Receive, send: Send, room: int) -> None:
+        self._receive, self._send, self._room = receive, send, room
+        self._chunks: list[bytes] = []
+        self._measured, self._complete = trio.Event(), trio.Event()
+        self._replayed = self._answered = False
+
+    async def listen(self, handling: trio.CancelScope) -> None:
+        while (message := await self._receive())["type"] == "http.request":
+            self._room -= len(message["body"])
+            if self._room >= 0:
+                self._chunks.append(message["body"])
+            if not message["more_body"]:
+                self._complete.set()
+            if self._room < 0 or self._complete.is_set():
+                self._measured.set()
+        if not self._answered:
+            handling.cancel()
+
+    async def fits(self) -> bool:
+        await self._measured.wait()
+        return self._room >= 0
+
+    async def receive(self) -> Message:
+        if self._replayed:
+            await trio.sleep_forever()
+        self._replayed = True
+        return {"type": "http.request", "body": b"".join(self._chunks), "more_body": False}
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message = {**message, "headers": [*message.get("headers", ()), *_HEADERS]}
+        elif not message.get("more_body"):
+            self._answered = True
+        await self._send(message)
+
+    async def refuse(self, response: Response) -> None:
+        start = {"status": response.status_code, "headers": response.raw_headers}
+        await self.send({"type": "http.response.start", **start})
+        await self.send({"type": "http.response.body", "body": response.body, "more_body": True})
+        # Closing on a client that is still sending would reset the connection, refusal unread.
+        with trio.move_on_after(_LINGER_SECONDS):
+            await self._complete.wait()
+        await self.send({"type": "http.response.body"})

@@ -1,0 +1,121 @@
+"""The session tools as an MCP server, on whose replies the pending announces ride along."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.metadata import version
+from itertools import accumulate
+from typing import Any
+from weakref import WeakValueDictionary
+
+import msgspec
+import trio
+from mcp import types
+from mcp.server.context import ServerRequestContext
+from mcp.server.lowlevel import Server
+
+from subagents.api.requester import Requester
+from subagents.core.announce import Announce
+from subagents.errors import SubagentsError
+
+Context = ServerRequestContext[Any, Any]
+
+_MAX_ANNOUNCES = 20
+_ANNOUNCE_CHARS = 24_000
+_SENDING_SECONDS = 5
+_INSTRUCTIONS = (
+    "Sub-agents work in the background. When one ends, its result arrives under `announces` in "
+    "your next reply from any of these tools. Nothing arrives while you make no call, so if you "
+    'need the results before you answer, call `subagents` with action "wait".'
+)
+
+log = logging.getLogger("subagents.server")
+
+
+class _Courier:
+    """Keeps one requester from hearing an announce twice.
+
+    Of calls that overlap, only the last to finish carries announces, since another may be a wait
+    that returns the same results. No call starts until those are settled.
+    """
+
+    def __init__(self, requester: Requester, nursery: trio.Nursery) -> None:
+        self._requester, self._nursery = requester, nursery
+        self._calls = 0
+        self._settled: trio.Event | None = None
+
+    async def call(self, name: str, arguments: Any, sent: trio.Event) -> dict[str, Any]:
+        while self._settled is not None:
+            await self._settled.wait()
+        self._calls += 1
+        try:
+            reply = await self._requester.call_tool(name, arguments)
+        finally:
+            self._calls -= 1
+        if self._calls:
+            return reply
+        self._settled, carried = trio.Event(), []
+        try:
+            pending = await self._requester.announcements(limit=_MAX_ANNOUNCES + 1)
+            if carried := _that_fit(pending):
+                reply["announces"] = [{"id": a.id, "text": a.text} for a in carried]
+            if len(carried) < len(pending):
+                reply["moreAnnounces"] = "More are pending. They come with your next call."
+        except SubagentsError as error:
+            log.warning("announces can't be read, and stay pending: %s", error)
+        finally:
+            self._nursery.start_soon(self._settle, carried, sent, self._settled)
+        return reply
+
+    async def _settle(self, carried: list[Announce], sent: trio.Event, settled: trio.Event) -> None:
+        try:
+            if carried:
+                with trio.move_on_after(_SENDING_SECONDS):
+                    await sent.wait()
+        finally:
+            # Also when cancelled: a client may leave as soon as it has read the reply.
+            if carried and sent.is_set():
+                with trio.move_on_after(_SENDING_SECONDS, shield=True), suppress(SubagentsError):
+                    await self._requester.acknowledge(*carried)
+            self._settled = None
+            settled.set()
+
+
+def _that_fit(pending: list[Announce]) -> list[Announce]:
+    """The oldest, and as many after it as there is room for."""
+    sizes = accumulate(len(announce.text) for announce in pending[:_MAX_ANNOUNCES])
+    return pending[: max(1, sum(size <= _ANNOUNCE_CHARS for size in sizes))]
+
+
+def mcp_server(
+    nursery: trio.Nursery,
+    requester_of: Callable[[Context], Requester],
+    receipt_of: Callable[[Context], trio.Event],
+) -> Server[Any]:
+    """`receipt_of` gives an event that the transport sets once that request's result is sent."""
+    couriers: WeakValueDictionary[str, _Courier] = WeakValueDictionary()
+
+    async def list_tools(context: Context, _: object) -> types.ListToolsResult:
+        schemas = requester_of(context).tool_schemas("mcp")
+        return types.ListToolsResult(tools=[types.Tool.model_validate(s) for s in schemas])
+
+    async def call_tool(
+        context: Context, call: types.CallToolRequestParams
+    ) -> types.CallToolResult:
+        requester = requester_of(context)
+        courier = couriers.setdefault(requester.key, _Courier(requester, nursery))
+        reply = await courier.call(call.name, call.arguments, receipt_of(context))
+        # One object says it all, as some clients show a model only one of these two.
+        return types.CallToolResult(
+            content=[types.TextContent(text=msgspec.json.encode(reply).decode())],
+            structured_content=reply,
+            is_error=reply.get("status") in ("error", "forbidden"),
+        )
+
+    return Server(
+        "subagents",
+        version=version("trio-subagents"),
+        instructions=_INSTRUCTIONS,
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+    )

@@ -1,0 +1,106 @@
+"""Prometheus metrics: gauges from the supervisor's load, and counters from its events."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from subagents import events
+from subagents.api.supervisor import Load
+from subagents.core.lifecycle import Status
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_BUCKETS = ("1.0", "5.0", "15.0", "60.0", "300.0", "900.0", "3600.0", "+Inf")
+# A spawn can name any model of an open-ended provider, and each name is more series.
+_MAX_MODELS = 100
+_FAMILIES = {
+    "runs_queued": ("gauge", "Runs that wait for a slot."),
+    "runs_running": ("gauge", "Runs that hold a slot."),
+    "slots": ("gauge", "The setting maxConcurrent."),
+    "announces_pending": ("gauge", "Announces that are not acknowledged yet."),
+    "spent_today_usd": ("gauge", "Known cost in this UTC day."),
+    "cooling_seconds": ("gauge", "Time left until a model or provider is tried again."),
+    "runs_ended_total": ("counter", "Runs that have ended."),
+    "run_seconds": ("histogram", "Running time of ended runs, without time in the queue."),
+    "model_calls_total": ("counter", "Model requests, by outcome: ok or the kind of failure."),
+    "fallbacks_total": ("counter", "Moves from this model to a later one in a chain."),
+    "tokens_total": ("counter", "Tokens of answered requests."),
+    "cost_usd_total": ("counter", "Known cost of answered requests."),
+    "tool_calls_total": ("counter", "Finished tool calls, by outcome: ok or error."),
+    "events_missed_total": ("counter", "Events that came too fast to be counted."),
+}
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+
+# For each family, the value of each sample, by its name's suffix and its labels.
+_Samples = defaultdict[str, dict[str, float]]
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._samples: _Samples = defaultdict(dict)
+        self._models: set[str] = set()
+        # A series that begins at zero lets `rate` see its first step.
+        for status in Status:
+            if status.ended:
+                self._add("runs_ended_total", 0, status=status)
+        self._add("events_missed_total", 0)
+        self._observe(0, times=0)
+
+    def count(self, event: events.Event) -> None:
+        match event:
+            case events.StateChanged(run=run) if run.status.ended:
+                self._add("runs_ended_total", 1, status=run.status)
+                self._observe(run.runtime)
+            case events.ModelAnswered(usage=usage):
+                model = self._model(event.model)
+                self._add("model_calls_total", 1, model=model, outcome="ok")
+                if usage:
+                    self._add("tokens_total", usage.input, model=model, direction="input")
+                    self._add("tokens_total", usage.output, model=model, direction="output")
+                if event.cost is not None:
+                    self._add("cost_usd_total", event.cost, model=model)
+            case events.ModelFailed():
+                model = self._model(event.model)
+                self._add("model_calls_total", 1, model=model, outcome=event.kind)
+            case events.FellBack():
+                self._add("fallbacks_total", 1, model=self._model(event.previous))
+            case events.ToolEnded():
+                self._add("tool_calls_total", 1, outcome="error" if event.is_error else "ok")
+            case events.Missed():
+                self._add("events_missed_total", event.count)
+
+    def render(self, load: Load) -> str:
+        self._samples |= {
+            "runs_queued": {"": load.queued},
+            "runs_running": {"": load.running},
+            "slots": {"": load.max_concurrent},
+            "announces_pending": {"": load.pending_announces},
+            "spent_today_usd": {"": sum(load.spent_today.values())},
+            "cooling_seconds": {_labels(model=name): left for name, left in load.cooling.items()},
+        }
+        return "".join(self._lines())
+
+    def _lines(self) -> Iterator[str]:
+        for family, (kind, meaning) in _FAMILIES.items():
+            yield f"# HELP subagents_{family} {meaning}\n# TYPE subagents_{family} {kind}\n"
+            for series, value in self._samples[family].items():
+                yield f"subagents_{family}{series} {value}\n"
+
+    def _observe(self, seconds: float, times: int = 1) -> None:
+        for bound in _BUCKETS:
+            self._add("run_seconds", times * (seconds <= float(bound)), "_bucket", le=bound)
+        self._add("run_seconds", seconds, "_sum")
+        self._add("run_seconds", times, "_count")
+
+    def _add(self, family: str, amount: float, suffix: str = "", **labels: str) -> None:
+        samples, series = self._samples[family], suffix + _labels(**labels)
+        samples[series] = samples.get(series, 0) + amount
+
+    def _model(self, name: str) -> str:
+        if len(self._models) < _MAX_MODELS:
+            self._models.add(name)
+        return name if name in self._models else "other"
+
+
+def _labels(**labels: str) -> str:
+    pairs = ",".join(f'{name}="{value.translate(_ESCAPES)}"' for name, value in labels.items())
+    return f"{{{pairs}}}" if pairs else ""
