@@ -17,8 +17,7 @@ from typing import Any
 
 from benchmarks.meter import WARM_UP_RUNS, expect
 
-CHUNK_SECONDS = 0.02
-WAVES = 2
+_CHUNK_SECONDS = 0.02
 _WORDS = ["42", *(f" word{number}" for number in range(39))]
 _ARGUMENT_PIECES = ['{"a"', ":19", ',"b"', ":23", "}"]
 ANSWER = "".join(_WORDS)
@@ -108,7 +107,7 @@ class _Server:
             self._streams -= 1
         else:
             loop = asyncio.get_running_loop()
-            loop.call_later(CHUNK_SECONDS, self._write, transport, pieces, index + 1)
+            loop.call_later(_CHUNK_SECONDS, self._write, transport, pieces, index + 1)
 
 
 class _Connection(asyncio.Protocol):

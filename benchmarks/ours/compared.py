@@ -4,7 +4,7 @@ from pathlib import Path
 
 from benchmarks.meter import Figures, Stopwatch, rss_kib
 from benchmarks.ours.checked import complete, kill_all, open_warm_rig, park
-from benchmarks.provider import WAVES, serving
+from benchmarks.provider import serving
 from subagents.bench.rig import Work
 
 
@@ -27,11 +27,10 @@ async def memory(runs: int, state_dir: Path | None) -> Figures:
 
 
 async def http(streams: int, state_dir: Path | None) -> Figures:
-    """W with a streaming server for a model, and this many runs at a time."""
-    runs = streams * WAVES
-    with serving(runs) as provider:
+    """W with a streaming server for a model. Each run holds one stream at a time."""
+    with serving(streams) as provider:
         async with open_warm_rig(Work(), streams, state_dir, base_url=provider.url) as rig:
             watch = Stopwatch()
-            await complete(rig, runs, streams, remote=True)
-            figures = watch.per_run(runs)
+            await complete(rig, streams, streams, remote=True)
+            figures = watch.per_run(streams)
     return figures | {"peak_streams": provider.peak_streams}

@@ -17,8 +17,8 @@ SOAK_RESULT_CHARS = 32 * 1024
 SOAK_CONCURRENCY = 64
 # Short enough that the store forgets runs all through the soak, as it would after a month of life.
 SOAK_RETAIN_SECONDS = 2
-_TURNS_TIMED = 3000
-_STARTS = 5
+_TURNS_TIMED = 1000
+_STARTS = 3
 
 
 async def soak(runs: int, state_dir: Path | None) -> Figures:
@@ -53,7 +53,7 @@ async def soak(runs: int, state_dir: Path | None) -> Figures:
 
 async def turns(count: int, state_dir: Path | None) -> Figures:
     """One run at a time, of this many model calls."""
-    work, runs = Work(tool_turns=count - 1), max(1, _TURNS_TIMED // count)
+    work, runs = Work(tool_turns=count - 1), max(1, min(10, _TURNS_TIMED // count))
     async with open_rig(work, 1, state_dir) as rig:
         await complete(rig, 1, 1)
         watch = Stopwatch()
@@ -84,10 +84,10 @@ async def start(stored: int, state_dir: Path | None) -> Figures:
 
 
 async def _reopen(state_dir: Path | None, oldest_id: str) -> Figures:
-    before, watch = rss_kib(), Stopwatch()
+    watch = Stopwatch()
     async with open_rig(Work(), 1, state_dir) as rig:
         await complete(rig, 1, 1)
-        figures = {"wall_ms": watch.wall * 1e3, "rss_kib": rss_kib() - before}
+        figures = {"wall_ms": watch.wall * 1e3, "rss_mib": rss_kib() / 1024}
         oldest = await rig.supervisor.get_run(oldest_id)
         expect("the oldest stored result", (await oldest.wait()).result, ANSWER)
     return figures

@@ -1,0 +1,155 @@
+"""The process that is killed. It reports each fact as it happens, by one write to a pipe."""
+
+import itertools
+import os
+import random
+import sys
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+import trio
+
+from benchmarks.crash import records
+from subagents import Announce, InvalidRequest, Outcome, Run, Supervisor, open_supervisor, tool
+from subagents.core.transcript import AssistantTurn, UserTurn
+from subagents.models.protocol import ModelRequest
+from subagents.testing import call
+
+_REQUESTERS = 8
+_CALLERS = 64
+_SLOTS = 48  # fewer than the callers, so that a kill also finds runs in the queue
+_LAST_LIFE_SECONDS = 120
+
+
+class Life(msgspec.Struct):
+    """One start of the host. In the last, `audit` has the run id of each accepted ticket."""
+
+    state_dir: str
+    number: int
+    seed: int
+    mislabel_charge: bool = False
+    audit: dict[str, str] | None = None
+
+
+def report(record: records.Record) -> None:
+    os.write(sys.stdout.fileno(), msgspec.json.encode(record) + b"\n")
+
+
+def report_end(ended: Outcome | Announce) -> None:
+    report(records.Ended(ended.label, ended.run_id, ended.status, ended.result, ended.notes))
+
+
+async def pause(longest: float = 0.02) -> None:
+    await trio.sleep(random.uniform(0, longest))
+
+
+class Model:
+    """Makes one to three batches of calls. It never gives the same final reply twice."""
+
+    async def complete(
+        self, request: ModelRequest, on_text: Callable[[str], None]
+    ) -> AssistantTurn:
+        ticket, *steers = [m.text for m in request.messages if isinstance(m, UserTurn)]
+        report(records.Saw(ticket, steers))
+        await pause()
+        turn = sum(isinstance(message, AssistantTurn) for message in request.messages)
+        if turn >= random.Random(ticket).randint(1, 3):
+            return AssistantTurn(f"Done: {uuid.uuid4()}")
+        # The same turn always has the same calls, so making a turn again would repeat them.
+        plan = random.Random(f"{ticket}/{turn}")
+        names = plan.choices(["charge", "look_up"], k=plan.randint(1, 4))
+        calls = [call(name, what=f"{ticket}/{turn}/{n}") for n, name in enumerate(names)]
+        return AssistantTurn(calls=tuple(calls))
+
+
+async def charge(what: str) -> str:
+    """Take a payment, which must never happen twice."""
+    return await _have_effect("charge", what)
+
+
+async def look_up(what: str) -> str:
+    """Read a record, which does no harm if repeated."""
+    return await _have_effect("look_up", what)
+
+
+async def _have_effect(name: str, what: str) -> str:
+    await pause()
+    report(records.Effect(name, what))
+    await pause()
+    return "ok"
+
+
+async def sink(announce: Announce) -> None:
+    await pause()
+    report(records.Announced(announce.label, announce.id, announce.requester, announce.route))
+    report_end(announce)
+    await pause()
+
+
+async def flaky_sink(announce: Announce) -> None:
+    if random.random() < 0.05:
+        raise ConnectionError("the chat service is down")
+    await sink(announce)
+
+
+async def keep_spawning(supervisor: Supervisor, name: str) -> None:
+    for serial in itertools.count():
+        ticket, desk = f"{name}-{serial}", random.randrange(_REQUESTERS)
+        route = {"desk": desk, "ticket": ticket}
+        requester = supervisor.requester(f"agent:main:desk:{desk}", route=route)
+        report(records.Asked(ticket, requester.key, route))
+        timeout = 0.05 if random.random() < 0.05 else None
+        run = await requester.spawn(ticket, label=ticket, run_timeout_seconds=timeout)
+        report(records.Accepted(ticket, run.run_id))
+        await meddle(run, ticket)
+        report_end(await run.wait())
+
+
+async def meddle(run: Run, ticket: str) -> None:
+    for number in range(random.choice([0, 1, 1, 2])):
+        await pause(0.08)
+        text = f"<steer {number} of {ticket}>"
+        if await run.steer(text, interrupt=random.random() < 0.2):
+            report(records.Steered(ticket, text))
+    if random.random() < 0.05:
+        await run.kill()
+
+
+async def audit(supervisor: Supervisor, accepted: dict[str, str]) -> None:
+    """Report what the store has. A run that it lacks, or that never ends, goes unreported."""
+    deadline = trio.current_time() + _LAST_LIFE_SECONDS
+    for ticket, run_id in accepted.items():
+        with suppress(InvalidRequest):
+            run = await supervisor.get_run(run_id)
+            with trio.move_on_after(max(1, deadline - trio.current_time())):
+                outcome = await run.wait()
+                report_end(outcome)
+                report(records.Stored(ticket, outcome.reason))
+    if trio.current_time() > deadline:
+        await supervisor.suspend()
+
+
+async def live(life: Life) -> None:
+    random.seed(f"{life.seed}/{life.number}")
+    limits = {"maxConcurrent": _SLOTS, "maxChildrenPerAgent": 100_000}
+    tools = [tool(charge, idempotent=life.mislabel_charge), tool(look_up, idempotent=True)]
+    report(records.Opening())
+    async with open_supervisor(
+        {"agents": {"defaults": {"model": "crash/model", "subagents": limits}}},
+        state_dir=life.state_dir,
+        tools=tools,
+        models={"crash/model": Model()},
+        on_announce=flaky_sink if life.audit is None else sink,
+    ) as supervisor:
+        if life.audit is not None:
+            await audit(supervisor, life.audit)
+            return
+        async with trio.open_nursery() as nursery:
+            for caller in range(_CALLERS):
+                nursery.start_soon(keep_spawning, supervisor, f"t{life.number}-{caller}")
+
+
+if __name__ == "__main__":
+    trio.run(live, msgspec.json.decode(sys.stdin.buffer.read(), type=Life))

@@ -1,0 +1,72 @@
+"""What the host tells the ledger, one JSON line each. A `ticket` is the host's name for a spawn."""
+
+from typing import Any
+
+from msgspec import Struct
+
+
+class _Record(Struct, frozen=True, tag=True):
+    pass
+
+
+class Opening(_Record, frozen=True):
+    """The host has started, and is about to open its state directory."""
+
+
+class Asked(_Record, frozen=True):
+    ticket: str
+    requester: str
+    route: Any
+
+
+class Accepted(_Record, frozen=True):
+    ticket: str
+    run_id: str
+
+
+class Steered(_Record, frozen=True):
+    """A steer was acknowledged."""
+
+    ticket: str
+    text: str
+
+
+class Saw(_Record, frozen=True):
+    """The model got a request, with these messages from the user after the task."""
+
+    ticket: str
+    steers: list[str]
+
+
+class Effect(_Record, frozen=True):
+    """A tool did its work. `call` names one call that the model made."""
+
+    tool: str
+    call: str
+
+
+class Ended(_Record, frozen=True):
+    """An outcome, as a waiter, the sink or the last look at the store had it."""
+
+    ticket: str
+    run_id: str
+    status: str
+    result: str
+    notes: tuple[str, ...]
+
+
+class Announced(_Record, frozen=True):
+    ticket: str
+    id: str
+    requester: str
+    route: Any
+
+
+class Stored(_Record, frozen=True):
+    """After the last restart, the store has an outcome for this run."""
+
+    ticket: str
+    reason: str | None
+
+
+Record = Opening | Asked | Accepted | Steered | Saw | Effect | Ended | Announced | Stored

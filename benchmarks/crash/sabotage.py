@@ -1,0 +1,47 @@
+"""Ways to break each guarantee from outside, to show that the ledger notices."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from subagents.store.database import DATABASE_NAME
+
+# The host is told that the tool with an effect is safe to run again.
+MISLABEL = "repeat-calls"
+
+_UNFINISHED = "(SELECT number FROM runs WHERE ended_at IS NULL)"
+_NEWEST_DELIVERED = """(
+    SELECT max(number) FROM runs WHERE state = 'success' AND id NOT IN (SELECT id FROM outbox)
+)"""
+
+# Each is done to the dead host's database, after every kill.
+_SCRIPTS = {
+    "lose-runs": f"""
+        DELETE FROM steps WHERE run IN {_UNFINISHED};
+        DELETE FROM steers;
+        DELETE FROM runs WHERE ended_at IS NULL
+    """,
+    "end-twice": f"""
+        DELETE FROM steps
+        WHERE number = (SELECT max(number) FROM steps WHERE run = {_NEWEST_DELIVERED});
+        UPDATE runs SET state = 'queued', ended_at = NULL, outcome = NULL, result = NULL
+        WHERE number = {_NEWEST_DELIVERED}
+    """,
+    "drop-announces": "DELETE FROM outbox",
+    "misroute": """
+        UPDATE runs
+        SET spec = CAST(json_set(CAST(spec AS TEXT), '$.requester', 'agent:main:other') AS BLOB)
+        WHERE ended_at IS NULL
+    """,
+    "drop-steers": "DELETE FROM steers",
+}
+
+SABOTAGES = (*_SCRIPTS, MISLABEL)
+
+
+def tamper(state_dir: Path, sabotage: str) -> None:
+    path = state_dir / DATABASE_NAME
+    if sabotage in _SCRIPTS and path.exists():
+        with closing(sqlite3.connect(path)) as database:
+            if database.execute("PRAGMA user_version").fetchone()[0]:  # else it has no tables yet
+                database.executescript(_SCRIPTS[sabotage])

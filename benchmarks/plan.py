@@ -1,0 +1,85 @@
+"""Who runs which workload at which size, and how many times."""
+
+from collections.abc import Collection, Iterator
+
+import attrs
+
+
+@attrs.frozen
+class Contender:
+    """`module` is a peer's adapter, and `environment` is where it runs if not in ours."""
+
+    title: str
+    module: str | None = None
+    environment: str | None = None
+    durable: bool = False
+
+
+OURS, OURS_DURABLE, BARE = "ours", "ours-durable", "bare"
+AUTOGEN, LANGCHAIN_SQLITE = "autogen", "langchain-sqlite"
+
+CONTENDERS = {
+    OURS: Contender("trio-subagents, in memory"),
+    OURS_DURABLE: Contender("trio-subagents, durable", durable=True),
+    BARE: Contender("Bare loop on the openai SDK", "bare"),
+    AUTOGEN: Contender("AutoGen", "autogen", "autogen"),
+    "langchain": Contender("LangChain", "langchain", "langchain"),
+    LANGCHAIN_SQLITE: Contender("LangChain on SQLite", "langchain", "langchain", durable=True),
+    "openai-agents": Contender("OpenAI Agents SDK", "openai_agents", "openai-agents"),
+    "pydantic-ai": Contender("Pydantic AI", "pydantic_ai", "pydantic-ai"),
+}
+PEERS = [name for name, contender in CONTENDERS.items() if contender.environment]
+
+
+@attrs.frozen
+class Case:
+    """`samples` is by contender. One with 0 takes minutes, and runs only if asked for."""
+
+    workload: str
+    size: int
+    samples: dict[str, int]
+
+
+def _we(samples: int) -> dict[str, int]:
+    return {OURS: samples, OURS_DURABLE: samples}
+
+
+def _they(samples: int, *, autogen: int) -> dict[str, int]:
+    return dict.fromkeys(PEERS, samples) | {AUTOGEN: autogen}
+
+
+CASES = [
+    Case("W", 100, _we(7) | _they(1, autogen=3)),
+    Case("W", 1000, _we(5) | _they(3, autogen=5)),
+    Case("W", 10_000, _we(3) | _they(0, autogen=1)),
+    Case("M", 2000, _we(3) | _they(1, autogen=3)),
+    Case("http", 64, {OURS_DURABLE: 3, BARE: 3} | _they(1, autogen=1)),
+    Case("http", 512, {OURS_DURABLE: 3, BARE: 3} | _they(1, autogen=1)),
+    Case("hold", 50_000, _we(1)),
+    Case("latency", 1000, _we(1)),
+    Case("burst-loop", 10_000, _we(1)),
+    Case("burst-tasks", 10_000, _we(1)),
+    Case("turns", 100, {OURS_DURABLE: 3}),
+    Case("turns", 1000, {OURS_DURABLE: 3}),
+    Case("start", 10_000, {OURS_DURABLE: 1}),
+    Case("start", 100_000, {OURS_DURABLE: 1}),
+    Case("soak", 100_000, {OURS_DURABLE: 1}),
+]
+WORKLOADS = list(dict.fromkeys(case.workload for case in CASES))
+SIZES = sorted({case.size for case in CASES})
+
+
+def schedule(
+    cases: Collection[Case], contenders: Collection[str], least: int, most: int | None
+) -> Iterator[tuple[Case, str]]:
+    """Contenders and sizes take turns, so that a slow spell of the machine falls on all of them."""
+    for workload in WORKLOADS:
+        cells = [
+            (case, name, max(least, min(samples, most or samples)))
+            for case in cases
+            if case.workload == workload
+            for name, samples in case.samples.items()
+            if name in contenders
+        ]
+        for turn in range(max((samples for *_, samples in cells), default=0)):
+            yield from ((case, name) for case, name, samples in cells if turn < samples)

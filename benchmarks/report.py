@@ -1,0 +1,125 @@
+"""The results as Markdown tables."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from benchmarks.environments import REQUIREMENTS
+from benchmarks.plan import CONTENDERS
+from benchmarks.results import Cell, Results, shrunk
+from benchmarks.targets import targets
+
+_BURST = {"stall_ms": "Longest stall (ms)", "burst_ms": "Whole burst (ms)"}
+
+# For each workload: its heading, what its size counts, and the figures that are shown.
+_SECTIONS = {
+    "W": (
+        "The runtime's overhead (W)",
+        "Runs at once",
+        {"cpu_us": "CPU per run (µs)", "runs_per_second": "Runs a second"},
+    ),
+    "M": ("Memory per live run (M)", "Live runs", {"kib": "Per run (KiB)"}),
+    "http": (
+        "End to end, over streaming HTTP",
+        "Runs at once",
+        {"cpu_us": "Client CPU per run (µs)", "peak_streams": "Most streams open"},
+    ),
+    "hold": (
+        "Held, then killed and announced",
+        "Live runs",
+        {"peak_rss_mib": "Peak memory (MiB)", "spawn_seconds": "To spawn (s)"}
+        | {"kill_seconds": "To kill and announce (s)"},
+    ),
+    "latency": (
+        "Latency under load (ms)",
+        "Other live runs",
+        {"load_runs_per_second": "Their runs a second"}
+        | {
+            f"{operation}_{rank}_ms": f"{operation.title()} {rank}"
+            for operation in ("spawn", "steer", "kill")
+            for rank in ("p50", "p99")
+        },
+    ),
+    "burst-loop": ("A burst from one task", "Spawns", _BURST),
+    "burst-tasks": ("A burst with a task for each spawn", "Spawns", _BURST),
+    "turns": (
+        "One long run",
+        "Turns",
+        {"cpu_ms": "CPU (ms)", "wall_ms": "Time (ms)", "peak_heap_kib": "Peak Python heap (KiB)"},
+    ),
+    "start": (
+        "Starting on a full store",
+        "Stored runs",
+        {"wall_ms": "Open and first run (ms)", "rss_mib": "Process memory (MiB)"},
+    ),
+    "soak": ("Soak", "Runs", {"cpu_us": "CPU per run (µs)", "runs_per_second": "Runs a second"}),
+}
+_TENTH = {
+    "rss_mib": "Memory (MiB)",
+    "open_files": "Open files",
+    "cpu_us": "CPU per run (µs)",
+    "database_mib": "Database (MiB)",
+}
+
+
+def markdown(results: Results) -> str:
+    return "\n\n".join(_blocks(results)) + "\n"
+
+
+def target_table(results: Results) -> str:
+    rows = [
+        (t.name, number(t.ratio), f"{t.relation} {t.bound:g}", t.verdict(results.shrink))
+        for t in targets(results)
+    ]
+    return _table(("Target", "Ratio", "Wanted", "Verdict"), rows)
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _blocks(results: Results) -> Iterator[str]:
+    yield "# Benchmark results"
+    yield (
+        "Figures are medians of the samples, each from a fresh process. "
+        f"The run took {results.minutes:.1f} minutes."
+    )
+    if results.shrink > 1:
+        yield f"**This is a trial: every size was divided by {results.shrink}.**"
+    yield "## Targets"
+    yield target_table(results)
+    for workload, (heading, unit, columns) in _SECTIONS.items():
+        if cells := [cell for cell in results.cells if cell.workload == workload]:
+            yield f"## {heading}"
+            rows = [_row(cell, columns, results.shrink) for cell in cells]
+            yield _table((unit, "Runtime", *columns.values(), "Samples"), rows)
+            if workload == "soak" and cells[0].samples:
+                tenths = enumerate(cells[0].samples[0]["tenths"], 1)
+                rows = [(str(n), *(number(tenth[name]) for name in _TENTH)) for n, tenth in tenths]
+                yield _table(("Tenth", *_TENTH.values()), rows)
+    yield "## Machine"
+    yield _table(("Part", "Value"), results.machine.items())
+    yield "## Versions"
+    yield _table(
+        ("Environment", "Packages"),
+        [(name, _main_packages(name, found)) for name, found in results.versions.items()],
+    )
+
+
+def _row(cell: Cell, columns: Iterable[str], shrink: int) -> Sequence[str]:
+    return (
+        f"{shrunk(cell.size, shrink):,}",
+        CONTENDERS[cell.contender].title,
+        *(number(cell.medians.get(name)) for name in columns),
+        f"{cell.failures} failed" if cell.failures else str(len(cell.samples)),
+    )
+
+
+def _main_packages(environment: str, found: dict[str, str]) -> str:
+    pinned = [re.split(r"[\[=]", line)[0] for line in REQUIREMENTS.get(environment, ())]
+    return ", ".join(f"{name} {found[name]}" for name in ([*pinned, "openai"] if pinned else found))
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))

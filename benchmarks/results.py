@@ -1,0 +1,94 @@
+"""What a run of the harness found. It holds no host name and no path, so it can be published."""
+
+import importlib.metadata
+import os
+import platform
+import re
+import sqlite3
+import statistics
+import tempfile
+from pathlib import Path
+
+import psutil
+from msgspec import Struct
+
+from benchmarks.meter import Figures
+
+_OUR_PACKAGES = ("trio-subagents", "trio", "msgspec", "openai", "httpx2")
+
+
+class Cell(Struct):
+    """One contender at one size of one workload. With a failed sample, it has no medians."""
+
+    workload: str
+    size: int
+    contender: str
+    medians: dict[str, float] = {}
+    samples: list[Figures] = []
+    failures: int = 0
+
+    def add(self, sample: Figures | None) -> None:
+        if sample is None:
+            self.failures += 1
+        else:
+            self.samples.append(sample)
+        self.medians = {
+            name: statistics.median(other[name] for other in self.samples)
+            for name, value in ({} if self.failures else self.samples[0]).items()
+            if not isinstance(value, list)
+        }
+
+
+class Results(Struct):
+    """Each size was divided by `shrink`. `versions` is by environment, then by package."""
+
+    machine: dict[str, str]
+    versions: dict[str, dict[str, str]]
+    shrink: int = 1
+    minutes: float = 0
+    cells: list[Cell] = []
+
+    def find(self, workload: str, size: int, contender: str) -> Cell | None:
+        wanted = (workload, size, contender)
+        return next((c for c in self.cells if (c.workload, c.size, c.contender) == wanted), None)
+
+    def add(self, workload: str, size: int, contender: str, sample: Figures | None) -> None:
+        if (cell := self.find(workload, size, contender)) is None:
+            self.cells.append(cell := Cell(workload, size, contender))
+        cell.add(sample)
+
+    def median(self, workload: str, size: int, contender: str, figure: str) -> float | None:
+        cell = self.find(workload, size, contender)
+        return cell.medians.get(figure) if cell else None
+
+
+def shrunk(size: int, shrink: int) -> int:
+    return max(2, size // shrink)
+
+
+def our_versions() -> dict[str, str]:
+    return {name: importlib.metadata.version(name) for name in _OUR_PACKAGES}
+
+
+def describe_machine() -> dict[str, str]:
+    return {
+        "Processor": _processor(),
+        "Cores": str(os.cpu_count()),
+        "Memory": f"{psutil.virtual_memory().total / 2**30:.0f} GiB",
+        "System": f"{platform.system()} {platform.release().split('-')[0]}, {platform.machine()}",
+        "File system of the stores": _file_system(Path(tempfile.gettempdir()).resolve()),
+        "Python": f"{platform.python_implementation()} {platform.python_version()}",
+        "SQLite": sqlite3.sqlite_version,
+        "Load average at the start": f"{os.getloadavg()[0]:.2f}",
+    }
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    named = info.exists() and re.search(r"model name\s*: (.*)", info.read_text())
+    return named[1] if named else platform.processor() or platform.machine()
+
+
+def _file_system(folder: Path) -> str:
+    mounts = [m for m in psutil.disk_partitions(all=True) if folder.is_relative_to(m.mountpoint)]
+    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype
