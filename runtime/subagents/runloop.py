@@ -66,17 +66,24 @@ async def open_plain_nursery(*, first_only: bool = False) -> AsyncIterator[trio.
 
     With `first_only`, so does the first of several, for tasks that all fail for one reason.
     """
+    own = None
     try:
         async with trio.open_nursery() as nursery:
-            yield nursery
+            try:
+                yield nursery
+            except ExceptionGroup as group:
+                own = group  # the nursery would raise a copy
+                raise
         return
     except BaseExceptionGroup as group:
-        if len(group.exceptions) > 1 and not (first_only and isinstance(group, ExceptionGroup)):
+        # A cancellation beside a real error can go: it is raised again at the next checkpoint.
+        real = group.split(trio.Cancelled)[1]
+        if real is None or (len(real.exceptions) > 1 and not first_only):
             raise
-        lone = group.exceptions[0]
+        lone = own or real.exceptions[0]
     context = lone.__context__
     try:
         raise lone
     finally:
         lone.__context__ = context  # raising it again would chain it to its own group
-        del lone, context
+        del lone, own, real, context

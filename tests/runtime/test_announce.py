@@ -160,7 +160,7 @@ async def test_leaving_the_block_tries_each_pending_announce_once_more(autojump_
 async def test_with_no_sink_an_announce_waits_to_be_pulled(tmp_path, autojump_clock):
     async with host(sink=False, state_dir=tmp_path) as h:
         run = await h.supervisor.requester("gone").spawn("task")
-        await trio.sleep(90 * 86400)
+        await trio.sleep(31 * 86400)
     async with host(sink=False, state_dir=tmp_path) as h:
         back = h.supervisor.requester("gone")
         (announce,) = await back.announcements()

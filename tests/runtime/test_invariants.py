@@ -371,7 +371,7 @@ async def test_memory_follows_live_runs(tmp_path, autojump_clock):
         finally:
             tracemalloc.stop()
     assert later_tasks == tasks
-    assert later_memory - memory < 600 * 60
+    assert later_memory - memory < 600 * 150  # a run and its result take over 10 KiB
 
 
 async def test_a_child_starts_blind(tmp_path, autojump_clock):

@@ -235,9 +235,9 @@ async def test_leaving_the_block_waits_for_live_runs(autojump_clock):
         run = await me.spawn("task")
     assert [announce.result for announce in heard] == ["done"]
     assert (await run.wait()).status is Status.SUCCESS
-    for late in (me.spawn("task"), run.kill(), me.announcements(), supervisor.runs()):
+    for late in (lambda: me.spawn("task"), run.kill, me.announcements, supervisor.runs):
         with pytest.raises(SupervisorClosed):
-            await late
+            await late()
 
 
 async def test_a_sink_may_spawn_while_the_block_is_being_left(autojump_clock):

@@ -3,7 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
+from weakref import WeakValueDictionary
 
 import attrs
 import trio
@@ -16,6 +17,7 @@ from subagents.actors.supervisor.registry import LiveRun
 from subagents.channels.switchboard import Switchboard
 from subagents.config.settings import Config
 from subagents.core import requests
+from subagents.core.admission import checked_name
 from subagents.core.options import SpawnOptions
 from subagents.core.requests import Caller
 from subagents.core.runs import RunInfo, RunSpec
@@ -49,6 +51,7 @@ class Engine:
     # The host's sessions, with when each was last seen, and the run ids in each one's last list.
     sessions: Recent[tuple[Caller, float]] = attrs.Factory(Recent)
     listings: Recent[list[str]] = attrs.Factory(Recent)
+    _key_locks: WeakValueDictionary[tuple[str, str], trio.Lock] = attrs.Factory(WeakValueDictionary)
 
     def live(self, run_id: str) -> LiveRun | None:
         return self.actor.state.registry.runs.get(run_id)
@@ -76,25 +79,23 @@ class Engine:
         return record
 
     async def spawn(self, caller: Caller, options: SpawnOptions) -> Accepted:
-        if INSIDE_CHILD.get():
-            caller = _inside_child(caller)
-        # Before admission, so that a repeat isn't refused by a cap that its first try filled.
-        elif (key := storable((options.idempotency_key or "")[:1000].strip())) and (
-            first := await self.actor.read(queries.by_key, caller.key, key)
-        ):
-            return self.handle((await self.find(first)).spec)
         if options.output_schema:
             await import_off_loop("jsonschema")
         if options.budget and options.budget.usd is not None:
             await self.prices.load()
-        accepted: Accepted | str = await self.actor.ask(requests.Spawn(caller, options))
-        if isinstance(accepted, str):
-            return self.handle((await self.find(accepted)).spec)
-        return accepted
+        request = requests.Spawn(_as_now(caller), options)
+        key = options.idempotency_key and checked_name("idempotencyKey", options.idempotency_key)
+        if not key or request.caller.inside_child:
+            return cast("Accepted", await self.actor.ask(request))
+        async with self._key_locks.setdefault((caller.key, key), trio.Lock()):
+            # Before admission, so that a repeat isn't refused by a cap that its first try filled.
+            if first := await self.actor.read(queries.by_key, caller.key, key):
+                return self.handle(first.spec)
+            return cast("Accepted", await self.actor.ask(request))
 
     async def send(self, caller: Caller, session_key: str, text: str) -> Accepted:
         """Steer the session's live run, or start its next one. Gives the run that will answer."""
-        caller = _inside_child(caller) if INSIDE_CHILD.get() else caller
+        caller = _as_now(caller)
         while True:
             latest = await self.actor.read(queries.by_session, session_key, wall_time())
             if latest is None or latest.archived or latest.erased:
@@ -108,15 +109,15 @@ class Engine:
                 return run
             else:
                 await run.outcome.wait()
-            await trio.lowlevel.checkpoint()
 
     def take(self, spec: RunSpec) -> None:
         """Acknowledge a run's announce, as its requester has the outcome by another way."""
         self.actor.tell(requests.Acknowledge(spec.requester, (spec.run_id,)))
 
 
-def _inside_child(caller: Caller) -> Caller:
-    return Caller(caller.key, caller.agent_id, inside_child=True)
+def _as_now(caller: Caller) -> Caller:
+    """A handle belongs to the host, but a child's tool may have got hold of it."""
+    return Caller(caller.key, caller.agent_id, inside_child=True) if INSIDE_CHILD.get() else caller
 
 
 _ENDED: Slot[None] = Slot()

@@ -29,6 +29,7 @@ from subagents.core.admission import Policy
 from subagents.core.model_choice import ModelCatalog
 from subagents.core.runs import RunSpec
 from subagents.core.session_tools import TOOLS
+from subagents.core.text import one_line
 from subagents.core.tool_policy import BUILTIN_TOOLS, ToolOrigin
 from subagents.core.transcript import ToolCall
 from subagents.errors import ConfigError, SupervisorClosed
@@ -74,7 +75,7 @@ async def open_supervisor(
     """
     loaded = await run_blocking(load_config, config)
     for warning in loaded.warnings:
-        log.warning("%s", warning)
+        log.warning("%s", one_line(loaded.redact(warning), 1000))
     folder = None if state_dir is None else Path(os.path.realpath(Path(state_dir).expanduser()))
     kit = _kit_spec(loaded, folder, tools, models or {})
     actor = SupervisorActor()

@@ -10,6 +10,7 @@ from subagents.api.engine import Engine
 from subagents.core import requests, session_keys
 from subagents.core.lifecycle import Status
 from subagents.core.runs import Outcome, RunInfo, RunSpec
+from subagents.core.text import one_line
 from subagents.errors import InvalidRequest
 from subagents.store import queries
 
@@ -95,7 +96,7 @@ class Run:
             self._engine, self._accepted.spec
         )
         if self._output_type and outcome.status is Status.SUCCESS:
-            return replace(outcome, output=_typed(outcome.output, self._output_type))
+            return _typed(outcome, self._output_type)
         return outcome
 
     def _take(self) -> None:
@@ -116,8 +117,12 @@ def _text(message: object) -> str:
     return message
 
 
-def _typed(output: Any, kind: Any) -> Any:
-    """Data that satisfied the type's schema, as that type."""
-    if hasattr(kind, "model_validate"):
-        return kind.model_validate(output)
-    return msgspec.convert(output, kind, strict=False)
+def _typed(outcome: Outcome, kind: Any) -> Outcome:
+    """The output as the spawn's type, which may have rules that its schema couldn't express."""
+    try:
+        if hasattr(kind, "model_validate"):
+            return replace(outcome, output=kind.model_validate(outcome.output))
+        return replace(outcome, output=msgspec.convert(outcome.output, kind, strict=False))
+    except ValueError as error:
+        note = f"The result fits the schema, but not its type: {one_line(str(error), 300)}"
+        return replace(outcome, output=None, notes=(*outcome.notes, note))

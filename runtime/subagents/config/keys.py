@@ -8,6 +8,7 @@ import msgspec
 from msgspec import inspect
 
 from subagents.config.schema import Document
+from subagents.config.settings import VARIABLE
 from subagents.errors import ConfigError
 
 _ACCEPTED_WITHOUT_EFFECT = {
@@ -62,7 +63,9 @@ class KeyReport:
         except msgspec.ValidationError as error:
             problem, _, where = str(error).partition(" - at `$")
             where = where.rstrip("`")
-            if choices := _choices(fields.get(where[1:])):
+            if unset := VARIABLE.search(str(section.get(where[1:]))):
+                problem = f"the environment variable {unset[2]} is not set"
+            elif choices := _choices(fields.get(where[1:])):
                 problem += f" (use {', '.join(choices)})"
             raise self.error(path + where, problem) from None
 

@@ -71,7 +71,10 @@ def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: floa
         raise InvalidRequest(f"thread can't be used: {problem}. Leave thread out")
 
     inherited_model = caller.model if agent_id == caller.agent_id else None
-    model, task_type = _name("model", options.model), _name("taskType", options.task_type)
+    model, task_type = (
+        checked_name("model", options.model),
+        checked_name("taskType", options.task_type),
+    )
     chain = policy.models.chain(agent, model, task_type, inherited_model)
     limits = config.document.tools.sessions_spawn.attachments
     files = attachments.decode(options.attachments, limits) if options.attachments else ()
@@ -82,7 +85,7 @@ def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: floa
         warnings.append(f'agentId "{agent_id}" is not configured, and strictRegistry is false')
 
     budget = options.budget or _NO_BUDGET
-    label = _name("label", options.label)
+    label = checked_name("label", options.label)
     spec = RunSpec(
         run_id=run_id,
         session_key=session_keys.child_key(agent_id, run_id),
@@ -106,7 +109,7 @@ def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: floa
         output_schema=output.checked_schema(options.output_schema)
         if options.output_schema
         else None,
-        idempotency_key=_name("idempotencyKey", options.idempotency_key),
+        idempotency_key=checked_name("idempotencyKey", options.idempotency_key),
     )
     spec = _under_current_rules(policy, spec)
     _check_prices(policy, spec, caller.agent_id)
@@ -227,7 +230,7 @@ def _check_tools(policy: Policy, agent: Agent, only: tuple[str, ...]) -> list[st
     return [f"tools: the sub-agent can't have {names} (allowed: {choices})"] if withheld else []
 
 
-def _name(what: str, written: str | None) -> str | None:
+def checked_name(what: str, written: str | None) -> str | None:
     if written is None:
         return None
     if len(written) > _MAX_NAME:

@@ -9,7 +9,7 @@ _MAX_KEY = 512
 
 
 def agent_id(written: str) -> str:
-    normal = written.strip().lower()
+    normal = written[:1000].strip().lower()
     if not AGENT_ID.fullmatch(normal):
         shown = one_line(written, 80)
         raise InvalidRequest(f'agentId "{shown}" is malformed; it must match {AGENT_ID.pattern}')

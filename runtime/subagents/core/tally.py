@@ -8,6 +8,8 @@ from subagents.core.runs import Ending, Outcome, RunSpec
 from subagents.core.text import one_line
 from subagents.core.transcript import AssistantTurn, Entry, Note, ToolCall, ToolResult, Usage
 
+NO_FINAL_REPLY = "There was no final reply, so the result is the latest tool result"
+
 _MAX_NOTES = 20
 _NOTHING = Usage()
 
@@ -86,7 +88,7 @@ class Tally:
         result = self.reply if succeeded else ending.partial or self.latest_text
         if (not result or result.isspace()) and self.latest_tool_result:
             result = self.latest_tool_result
-            notes.append("There was no final reply, so the result is the latest tool result")
+            notes.append(NO_FINAL_REPLY)
         elif result and not succeeded:
             notes.append("The result is partial")
         if self.notes:

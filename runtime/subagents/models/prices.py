@@ -12,6 +12,7 @@ from subagents.config.schema import Cost
 from subagents.config.settings import Config
 from subagents.core.transcript import Usage
 from subagents.models.quirks import base_url, is_local
+from subagents.runloop import run_blocking
 
 if TYPE_CHECKING:
     from genai_prices.data_snapshot import DataSnapshot
@@ -58,7 +59,7 @@ class Prices:
             return
         async with self._loading:
             if self._table is None:
-                self._table = await trio.to_thread.run_sync(_load_table, abandon_on_cancel=True)
+                self._table = await run_blocking(_load_table)
                 self._listings.clear()
 
     def knows(self, name: str) -> bool:

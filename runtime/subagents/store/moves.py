@@ -30,11 +30,8 @@ class Finish(Struct, frozen=True):
     erase_at: float | None
 
 
-def accept(db: Database, admitted: Admitted, number: int) -> Place | str:
-    """Store a new session's first run; or give the id of the run that has its idempotency key."""
-    spec = admitted.spec
-    if spec.idempotency_key and (first := queries.by_key(db, spec.requester, spec.idempotency_key)):
-        return first
+def accept(db: Database, admitted: Admitted, number: int) -> Place:
+    """Store a new session's first run."""
     for file in admitted.files:
         db.execute("INSERT INTO attachments VALUES (?, ?, ?)", (number, file.name, file.data))
     return _insert_run(db, admitted, Place(number, number))

@@ -174,9 +174,9 @@ def by_thread(db: Database, thread: str, now: float) -> Record | None:
     return _first(db, "thread = :thread AND NOT superseded", thread=thread, now=now)
 
 
-def by_key(db: Database, requester: str, idempotency_key: str) -> str | None:
-    query = "SELECT id FROM runs WHERE requester = ? AND idempotency_key = ?"
-    return next((row[0] for row in db.execute(query, (requester, idempotency_key))), None)
+def by_key(db: Database, requester: str, key: str) -> Record | None:
+    where = "requester = :requester AND idempotency_key = :key"
+    return _first(db, where, requester=requester, key=key, now=0)
 
 
 def by_label(db: Database, requester: str, label: str, now: float, limit: int) -> list[Record]:

@@ -57,7 +57,8 @@ class Router:
     @property
     def partial(self) -> str:
         """The most that was streamed of a reply that never completed."""
-        return storable(max("".join(self._streamed), self._unfinished, key=len))
+        longest = max("".join(self._streamed), self._unfinished, key=len)
+        return storable(longest[: self._limits.max_reply_bytes])
 
     async def complete(
         self, system: str, messages: list[Message], tools: tuple[ToolSchema, ...]

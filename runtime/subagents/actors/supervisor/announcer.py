@@ -63,8 +63,8 @@ class Announcer:
         self._start_due()
 
     def committed(self, announce: Announce) -> None:
-        if self._arrivals and (arrival := self._arrivals.pop(announce.requester, None)):
-            arrival.set()
+        if self._arrivals and announce.requester in self._arrivals:
+            self._arrivals.pop(announce.requester).set()
         if self._state.suspended or not (sink := self._state.host.sink_for(announce.route)):
             return
         delivery = self._deliveries[announce.id] = _Delivery(announce.id, announce.requester)

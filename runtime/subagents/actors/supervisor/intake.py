@@ -38,9 +38,8 @@ class Accepted:
     warnings: tuple[str, ...] = ()
 
 
-# Instead of a new run: the id of the one with the same idempotency key, or None if a follow-up's
-# session has moved on.
-Reply = Slot[Accepted | str | None]
+# None tells a follow-up that its session has moved on.
+Reply = Slot[Accepted | None]
 
 
 class Intake:
@@ -52,7 +51,7 @@ class Intake:
         state, requester = self._state, request.caller.key
         admitted = admission.admit(state.policy, request, self._counts(requester), *_id_and_time())
         for warning in admitted.warnings:
-            log.warning("run %s: %s", admitted.spec.run_id, warning)
+            log.warning("run %s: %s", admitted.spec.run_id, state.policy.config.redact(warning))
         state.registry.count_in(requester)
         if admitted.wants_thread:
             state.nursery.start_soon(self._open_thread, admitted, reply)
@@ -136,7 +135,7 @@ class Intake:
         self,
         admitted: Admitted,
         reply: Reply,
-        place: moves.Place | str | StoreError | Refused | None,
+        place: moves.Place | StoreError | Refused | None,
     ) -> None:
         state, spec = self._state, admitted.spec
         if not isinstance(place, moves.Place):
