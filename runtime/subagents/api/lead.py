@@ -4,6 +4,7 @@ A lead is no child. It runs in the host's own task and spawns through a `Request
 ends here and not at the supervisor, so a child still has no way to spawn.
 """
 
+import os
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -193,9 +194,8 @@ async def open_lead(
         # The children's own, so that an embedded model is loaded once.
         yield Lead(supervisor, worker._kit, brief, history, record)
     else:
-        async with open_kit(
-            KitSpec(engine.config, (), {}, Path(engine.config.current_dir), ())
-        ) as kit:
+        no_attachments = Path(os.devnull)
+        async with open_kit(KitSpec(engine.config, (), {}, no_attachments, ())) as kit:
             yield Lead(supervisor, kit, brief, history, record)
 
 

@@ -60,7 +60,7 @@ class Board:
             return
         async with self._drawing:
             self._live.update(Group(), refresh=True)
-            await say_patiently(text)
+            await say_patiently(text.rstrip("\n") + "\n")
             self._draw()
 
     async def _keep_showing(self, supervisor: Supervisor, on_terminal: bool) -> None:

@@ -1,8 +1,6 @@
 """How a command ends: every expected way to stop becomes one line and an exit code."""
 
-import os
 import signal
-import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import NoReturn, TypeVar
@@ -33,9 +31,7 @@ def exit_code_of(command: Callable[[], int | None]) -> int:
     """Run a whole command. Only a bug gets out of here as an exception."""
     previous = signal.signal(signal.SIGTERM, _raise_stopped)
     try:
-        code = command()
-        sys.stdout.flush()
-        return code or OK
+        return command() or OK
     except BaseException as raised:
         return report(raised)
     finally:
@@ -54,8 +50,6 @@ def report(raised: BaseException) -> int:
             number = error.number if isinstance(error, Stopped) else signal.SIGINT
             line, code = f"stopped by {signal.Signals(number).name}", _BY_SIGNAL + number
         case BrokenPipeError():
-            # Python flushes once more as it exits, and would complain of the same pipe.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             line, code = "stopped, as the output was closed", _BY_SIGNAL + signal.SIGPIPE
         case _:
             raise raised

@@ -43,7 +43,7 @@ def read_handoff(path: Path) -> Handoff:
 
 def read_content(path: Path) -> str | dict[str, Any]:
     """A JSON5 file's object, or any other file's text."""
-    text = read_text(path := path.expanduser())
+    text = read_text(path)
     if path.suffix.lower() not in (".json", ".json5") and not re.match(r"\s*(\{|//|/\*)", text):
         return text
     if not isinstance(content := read_json5(path), dict):
@@ -96,14 +96,16 @@ def _from_markdown(text: str) -> dict[str, Any]:
         body = "\n".join([heading.after_colon, *lines[heading.end : end]]).strip()
         parts[heading.part] = f"{parts.get(heading.part, '')}\n\n{body}".strip()
     if parts.get("context"):
-        preamble = re.sub(r"\A\s*# .*", "", "\n".join(lines[: headings[0].start]))
+        preamble = re.sub(r"\A\s*#[ \xa0].*", "", "\n".join(lines[: headings[0].start]))
         parts["context"] = f"{preamble.strip()}\n\n{parts['context']}".strip()
     return parts
 
 
 def _headings(text: str) -> list[_Heading]:
     found = []
-    for token, inline in pairwise(MarkdownIt().disable("inline").parse(text)):
+    # On many keyboards, the key that types "#" makes the space after it a no-break one.
+    tokens = MarkdownIt().disable("inline").parse(text.replace("#\xa0", "# "))
+    for token, inline in pairwise(tokens):
         if token.type == "heading_open" and token.level == 0 and token.map:
             title, _, rest = inline.content.partition(":")
             if part := _named(title, (*_PARTS, _CLOSING)):

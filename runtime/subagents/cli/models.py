@@ -33,12 +33,14 @@ def models(*, config: ConfigFlag = None) -> None:
     routes = {"(default)": _chain(catalog, agent)} | dict(_routes(written, agent))
     chained = [name for chain in routes.values() for name in chain if "/" in name.split()[0]]
     names = list(dict.fromkeys([*catalog.known(), *catalog.aliases().values(), *chained]))
+    own = [_chain(written, agent, name) for name in names]
     problems = [(name, problem) for name in names if (problem := catalog.problem(name))]
     tables: dict[_Row, Sequence[_Row]] = {
-        ("Model", "Alias", "Input $/M", "Output $/M", "Context", "Falls back to"): [
-            _model_row(name, written, prices) for name in names
+        ("Model", "Alias", "In $/M", "Out $/M", "Context"): [
+            _model_row(name, catalog, prices) for name in names
         ],
         ("Route", "Chain"): [(name, " > ".join(chain)) for name, chain in routes.items()],
+        ("Named model", "Falls back to"): [(c[0], " > ".join(c[1:])) for c in own if c[1:]],
         ("Provider", "API", "Key"): list(_provider_rows(loaded)),
         ("Can't be used", "Because"): problems,
     }
@@ -72,8 +74,7 @@ def _model_row(name: str, catalog: ModelCatalog, prices: Prices) -> _Row:
     aliases = [alias for alias, target in catalog.aliases().items() if target == name]
     rates, window = prices.rates(name), prices.context_window(name)
     cost = (f"{rates.input:g}", f"{rates.output:g}") if rates else ("unknown", "unknown")
-    fallbacks = _chain(catalog, catalog.config.defaults, name)[1:]
-    return name, ", ".join(aliases), *cost, count(window) if window else "", " > ".join(fallbacks)
+    return name, ", ".join(aliases), *cost, count(window) if window else ""
 
 
 def _provider_rows(config: Config) -> Iterator[_Row]:

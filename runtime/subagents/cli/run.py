@@ -90,7 +90,7 @@ def _attachment(path: Path, config: Config) -> Attachment:
     """It reads just enough of a file that is too large for the spawn to refuse it."""
     limit = config.document.tools.sessions_spawn.attachments.max_file_bytes
     try:
-        with path.expanduser().open("rb") as file:
+        with path.open("rb") as file:
             return Attachment(path.name, file.read(limit + 1))
     except OSError as error:
         raise InvalidRequest(f"--attach {path}: {error.strerror}") from None
@@ -107,7 +107,7 @@ async def _spawn(supervisor: Supervisor, tasks: list[_Task], options: SpawnKeywo
         except SubagentsError as error:
             if number == 1:
                 raise
-            error.add_note(f"Only the first {number - 1} of the {len(tasks)} tasks started")
+            error.add_note(f"Task {number} and any after it were not started")
             refused = bool(report(error))
             break
         for warning in accepted.warnings:

@@ -5,6 +5,8 @@ import logging
 import os
 import select
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TextIO
 
 import msgspec
@@ -17,7 +19,8 @@ from subagents.errors import SubagentsError
 
 def say(text: str = "") -> None:
     """A result, on standard output."""
-    _write(text, sys.stdout)
+    with _explained():
+        _write(text, sys.stdout)
 
 
 async def say_patiently(text: str) -> None:
@@ -27,15 +30,11 @@ async def say_patiently(text: str) -> None:
     """
     descriptor = sys.stdout.fileno()
     data = memoryview(_encoded(text, sys.stdout))
-    try:
+    with _explained():
         while data:
             if not select.select([], [descriptor], [], 0)[1]:
                 await trio.lowlevel.wait_writable(descriptor)
             data = data[os.write(descriptor, data[: select.PIPE_BUF]) :]
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise SubagentsError(f"the output can't be written: {error.strerror}") from None
 
 
 def tell(text: str) -> None:
@@ -72,6 +71,18 @@ class _Warner(logging.Handler):
 
 
 _WARNER = _Warner(logging.WARNING)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        # Python flushes once more as it exits, and would complain of the same fault.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise SubagentsError(f"the output can't be written: {error.strerror}") from None
 
 
 def _write(text: str, stream: TextIO) -> None:
