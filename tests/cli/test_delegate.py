@@ -1,0 +1,169 @@
+import json
+import signal
+import threading
+
+import pytest
+
+from subagents import open_supervisor
+from subagents.api.lead import Brief, open_lead
+from subagents.cli.state_dirs import numbered_dirs
+from subagents.core.session_tools import TOOLS
+from subagents.testing import ScriptedModel, call, hang
+from tests.cli.shell import finish, until, write_config
+from tests.support.provider import Reply
+
+WAIT = ("subagents", {"action": "wait", "timeoutSeconds": 600})
+NOTHING_TO_RESUME = "subagents: nothing to resume\n"
+
+
+def spawns(*tasks):
+    return [("sessions_spawn", {"task": task, "idempotencyKey": task}) for task in tasks]
+
+
+def cast(provider, *steps, child=lambda request: request.prompts[0].upper()):
+    """The lead's nth request gets the nth step, and the last repeats. Gives its requests."""
+    asked = []
+
+    def respond(request):
+        if "sessions_spawn" not in request.tools:
+            return child(request)
+        asked.append(request)
+        step = steps[min(len(asked), len(steps)) - 1]
+        return step(request) if callable(step) else step
+
+    provider.respond = respond
+    return asked
+
+
+def merge(request):
+    completed = json.loads(request.results[-1])["completed"]
+    return " + ".join(sorted(row["result"] for row in completed))
+
+
+def test_a_parent_model_fans_out_to_three_children_and_merges_their_results(shell, provider):
+    together = threading.Barrier(3, timeout=120)
+
+    def child(request):
+        together.wait()
+        return request.prompts[0].upper()
+
+    asked = cast(
+        provider, Reply(calls=spawns("ant", "bee", "cat")), Reply(calls=[WAIT]), merge, child=child
+    )
+    ended = shell.run("delegate", write_config(provider.config()), "Name three animals")
+    assert (ended.code, ended.out, ended.err) == (0, "ANT + BEE + CAT\n", "")
+    assert len(asked) == 3  # so no result was heard twice
+    assert asked[0].tools == list(TOOLS)
+    children = [request for request in provider.requests if request not in asked]
+    assert len(children) == 3
+    assert not any("animals" in r.text or set(r.tools) & set(TOOLS) for r in children)
+    assert shell.call("resume").err == NOTHING_TO_RESUME
+
+
+def test_a_lead_that_answers_early_still_hears_every_child(shell, provider):
+    gate = threading.Event()
+
+    def answer_early(request):
+        gate.set()
+        return "They are on it."
+
+    def child(request):
+        return Reply("ANT", gate=gate) if request.prompts == ["ant"] else Reply(status=400)
+
+    asked = cast(provider, Reply(calls=spawns("ant", "bee")), answer_early, "Merged.", child=child)
+    ended = shell.call("delegate", write_config(provider.config()), "Go")
+    assert (ended.code, ended.out, len(asked)) == (0, "Merged.\n", 3)
+    assert "> ANT" in asked[2].prompts[-1]
+    assert 'Sub-agent "bee" failed' in asked[2].prompts[-1]
+    assert ended.err.startswith('subagents: warning: Sub-agent "bee" failed.')
+
+
+def test_a_second_lead_in_the_same_directory_sees_nothing_of_the_first(shell, provider):
+    config = write_config(provider.config("big", "small"))
+    for result in ("first", "second"):
+        cast(provider, Reply(calls=[*spawns("ant"), WAIT]), merge, child=lambda _, r=result: r)
+        [line] = shell.call("delegate", config, "--model", "small", "--json", "Go").lines
+        assert (line["status"], line["result"]) == ("success", result)
+        assert [child["result"] for child in line["children"]] == [result]
+    assert len(numbered_dirs()) == 1
+    assert set(provider.models) == {"small"}
+
+
+def test_the_lead_runs_on_the_agents_model_and_children_on_theirs(shell, provider):
+    asked = cast(provider, Reply(calls=[*spawns("ant"), WAIT]), merge)
+    shell.call("delegate", write_config(provider.config("big", "small", model="lab/small")), "Go")
+    assert provider.models == ["big", "small", "big"]
+    assert len(asked) == 2
+
+
+@pytest.mark.parametrize(
+    ("chain", "seconds", "second"), [(["big", "small"], 60, "small"), (["big"], 0.05, "big")]
+)
+def test_a_limited_lead_falls_back_or_waits(shell, provider, chain, seconds, second):
+    cast(provider, Reply(status=429, headers={"retry-after": str(seconds)}), "Done.")
+    assert shell.call("delegate", write_config(provider.config(*chain)), "Go").out == "Done.\n"
+    assert provider.models == ["big", second]
+
+
+def test_when_the_lead_fails_its_childrens_results_are_printed(shell, provider):
+    failure = Reply(status=401, error="bad key")
+    cast(provider, Reply(calls=[*spawns("ant"), WAIT, *spawns("bee")]), failure)
+    ended = shell.call("delegate", write_config(provider.config()), "Go")
+    assert ended.code == 1
+    assert ended.out.index("> ANT") < ended.out.index("> BEE")
+    assert ended.err.startswith("subagents: error: the lead gave no answer. Failed (model error)")
+    assert shell.call("resume").err == NOTHING_TO_RESUME
+
+
+@pytest.mark.parametrize(
+    ("again", "reason"), [(("agents_list", {}), "turn limit"), (("sessions_spawn", {}), "loop")]
+)
+def test_a_lead_that_goes_round_in_circles_is_stopped(shell, provider, again, reason):
+    cast(provider, Reply(calls=[again]))
+    config = write_config(provider.config(budget={"turns": 4}, maxRepeatedFailures=3))
+    ended = shell.call("delegate", config, "--json", "Go")
+    assert (ended.code, ended.lines[0]["reason"]) == (1, reason)
+
+
+async def test_a_timeout_kills_the_children(autojump_clock):
+    lead_model = ScriptedModel(call("sessions_spawn", task="ant", model="host/child"), "Soon.")
+    models = {"host/lead": lead_model, "host/child": ScriptedModel(hang)}
+    async with (
+        open_supervisor(models=models) as supervisor,
+        open_lead(supervisor, Brief("Go", timeout=60)) as lead,
+    ):
+        outcome = await lead.run()
+        assert (outcome.status, outcome.runtime) == ("timeout", 60)
+        assert [child.status for child in await lead.children()] == ["killed"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["Go", "--model", "tiny"], "takes no tools, so it can't lead"),
+        (["Go", "--agent", "ghost"], 'agent "ghost" is not configured (choose from: main)'),
+        ([" "], "the goal is empty"),
+    ],
+)
+def test_a_lead_that_cannot_start_leaves_nothing(shell, provider, arguments, cause):
+    assert cause in shell.call("delegate", write_config(provider.config()), *arguments).refusal
+    assert shell.call("resume").err == NOTHING_TO_RESUME
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_resume_takes_up_the_lead_where_it_was(shell, provider, number):
+    gate = threading.Event()
+    steps = Reply(calls=[*spawns("ant", "bee"), WAIT]), Reply(calls=[WAIT]), merge
+    asked = cast(provider, *steps, child=lambda r: Reply(r.prompts[0].upper(), gate=gate))
+    process = shell.start("delegate", write_config(provider.config()), "Go")
+    until(lambda: len(provider.requests) == 3)
+    process.send_signal(number)
+    assert number == signal.SIGKILL or "subagents resume" in finish(process).err
+    process.wait()
+    with (numbered_dirs()[0].path / "lead.jsonl").open("ab") as journal:
+        journal.write(b'{"role":"assis')  # as a crash in mid-write leaves it
+    gate.set()
+    ended = shell.call("resume")
+    assert (ended.code, ended.out, ended.err) == (0, "ANT + BEE\n", "")
+    assert (len(asked), asked[-1].prompts) == (3, ["Go"])
+    assert shell.call("resume").err == NOTHING_TO_RESUME
