@@ -4,7 +4,8 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable
 from functools import partial, wraps
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeAlias, TypeVar, overload
+from pathlib import Path
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeAlias, TypeVar
 
 import trio
 
@@ -13,11 +14,13 @@ from subagents.aio.trio_thread import TrioThread, call_soon
 from subagents.api.requester import Requester as TrioRequester
 from subagents.api.run import Run as TrioRun
 from subagents.api.supervisor import Supervisor as TrioSupervisor
+from subagents.config.settings import Config
 from subagents.core.runs import Outcome
 from subagents.events import Event
 
 P = ParamSpec("P")
 T = TypeVar("T")
+U = TypeVar("U")
 Method: TypeAlias = Callable[Concatenate[Any, P], T]
 AsyncMethod: TypeAlias = Callable[Concatenate[Any, P], Coroutine[Any, Any, T]]
 
@@ -33,53 +36,44 @@ class _Handle(Generic[T]):
         return repr(self._inner)
 
 
-@overload
-def _awaited(method: AsyncMethod[P, TrioRun]) -> AsyncMethod[P, "Run"]: ...
-@overload
-def _awaited(method: AsyncMethod[P, None]) -> AsyncMethod[P, None]: ...
-@overload
-def _awaited(method: AsyncMethod[P, TrioRun | None]) -> AsyncMethod[P, "Run | None"]: ...
-@overload
-def _awaited(method: AsyncMethod[P, T]) -> AsyncMethod[P, T]: ...
-def _awaited(method: Callable[..., Any]) -> Callable[..., Any]:
+def _awaited(method: AsyncMethod[P, T], convert: Callable[[TrioThread, T], U]) -> AsyncMethod[P, U]:
     @wraps(method)
-    async def call(self: _Handle[Any], /, *args: Any, **keywords: Any) -> Any:
+    async def call(self: _Handle[Any], /, *args: P.args, **keywords: P.kwargs) -> U:
         result = await self._thread.call(partial(method, self._inner, *args, **keywords))
-        return _for_host(self._thread, result)
+        return convert(self._thread, result)
 
     return call
 
 
-@overload
-def _plain(method: Method[P, TrioRequester]) -> Method[P, "Requester"]: ...
-@overload
-def _plain(method: Method[P, TrioEventStream]) -> Method[P, "EventStream"]: ...
-@overload
-def _plain(method: Method[P, T]) -> Method[P, T]: ...
-def _plain(method: Callable[..., Any]) -> Callable[..., Any]:
+def _plain(method: Method[P, T], convert: Callable[[TrioThread, T], U]) -> Method[P, U]:
     @wraps(method)
-    def call(self: _Handle[Any], /, *args: Any, **keywords: Any) -> Any:
+    def call(self: _Handle[Any], /, *args: P.args, **keywords: P.kwargs) -> U:
         thread = self._thread
-        return thread.call_blocking(
-            lambda: _for_host(thread, method(self._inner, *args, **keywords))
-        )
+        return thread.call_blocking(lambda: convert(thread, method(self._inner, *args, **keywords)))
 
     return call
 
 
-def _for_host(thread: TrioThread, result: object) -> object:
-    handle = _HANDLES.get(type(result))
-    return handle(thread, result) if handle else result
+def _data(_: TrioThread, result: T) -> T:
+    return result
+
+
+def _run(thread: TrioThread, run: TrioRun) -> "Run":
+    return Run(thread, run)
+
+
+def _run_if_any(thread: TrioThread, run: TrioRun | None) -> "Run | None":
+    return None if run is None else Run(thread, run)
 
 
 class Run(_Handle[TrioRun]):
     """`subagents.Run`, for asyncio."""
 
-    info = _awaited(TrioRun.info)
-    steer = _awaited(TrioRun.steer)
-    kill = _awaited(TrioRun.kill)
-    send = _awaited(TrioRun.send)
-    wait = _awaited(TrioRun.wait)
+    info = _awaited(TrioRun.info, _data)
+    steer = _awaited(TrioRun.steer, _data)
+    kill = _awaited(TrioRun.kill, _data)
+    send = _awaited(TrioRun.send, _run)
+    wait = _awaited(TrioRun.wait, _data)
 
     @property
     def run_id(self) -> str:
@@ -101,11 +95,11 @@ class Run(_Handle[TrioRun]):
 class Requester(_Handle[TrioRequester]):
     """`subagents.Requester`, for asyncio."""
 
-    spawn = _awaited(TrioRequester.spawn)
-    announcements = _awaited(TrioRequester.announcements)
-    acknowledge = _awaited(TrioRequester.acknowledge)
-    tool_schemas = _plain(TrioRequester.tool_schemas)
-    call_tool = _awaited(TrioRequester.call_tool)
+    spawn = _awaited(TrioRequester.spawn, _run)
+    announcements = _awaited(TrioRequester.announcements, _data)
+    acknowledge = _awaited(TrioRequester.acknowledge, _data)
+    tool_schemas = _plain(TrioRequester.tool_schemas, _data)
+    call_tool = _awaited(TrioRequester.call_tool, _data)
 
     @property
     def key(self) -> str:
@@ -118,19 +112,6 @@ class Requester(_Handle[TrioRequester]):
         return await self._thread.call(partial(self._inner.wait, inner, count, timeout))
 
     wait.__doc__ = TrioRequester.wait.__doc__
-
-
-class Supervisor(_Handle[TrioSupervisor]):
-    """`subagents.Supervisor`, for asyncio."""
-
-    requester = _plain(TrioSupervisor.requester)
-    get_run = _awaited(TrioSupervisor.get_run)
-    runs = _awaited(TrioSupervisor.runs)
-    history = _awaited(TrioSupervisor.history)
-    events = _plain(TrioSupervisor.events)
-    load = _awaited(TrioSupervisor.load)
-    thread_message = _awaited(TrioSupervisor.thread_message)
-    suspend = _awaited(TrioSupervisor.suspend)
 
 
 class EventStream(_Handle[TrioEventStream]):
@@ -174,8 +155,22 @@ class EventStream(_Handle[TrioEventStream]):
         return bool(self._fetched)
 
 
-_HANDLES: dict[type, Callable[[TrioThread, Any], object]] = {
-    TrioRun: Run,
-    TrioRequester: Requester,
-    TrioEventStream: EventStream,
-}
+class Supervisor(_Handle[TrioSupervisor]):
+    """`subagents.Supervisor`, for asyncio."""
+
+    requester = _plain(TrioSupervisor.requester, Requester)
+    get_run = _awaited(TrioSupervisor.get_run, _run)
+    runs = _awaited(TrioSupervisor.runs, _data)
+    history = _awaited(TrioSupervisor.history, _data)
+    events = _plain(TrioSupervisor.events, EventStream)
+    load = _awaited(TrioSupervisor.load, _data)
+    thread_message = _awaited(TrioSupervisor.thread_message, _run_if_any)
+    suspend = _awaited(TrioSupervisor.suspend, _data)
+
+    @property
+    def config(self) -> Config:
+        return self._inner.config
+
+    @property
+    def state_dir(self) -> Path | None:
+        return self._inner.state_dir

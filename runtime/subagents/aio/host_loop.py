@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import attrs
 import trio
@@ -28,6 +28,9 @@ class HostLoop:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._tasks: dict[Future[Any], asyncio.Task[None]] = {}
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("under subagents.aio it runs on the host's loop; only plain tools can go")
 
     def tool(self, tool: Tool) -> Tool:
         return attrs.evolve(tool, run=partial(self.call, tool.run)) if tool.any_loop else tool

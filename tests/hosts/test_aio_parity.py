@@ -1,0 +1,76 @@
+"""The asyncio API is the trio API, at run time and to a type checker."""
+
+import inspect
+import subprocess
+import sys
+
+import pytest
+
+import subagents
+from subagents import aio
+from subagents.actors.supervisor.broadcast import EventStream
+
+PROTOCOLS = {"__aiter__", "__anext__", "__enter__", "__exit__", "__aenter__", "__aexit__"}
+
+
+def shape(member):
+    if isinstance(member, property):
+        return "property", shape(member.fget)
+    signature = str(inspect.signature(member))
+    for module in ("subagents.aio.handles.", "subagents.api.run.", "subagents.api.supervisor."):
+        signature = signature.replace(module, "")
+    return inspect.iscoroutinefunction(member), signature
+
+
+def surface(kind):
+    return {
+        name: shape(member)
+        for name, member in inspect.getmembers(kind)
+        if not name.startswith("_") or name in PROTOCOLS
+    }
+
+
+@pytest.mark.parametrize(
+    "kind", [subagents.Supervisor, subagents.Requester, subagents.Run, EventStream]
+)
+def test_each_handle_has_the_same_members_with_the_same_signatures(kind):
+    assert surface(getattr(aio, kind.__name__)) == surface(kind)
+
+
+def test_opening_takes_the_same_arguments():
+    assert shape(aio.open_supervisor) == shape(subagents.open_supervisor)
+
+
+TYPED = """
+from typing import Any, assert_type
+from subagents import Outcome, aio, events
+
+async def main() -> None:
+    async with aio.open_supervisor() as supervisor:
+        me = assert_type(supervisor.requester("main"), aio.Requester)
+        run = assert_type(await me.spawn("Check", label="a"), aio.Run)
+        assert_type(await run.send("More"), aio.Run)
+        assert_type(await run.wait(), Outcome)
+        assert_type(await me.wait([run]), list[Outcome])
+        assert_type(await supervisor.thread_message({}, "More"), aio.Run | None)
+        assert_type(await supervisor.suspend(), None)
+        assert_type(me.tool_schemas("mcp"), list[dict[str, Any]])
+        async for event in assert_type(supervisor.events(text=False), aio.EventStream):
+            assert_type(event, events.Event)
+        await me.spawn("Check", lable="a")  # type: ignore[call-arg]
+        await run.steer(3)  # type: ignore[arg-type]
+"""
+
+
+def test_a_type_checker_sees_asyncio_handles_and_their_arguments(tmp_path):
+    pytest.importorskip("mypy")
+    (tmp_path / "host.py").write_text(TYPED)
+    # Only our own types matter here, and the SDKs' take most of a minute to read.
+    (tmp_path / "mypy.ini").write_text(
+        "[mypy]\nstrict = true\nfollow_imports = skip\n"
+        "[mypy-subagents.*,trio.*,msgspec.*,attr.*,attrs.*]\nfollow_imports = silent\n"
+    )
+    checked = subprocess.run(
+        [sys.executable, "-m", "mypy", "host.py"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert checked.returncode == 0, checked.stdout
