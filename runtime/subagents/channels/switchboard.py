@@ -94,8 +94,8 @@ async def open_switchboard(
             try:
                 services[name] = make(config, settings)
             except ChannelError as error:
-                problems[name] = str(error)
-                log.warning("%s; its announces go to the host", one_line(str(error), 300))
+                problems[name] = one_line(config.redact(str(error)), 300)
+                log.warning("%s; its announces go to the host", problems[name])
     try:
         yield Switchboard({**services, **host_channels}, problems)
     finally:
