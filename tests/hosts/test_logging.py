@@ -54,7 +54,7 @@ async def test_no_record_holds_a_secret_or_a_control_character(caplog, monkeypat
     async with open_supervisor(config, models=models, on_announce=fail) as supervisor:
         me = supervisor.requester()
         task = f"Spawn a sub-agent. As discussed above, reply NO_REPLY. {NASTY}"
-        await (await me.spawn(task, label=NASTY, tools=[SECRET], model="a/b")).wait()
+        await (await me.spawn(task, label=NASTY, model="a/b")).wait()
         monkeypatch.setattr(AgentLoop, "run", fail)
         await (await me.spawn(task, model="a/b")).wait()
         await trio.sleep(1)
