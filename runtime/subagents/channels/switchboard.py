@@ -18,6 +18,7 @@ from subagents.channels.webhook import Webhook
 from subagents.config.settings import Config
 from subagents.core.announce import Announce
 from subagents.core.lifecycle import Status
+from subagents.core.tally import NO_FINAL_REPLY
 from subagents.core.text import one_line
 from subagents.errors import InvalidRequest
 
@@ -26,7 +27,6 @@ _BUILT_IN: dict[str, Callable[[Config, Any], Service]] = {
 }
 # Marks the route of a child's own thread, as against one that its requester happens to be in.
 _BOUND = "bound"
-_NO_REPLY_NOTE = "There was no final reply"
 
 log = logging.getLogger("subagents.channels")
 
@@ -77,7 +77,7 @@ def _is_reply(announce: Announce) -> bool:
         announce.route.get(_BOUND) is True
         and (announce.kind, announce.status) == ("result", Status.SUCCESS)
         and bool(announce.result.strip())
-        and not any(note.startswith(_NO_REPLY_NOTE) for note in announce.notes)
+        and NO_FINAL_REPLY not in announce.notes
     )
 
 
