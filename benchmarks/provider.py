@@ -12,7 +12,6 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from benchmarks.meter import WARM_UP_RUNS, expect
@@ -26,24 +25,16 @@ _HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encodin
 _REFUSAL = b"HTTP/1.1 400 Bad Request\r\ncontent-length: 0\r\n\r\n"
 
 
-@dataclass
-class Provider:
-    url: str
-    peak_streams: int = 0
-
-
 @contextmanager
-def serving(runs: int) -> Iterator[Provider]:
-    """On leaving, checks that the server saw both calls of these runs and of the warm-up."""
+def serving(runs: int) -> Iterator[str]:
+    """Gives the base URL. On leaving, checks that these runs and the warm-up made both calls."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))  # macOS has 256
-    command = [sys.executable, "-m", __name__]
+    command = [sys.executable, "-m", __name__, str(runs)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         assert process.stdout
-        provider = Provider(f"http://127.0.0.1:{int(process.stdout.readline())}/v1")
-        yield provider
+        yield f"http://127.0.0.1:{int(process.stdout.readline())}/v1"
         seen = json.loads(process.communicate()[0])
-    provider.peak_streams = seen.pop("peak_streams")
     total = runs + WARM_UP_RUNS
     expect("requests served", seen, {"calls": total, "answers": total, "refused": 0})
 
@@ -78,9 +69,10 @@ def _call_deltas() -> list[dict[str, Any]]:
 
 
 class _Server:
-    def __init__(self) -> None:
-        self.seen = {"calls": 0, "answers": 0, "refused": 0, "peak_streams": 0}
-        self._streams = 0
+    def __init__(self, runs: int) -> None:
+        self.seen = {"calls": 0, "answers": 0, "refused": 0}
+        self._runs = runs
+        self._held: list[asyncio.Transport] = []
         self._responses = {
             "calls": _response(_call_deltas(), "tool_calls"),
             "answers": _response([{"content": word} for word in _WORDS], "stop"),
@@ -97,15 +89,19 @@ class _Server:
         else:
             kind = "calls"
         self.seen[kind] += 1
-        self._streams += 1
-        self.seen["peak_streams"] = max(self.seen["peak_streams"], self._streams)
-        self._write(transport, self._responses[kind], 0)
+        if kind != "calls" or self.seen[kind] <= WARM_UP_RUNS:
+            self._write(transport, self._responses[kind], 0)
+            return
+        # Otherwise a client that is short of CPU would never have all of its streams open.
+        self._held.append(transport)
+        if len(self._held) >= self._runs:
+            while self._held:
+                self._write(self._held.pop(), self._responses[kind], 0)
+            self._runs = 0  # a retry mustn't hang; the count of requests will show it
 
     def _write(self, transport: asyncio.Transport, pieces: list[bytes], index: int) -> None:
         transport.write(pieces[index])
-        if index + 1 == len(pieces) or transport.is_closing():
-            self._streams -= 1
-        else:
+        if index + 1 < len(pieces) and not transport.is_closing():
             loop = asyncio.get_running_loop()
             loop.call_later(_CHUNK_SECONDS, self._write, transport, pieces, index + 1)
 
@@ -127,8 +123,8 @@ class _Connection(asyncio.Protocol):
             self._server.respond(self._transport, json.loads(body))
 
 
-async def _serve_until_stdin_closes() -> None:
-    server, loop = _Server(), asyncio.get_running_loop()
+async def _serve_until_stdin_closes(runs: int) -> None:
+    server, loop = _Server(runs), asyncio.get_running_loop()
     listener = await loop.create_server(lambda: _Connection(server), "127.0.0.1", 0, backlog=4096)
     print(listener.sockets[0].getsockname()[1], flush=True)
     await asyncio.to_thread(sys.stdin.read)
@@ -137,4 +133,4 @@ async def _serve_until_stdin_closes() -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(_serve_until_stdin_closes())
+    asyncio.run(_serve_until_stdin_closes(int(sys.argv[1])))

@@ -20,8 +20,8 @@ _SECTIONS = {
     "M": ("Memory per live run (M)", "Live runs", {"kib": "Per run (KiB)"}),
     "http": (
         "End to end, over streaming HTTP",
-        "Runs at once",
-        {"cpu_us": "Client CPU per run (µs)", "peak_streams": "Most streams open"},
+        "Streams",
+        {"cpu_us": "Client CPU per run (µs)"},
     ),
     "hold": (
         "Held, then killed and announced",
@@ -49,7 +49,7 @@ _SECTIONS = {
     "start": (
         "Starting on a full store",
         "Stored runs",
-        {"wall_ms": "Open and first run (ms)", "rss_mib": "Process memory (MiB)"},
+        {"wall_ms": "Open and first run (ms)", "added_kib": "Memory added (KiB)"},
     ),
     "soak": ("Soak", "Runs", {"cpu_us": "CPU per run (µs)", "runs_per_second": "Runs a second"}),
 }

@@ -97,7 +97,7 @@ def _scaling(results: Results) -> Iterator[Target]:
         ("CPU of a run: 1,000 turns / 100", "turns", 100, "cpu_ms"),
         ("Memory of a run: 1,000 turns / 100", "turns", 100, "peak_heap_kib"),
         ("Time to start: 100,000 stored runs / 10,000", "start", 10_000, "wall_ms"),
-        ("Memory at the start: 100,000 stored runs / 10,000", "start", 10_000, "rss_mib"),
+        ("Memory to start: 100,000 stored runs / 10,000", "start", 10_000, "added_kib"),
     ):
         pair = [results.median(workload, n, OURS_DURABLE, figure) for n in (10 * small, small)]
         yield Target(name, _over(*pair), "≤", _IN_STEP)

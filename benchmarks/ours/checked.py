@@ -21,8 +21,8 @@ _CALLERS = 64
 async def open_warm_rig(
     work: Work, concurrency: int, state_dir: Path | None, **options: Any
 ) -> AsyncIterator[Rig]:
-    async with open_rig(work, concurrency, state_dir, **options) as rig:
-        await complete(rig, WARM_UP_RUNS, concurrency, remote="base_url" in options)
+    async with open_rig(work, max(concurrency, WARM_UP_RUNS), state_dir, **options) as rig:
+        await complete(rig, WARM_UP_RUNS, WARM_UP_RUNS, remote="base_url" in options)
         yield rig
 
 

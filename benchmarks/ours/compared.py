@@ -28,9 +28,8 @@ async def memory(runs: int, state_dir: Path | None) -> Figures:
 
 async def http(streams: int, state_dir: Path | None) -> Figures:
     """W with a streaming server for a model. Each run holds one stream at a time."""
-    with serving(streams) as provider:
-        async with open_warm_rig(Work(), streams, state_dir, base_url=provider.url) as rig:
+    with serving(streams) as url:
+        async with open_warm_rig(Work(), streams, state_dir, base_url=url) as rig:
             watch = Stopwatch()
             await complete(rig, streams, streams, remote=True)
-            figures = watch.per_run(streams)
-    return figures | {"peak_streams": provider.peak_streams}
+            return watch.per_run(streams)

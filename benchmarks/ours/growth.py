@@ -84,10 +84,10 @@ async def start(stored: int, state_dir: Path | None) -> Figures:
 
 
 async def _reopen(state_dir: Path | None, oldest_id: str) -> Figures:
-    watch = Stopwatch()
+    before, watch = rss_kib(), Stopwatch()
     async with open_rig(Work(), 1, state_dir) as rig:
         await complete(rig, 1, 1)
-        figures = {"wall_ms": watch.wall * 1e3, "rss_mib": rss_kib() / 1024}
+        figures = {"wall_ms": watch.wall * 1e3, "added_kib": rss_kib() - before}
         oldest = await rig.supervisor.get_run(oldest_id)
         expect("the oldest stored result", (await oldest.wait()).result, ANSWER)
     return figures

@@ -34,10 +34,8 @@ async def _work(open_agent: OpenAgent, work: Work, runs: int) -> Figures:
 
 
 async def _http(open_agent: OpenAgent, work: Work, streams: int) -> Figures:
-    with provider.serving(streams) as server:
-        remote = replace(work, base_url=server.url, answer=provider.ANSWER)
-        figures = await _work(open_agent, remote, streams)
-    return figures | {"peak_streams": server.peak_streams}
+    with provider.serving(streams) as url:
+        return await _work(open_agent, replace(work, base_url=url, answer=provider.ANSWER), streams)
 
 
 async def _memory(open_agent: OpenAgent, work: Work, runs: int) -> Figures:
