@@ -1,9 +1,11 @@
 """A supervisor and its server on a loopback port, with a model that each task chooses."""
 
+import inspect
 import json
 import math
 from collections import defaultdict
-from contextlib import asynccontextmanager
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
 import httpx2
@@ -138,3 +140,33 @@ async def until(condition):
     with trio.fail_after(30):
         while not await condition():
             await trio.sleep(0.005)
+
+
+@contextmanager
+def site_in_thread(**options):
+    """For tests that block. `site.do(function, ...)` calls a function on the server's own loop."""
+    opened, done = Future(), trio.Event()
+
+    async def host():
+        async with open_site(**options) as site:
+            opened.set_result((site, trio.lowlevel.current_trio_token()))
+            await done.wait()
+
+    def do(function, *args, **keywords):
+        async def main():
+            result = function(*args, **keywords)
+            return await result if inspect.isawaitable(result) else result
+
+        return trio.from_thread.run(main, trio_token=token)
+
+    with ThreadPoolExecutor(1) as pool:
+        hosting = pool.submit(trio.run, host)
+        if wait([opened, hosting], return_when=FIRST_COMPLETED).done != {opened}:
+            hosting.result()
+        site, token = opened.result()
+        site.do = do
+        try:
+            yield site
+        finally:
+            do(done.set)
+            hosting.result()

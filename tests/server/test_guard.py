@@ -30,6 +30,7 @@ async def test_everything_that_holds_data_needs_the_token(site):
 async def test_health_and_the_page_itself_need_none(site):
     del site.http.headers["authorization"]
     assert (await site.http.get("/health")).json() == {"ok": True}
+    assert (await site.http.request("GET", "/health", content="x")).status_code == 413
     page = await site.http.get("/")
     assert page.headers["content-type"] == "text/html; charset=utf-8"
     assert page.headers["referrer-policy"] == "no-referrer"

@@ -15,11 +15,12 @@ import msgspec
 from msgspec.structs import replace
 
 from subagents.cli.state_dirs import numbered_dirs, state_root
+from subagents.cli.terminal import warn
 from subagents.core import session_keys
 from subagents.core.runs import RunInfo
 from subagents.core.text import one_line, storable
 from subagents.core.transcript import Message, repair
-from subagents.errors import InvalidRequest, SubagentsError, describe
+from subagents.errors import InvalidRequest, StoreError, SubagentsError, describe
 from subagents.server.address import TOKEN_VARIABLE, Address, checked_token, find
 from subagents.server.transcripts import readable
 from subagents.store import queries
@@ -158,14 +159,24 @@ def open_places(state_dir: Path | None, url: str | None) -> Iterator[list[Place]
             yield [stack.enter_context(open_server(state_dir, url))[0]]
             return
         defaults = [server_dir(), *mcp_root().glob("*/"), *(d.path for d in numbered_dirs())]
-        used = [folder for folder in defaults if os.access(folder / DATABASE_NAME, os.F_OK)]
         places = []
-        for folder in [state_dir.expanduser()] if state_dir else used:
+        for folder in [state_dir.expanduser()] if state_dir else filter(_has_state, defaults):
             address = find(folder)
             places.append(
                 Place(folder, stack.enter_context(_connect(address)) if address else None)
             )
         yield places
+
+
+def _has_state(folder: Path) -> bool:
+    """One directory that can't be read mustn't hide the others."""
+    if os.access(folder / DATABASE_NAME, os.F_OK):
+        try:
+            with open_for_reading(folder):
+                return True
+        except StoreError as error:
+            warn(str(error))
+    return False
 
 
 @contextmanager

@@ -14,6 +14,8 @@ from subagents.server.replies import Feed
 from subagents.server.transcripts import Unseen
 
 _TABLE_SECONDS = 0.25
+# Each look reads every row, so a longer table is read less often, and costs the runs no more.
+_ROWS_A_SECOND = 4000
 _LOAD_SECONDS = 1
 _AGEING_SECONDS = 30
 _TEXT_SECONDS = 0.03
@@ -44,7 +46,7 @@ async def follow_runs(
                     gone = [run_id for run_id in before if run_id not in sent]
                 update = {"now": wall_time(), "runs": rows, "gone": gone}
                 await feed.send("runs", update | {"load": await supervisor.load()})
-                await trio.sleep(_TABLE_SECONDS)
+                await trio.sleep(max(_TABLE_SECONDS, len(sent) / _ROWS_A_SECOND))
                 with trio.move_on_after(_LOAD_SECONDS - _TABLE_SECONDS):
                     await changed.wait()
 
@@ -98,13 +100,13 @@ class TranscriptFollower:
         while True:
             self._news = trio.Event()
             if self._stale:
-                self._stale = False
+                self._stale, was_replaced = False, draft is not self._draft
                 # In this order, so that the history of a run that has ended is complete.
                 info = await self._run.info()
                 for message in self._unseen(await self._supervisor.history(info.session_key)):
                     draft.shown = draft.shown and not isinstance(message, AssistantTurn)
                     await feed.send("message", message)
-                if draft.shown and draft is not self._draft:
+                if draft.shown and was_replaced:
                     draft.shown = False
                     await feed.send("discard", {})
                 await feed.send("run", info)

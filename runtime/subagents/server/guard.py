@@ -58,11 +58,12 @@ class Guard:
             await send({"type": "websocket.close"})
             return
         refused = self._check(scope)
-        exchange = _Exchange(receive, send, 0 if refused else self.max_bytes)
+        has_token = not refused and scope["path"] not in self.open_paths
+        exchange = _Exchange(receive, send, self.max_bytes if has_token else 0)
         async with open_plain_nursery() as nursery:
             nursery.start_soon(exchange.listen, nursery.cancel_scope)
             if not refused and not await exchange.fits():
-                refused = self._too_large()
+                refused = self._too_large() if has_token else refusal(413, "it takes no body")
             if refused:
                 await exchange.refuse(refused)
             else:

@@ -51,6 +51,8 @@ def url_of(listeners: list[trio.SocketListener]) -> Iterator[str]:
 async def accept(listeners: list[trio.SocketListener], app: ASGIApp) -> None:
     config = Config()
     config.errorlog, config.include_server_header = log, False
+    # Longer than clients keep an idle connection, or they might reuse one just as it closes.
+    config.keep_alive_timeout = 120
     wrapped, context = ASGIWrapper(cast("Any", app)), WorkerContext(None)
 
     async def converse(stream: Any) -> None:

@@ -48,7 +48,7 @@ class _Wire:
             self._session.cancel()
             return
         sent = msgspec.json.decode(line, type=_Sent)
-        if sent.result and (receipt := self._receipts.get(sent.id)):
+        if sent.result and (receipt := self._receipts.get(sent.id)) is not None:
             receipt.set()
 
     async def flush(self) -> None:

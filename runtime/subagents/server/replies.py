@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from subagents.core.text import one_line
-from subagents.errors import SupervisorClosed
+from subagents.errors import SubagentsError
 from subagents.runloop import open_plain_nursery
 
 _KEEP_ALIVE_SECONDS = 15
@@ -64,7 +64,7 @@ class EventStreamResponse(Response):
         feed = Feed(send)
         async with open_plain_nursery() as nursery:
             nursery.start_soon(feed.keep_alive)
-            with suppress(SupervisorClosed):
+            with suppress(SubagentsError):  # a client that comes back is told why
                 await self._produce(feed)
             nursery.cancel_scope.cancel()
         await send({"type": "http.response.body"})

@@ -17,7 +17,7 @@ export function showLoad(load, now) {
   write(byId("oldest"), oldest < now ? `for up to ${duration(now - oldest)}` : "");
   write(byId("spend"), dollars(Object.values(load.spent_today).reduce((a, b) => a + b, 0)));
   write(byId("unpriced"), unpriced ? `and ${unpriced} of unknown cost` : "");
-  write(byId("pending"), `Results not collected yet: ${load.pending_announces}`);
+  write(byId("pending"), `Uncollected results: ${load.pending_announces}`);
   byId("cooling").replaceChildren(
     ...Object.entries(load.cooling).map(([name, left]) =>
       element("li", "", element("div", "name", name), element("span", "", duration(left))),

@@ -5,7 +5,7 @@ import { byId, dollars, duration, element, write } from "./text.js";
 
 const ROW_PX = 42;
 const SPARE_ROWS = 4;
-const TICK_PX = 56;
+const TICK_PX = 60;
 const TICK_SECONDS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 86400];
 const VIEWS = {
   All: () => true,
@@ -123,18 +123,20 @@ function drawAxis(inView) {
   const axis = byId("axis");
   const fixed = Number(byId("span").value);
   const end = fixed || !inView.length ? now() : Math.max(...inView.map(endOf));
-  const span = fixed || 1.02 * Math.max(5, ...inView.map((run) => end - run.created_at));
+  const needed = fixed || Math.max(5, ...inView.map((run) => end - run.created_at));
   const room = Math.max(1, axis.clientWidth / TICK_PX);
-  const step = TICK_SECONDS.find((seconds) => span / seconds <= room) ?? span;
-  const ticks = Array.from({ length: Math.max(1, Math.round(span / step)) }, (_, index) => {
-    const ago = now() - end + index * step;
-    const tick = element("span", "", ago < 0.5 ? "now" : `−${duration(Math.round(ago))}`);
-    tick.textContent = tick.textContent.replace(/\.0|00[sm]$/, "");
-    tick.style.right = `${(100 * index * step) / span}%`;
-    return tick;
+  const step = TICK_SECONDS.find((seconds) => needed / seconds <= room) ?? needed;
+  // A whole number of steps, so that the grid stays still while time passes.
+  const steps = Math.ceil(needed / step);
+  const span = steps * step;
+  if (axis.children.length !== steps) {
+    axis.replaceChildren(...Array.from({ length: steps }, () => element("span", "")));
+    list.style.setProperty("--tick", `${100 / steps}%`);
+  }
+  [...axis.children].forEach((tick, index) => {
+    const ago = Math.round(now() - end + index * step);
+    write(tick, ago ? `−${duration(ago).replace(/\.0|00[sm]$/, "")}` : "now");
   });
-  axis.replaceChildren(...ticks);
-  list.style.setProperty("--tick", `${(100 * step) / span}%`);
   return (time) => Math.max(-5, Math.min(105, 100 * (1 - (end - time) / span)));
 }
 
