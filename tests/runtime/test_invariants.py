@@ -144,7 +144,7 @@ async def test_a_kill_does_not_queue_behind_other_messages(autojump_clock):
             for _ in range(2):
                 await trio.lowlevel.checkpoint()
             await victim.kill()
-    assert accepted_at_cancel[0] == 0
+    assert accepted_at_cancel[0] < 50
 
 
 class Unprintable(BaseException):

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
 import trio
+from trio.lowlevel import Task
 
 T = TypeVar("T")
 
@@ -13,52 +14,50 @@ T = TypeVar("T")
 class Slot(Generic[T]):
     """Filled once, with a value or an error, and awaited by any number of tasks."""
 
-    __slots__ = ("_error", "_value", "_wakers", "done")
+    __slots__ = ("_result", "_waiters", "done")
 
     def __init__(self) -> None:
         self.done = False
-        self._value: T | None = None
-        self._error: Exception | None = None
-        self._wakers: tuple[Callable[[], None], ...] = ()
+        self._result: T | Exception | None = None
+        self._waiters: tuple[Task | Callable[[], None], ...] = ()
 
     def fill(self, result: T | Exception) -> None:
         """Later results are dropped: the first one wins."""
         if self.done:
             return
-        self.done = True
-        if isinstance(result, Exception):
-            self._error = result
-        else:
-            self._value = result
-        wakers, self._wakers = self._wakers, ()
-        for wake in wakers:
-            wake()
+        self.done, self._result = True, result
+        waiters, self._waiters = self._waiters, ()
+        for waiter in waiters:
+            if isinstance(waiter, Task):
+                trio.lowlevel.reschedule(waiter)
+            else:
+                waiter()
 
     def then(self, action: Callable[[], None]) -> None:
         """Call `action` once this is filled, which may be now."""
         if self.done:
             action()
         else:
-            self._wakers += (action,)
+            self._waiters += (action,)
 
     def result(self) -> T:
-        if self._error is not None:
-            raise copy(self._error)  # one error may fill many slots, and each raise changes it
-        return cast("T", self._value)
+        if isinstance(self._result, Exception):
+            raise copy(self._result)  # one error may fill many slots, and each raise changes it
+        return cast("T", self._result)
 
     async def wait(self, *, cancellable: bool = True) -> T:
         if self.done:
             await trio.lowlevel.checkpoint()
-            return self.result()
-        wake = partial(trio.lowlevel.reschedule, trio.lowlevel.current_task())
-        self._wakers += (wake,)
-        await trio.lowlevel.wait_task_rescheduled(
-            partial(self._abort, wake) if cancellable else _keep_waiting
-        )
+        else:
+            task = trio.lowlevel.current_task()
+            self._waiters += (task,)
+            await trio.lowlevel.wait_task_rescheduled(
+                partial(Slot._abort, self, task) if cancellable else _keep_waiting
+            )
         return self.result()
 
-    def _abort(self, wake: Callable[[], None], _: object = None) -> trio.lowlevel.Abort:
-        self._wakers = tuple(other for other in self._wakers if other is not wake)
+    def _abort(self, waiter: object, _: object = None) -> trio.lowlevel.Abort:
+        self._waiters = tuple(other for other in self._waiters if other is not waiter)
         return trio.lowlevel.Abort.SUCCEEDED
 
 

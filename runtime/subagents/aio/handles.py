@@ -96,6 +96,7 @@ class Requester(_Handle[TrioRequester]):
     """`subagents.Requester`, for asyncio."""
 
     spawn = _awaited(TrioRequester.spawn, _run)
+    find = _awaited(TrioRequester.find, _run)
     announcements = _awaited(TrioRequester.announcements, _data)
     acknowledge = _awaited(TrioRequester.acknowledge, _data)
     tool_schemas = _plain(TrioRequester.tool_schemas, _data)

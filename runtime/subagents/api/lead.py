@@ -192,7 +192,7 @@ async def open_lead(
     engine = supervisor._engine
     if isinstance(worker := engine.actor.state.placement, Worker):
         # The children's own, so that an embedded model is loaded once.
-        yield Lead(supervisor, worker._kit, brief, history, record)
+        yield Lead(supervisor, worker.kit, brief, history, record)
     else:
         no_attachments = Path(os.devnull)
         async with open_kit(KitSpec(engine.config, (), {}, no_attachments, ())) as kit:

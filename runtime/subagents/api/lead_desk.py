@@ -1,6 +1,5 @@
 """The other end of a lead's link, where a child has the supervisor."""
 
-import math
 from collections.abc import Callable, Sequence
 
 import trio
@@ -8,11 +7,10 @@ import trio
 from subagents.actors.child.link import Link
 from subagents.core import link as messages
 from subagents.core.cooldowns import Cooldowns
-from subagents.core.failures import Failure
 from subagents.core.link import AskModel, Denied, FromChild, Granted
 from subagents.core.runs import RunSpec
 from subagents.core.tally import Tally
-from subagents.core.transcript import Entry, Note
+from subagents.core.transcript import Entry
 
 
 class Desk:
@@ -41,7 +39,7 @@ class Desk:
             case messages.AskModel():
                 nursery.start_soon(self._answer, message, link)
             case messages.ModelFailed(model=model, kind=kind, error=error):
-                self.record(Note(f"{model} failed ({kind}): {error}", message.usage, message.cost))
+                self.record(message.note())
                 now = trio.current_time()
                 self._cooldowns.failed(model, link.run_id, kind, error, message.retry_after, now)
             case messages.ModelRecovered():
@@ -56,15 +54,13 @@ class Desk:
         if refusal := self.tally.over_budget(self._spec):
             return Denied(*address, refusal[1], refusal[0])
         deadline = trio.current_time() + ask.patience
-        while True:
-            blocked = {}
-            for model in ask.models:
-                if (cooldown := self._cooldowns.blocking(model, trio.current_time())) is None:
-                    self.model = model
-                    return Granted(*address, model, self._cooldowns.begin_call(model, ask.run_id))
-                blocked[model] = cooldown
-            hopes = [c.until for c in blocked.values() if c.kind is Failure.RATE_LIMIT]
-            if min(hopes, default=math.inf) > deadline:
-                return Denied(*address, "; ".join(f"{m}: {c.error}" for m, c in blocked.items()))
-            self.waiting_for = f"cooling down: {', '.join(blocked)}"
-            await trio.sleep_until(min(hopes))
+        cooldowns = self._cooldowns
+        while not isinstance(
+            choice := cooldowns.choose(ask.models, trio.current_time(), deadline), str
+        ):
+            if not choice.worth_waiting:
+                return Denied(*address, choice.why)
+            self.waiting_for = choice.why
+            await trio.sleep_until(min(deadline, cooldowns.next_lapse(trio.current_time())))
+        self.model = choice
+        return Granted(*address, choice, cooldowns.begin_call(choice, ask.run_id))

@@ -22,6 +22,7 @@ from subagents.api.engine import Engine
 from subagents.api.supervisor import Supervisor
 from subagents.channels.protocol import Channel
 from subagents.channels.switchboard import Switchboard, open_switchboard
+from subagents.config.files import user_path
 from subagents.config.loading import ConfigSource, load_config
 from subagents.config.settings import Config
 from subagents.core import requests
@@ -76,7 +77,7 @@ async def open_supervisor(
     loaded = await run_blocking(load_config, config)
     for warning in loaded.warnings:
         log.warning("%s", one_line(loaded.redact(warning), 1000))
-    folder = None if state_dir is None else Path(os.path.realpath(Path(state_dir).expanduser()))
+    folder = None if state_dir is None else Path(os.path.realpath(user_path(state_dir)))
     kit = _kit_spec(loaded, folder, tools, models or {})
     actor = SupervisorActor()
     async with (

@@ -11,6 +11,7 @@ from subagents.actors.slot import wait_for_count
 from subagents.api import dispatch
 from subagents.api.engine import Engine
 from subagents.api.run import Run
+from subagents.api.targeting import resolve
 from subagents.config.schema import Thinking
 from subagents.core import arguments, requests, session_tools
 from subagents.core.announce import Announce
@@ -81,6 +82,14 @@ class Requester:
                 values[name] = _as_plain(values[name], kind)
         accepted = await self._engine.spawn(self._caller, arguments.convert(values, SpawnOptions))
         return Run(self._engine, accepted, output_type)
+
+    async def find(self, target: str) -> Run:
+        """One of this session's children, by label, run id or its start, session key or "last".
+
+        Raises `InvalidRequest` if none matches, or several do. Cancelling changes nothing.
+        """
+        record = await resolve(self._engine, self._caller, storable(target), owned=True)
+        return Run(self._engine, self._engine.handle(record.spec))
 
     async def wait(
         self, runs: Iterable[Run], count: int | None = None, timeout: float | None = None

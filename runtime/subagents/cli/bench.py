@@ -17,6 +17,7 @@ from subagents.bench.rig import Work
 from subagents.cli.exits import run_async
 from subagents.cli.table import plain_table, print_table
 from subagents.cli.terminal import json_line, say
+from subagents.config.files import user_path
 from subagents.errors import InvalidRequest, StoreError
 
 _MOST_RUNS = 10_000_000
@@ -75,7 +76,7 @@ def _scratch(parent: Path | None) -> Iterator[Path]:
     """Always a new folder, so that naming a real state directory neither resumes nor fills it."""
     try:
         made = tempfile.TemporaryDirectory(
-            prefix="subagents-bench-", dir=parent and parent.expanduser()
+            prefix="subagents-bench-", dir=parent and user_path(parent)
         )
     except OSError as error:
         place = parent or "the temporary folder"

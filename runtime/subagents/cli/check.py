@@ -10,6 +10,7 @@ from subagents.cli.handoff_file import is_handoff, missing_parts, parts_of, read
 from subagents.cli.state_dirs import state_root
 from subagents.cli.table import plain_table, print_table
 from subagents.cli.terminal import say
+from subagents.config.files import user_path
 from subagents.config.loading import load_config
 from subagents.config.settings import Agent, Config
 from subagents.core import targets
@@ -98,7 +99,7 @@ def _chain(catalog: ModelCatalog, agent: Agent, route: str | None, warnings: lis
 def _stale_agents(config: Config, state_dir: Path | None, warnings: list[str]) -> list[str]:
     own = [path.parent for path in sorted(state_root().glob(f"**/{DATABASE_NAME}"))]
     stale = []
-    for directory in [state_dir.expanduser()] if state_dir else own:
+    for directory in [user_path(state_dir)] if state_dir else own:
         try:
             with open_for_reading(directory) as database:
                 stored = queries.agent_ids(database)

@@ -19,6 +19,7 @@ from subagents.cli.board import Board
 from subagents.cli.exits import FAILED, OK, run_async
 from subagents.cli.state_dirs import Job, StateDir, claim_settled, state_root
 from subagents.cli.terminal import json_line, show_log, whole_text
+from subagents.config.files import user_path
 from subagents.config.settings import Config
 from subagents.core.announce import Announce
 from subagents.core.lifecycle import Status
@@ -38,7 +39,7 @@ def host_new(
 ) -> int:
     """Do a new command's work, in a directory that holds no other's."""
     with claim_settled(state_dir) as directory:
-        path = bytes(file.expanduser().absolute()) if file else None
+        path = bytes(user_path(file).absolute()) if file else None
         directory.write_job(Job(bytes(Path.cwd()), path, lead))
         return host(work, config, directory)
 

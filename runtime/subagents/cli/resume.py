@@ -15,6 +15,7 @@ from subagents.cli.exits import OK, report
 from subagents.cli.hosting import JsonFlag, Work, host, print_announces
 from subagents.cli.state_dirs import Job, StateDir, numbered_dirs
 from subagents.cli.terminal import tell
+from subagents.config.files import user_path
 from subagents.config.loading import load_config
 from subagents.config.settings import Config
 from subagents.core.model_choice import ModelCatalog
@@ -32,7 +33,7 @@ def resume(
     ] = None,
     json: JsonFlag = False,
 ) -> int:
-    config = config and config.expanduser().absolute()
+    config = config and user_path(config).absolute()
     directories = [StateDir(state_dir)] if state_dir else numbered_dirs()
     if state_dir and not os.access(directories[0].path / DATABASE_NAME, os.F_OK):
         raise StoreError(f"{state_dir} holds no sub-agent state")

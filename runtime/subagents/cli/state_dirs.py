@@ -14,6 +14,7 @@ import platformdirs
 from msgspec import Struct
 
 from subagents.api.lead import Brief
+from subagents.config.files import user_path
 from subagents.core.runs import RunSpec
 from subagents.core.transcript import Entry
 from subagents.errors import StateDirInUse, StoreError
@@ -37,7 +38,7 @@ class StateDir:
     """A state directory. Anyone may look at one, and only who has claimed it changes it."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path.expanduser().absolute()
+        self.path = user_path(path).absolute()
         self._journal = self.path / _JOURNAL_NAME
 
     @property

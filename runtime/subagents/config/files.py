@@ -14,6 +14,11 @@ SIZE_VARIABLE = "SUBAGENTS_MAX_CONFIG_BYTES"
 MAX_INCLUDES = 200
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """A path with `~` expanded. Unlike `Path.expanduser`, an unknown user is left as written."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def read_text(path: Path) -> str:
     """A UTF-8 file that a user wrote, with or without a BOM, whatever its line endings."""
     setting = os.environ.get(SIZE_VARIABLE, "")
@@ -83,7 +88,7 @@ class Includes:
             if not isinstance(name, str):
                 where = parents[-1] if parents else "config"
                 raise ConfigError(f"{where}: $include takes a path or a list of paths")
-            part = self.read(folder / Path(name).expanduser(), parents)
+            part = self.read(folder / user_path(name), parents)
             both_lists = isinstance(included, list) and isinstance(part, list)
             included = included + part if both_lists else merge(included, part)
         if own and not isinstance(included, dict):

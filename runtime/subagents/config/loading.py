@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import msgspec
 from msgspec.structs import replace
 
-from subagents.config.files import Includes, merge, substitute
+from subagents.config.files import Includes, merge, substitute, user_path
 from subagents.config.keys import KeyReport
 from subagents.config.schema import AgentEntry, Document, ModelChoice, Provider
 from subagents.config.settings import AGENT_ID, Agent, Config
@@ -29,7 +29,7 @@ def load_config(source: ConfigSource = None) -> Config:
         folder, report = Path.cwd(), KeyReport("config")
         raw = includes.expand(source or {}, folder)
     else:
-        path = Path(source).expanduser()
+        path = user_path(source)
         folder, report = path.absolute().parent, KeyReport(str(path))
         raw = includes.read(path)
     if not isinstance(raw, dict):
@@ -103,7 +103,7 @@ def _agent(name: str, own: dict[str, Any], defaults: dict[str, Any], folder: Pat
     if subagents.allow_agents is not None:
         allowed = tuple(listed.strip().lower() for listed in subagents.allow_agents)
         subagents = replace(subagents, allow_agents=allowed)
-    workspace = entry.workspace and os.path.realpath(folder / Path(entry.workspace).expanduser())
+    workspace = entry.workspace and os.path.realpath(folder / user_path(entry.workspace))
     return Agent(
         id=name,
         name=entry.name,

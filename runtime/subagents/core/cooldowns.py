@@ -4,6 +4,7 @@ import math
 
 import attrs
 
+from subagents.core.announce import duration
 from subagents.core.failures import Failure
 
 _FIRST_SECONDS = 1
@@ -18,6 +19,14 @@ class Cooldown:
     error: str
     strikes: int = 1
     prober: str | None = None
+
+
+@attrs.frozen
+class AllCooling:
+    """No model can be called now. `why` is what to show while waiting, or why to give up."""
+
+    worth_waiting: bool
+    why: str
 
 
 @attrs.define
@@ -45,6 +54,23 @@ class Cooldowns:
                 seconds = retry_after or (backoff if limited else _PROVIDER_SECONDS)
                 self.table[key] = Cooldown(now + seconds, kind, error, strikes)
         self.abandon_probe(run)
+
+    def choose(self, models: tuple[str, ...], now: float, deadline: float) -> str | AllCooling:
+        """The first model that can be called."""
+        blocked: dict[str, Cooldown] = {}
+        for model in models:
+            if not (self.table and (cooldown := self.blocking(model, now))):
+                return model
+            blocked[model] = cooldown
+        # A bad key won't mend itself, so only a rate limit or a probe is worth waiting for.
+        hopes = [c.until for c in blocked.values() if c.kind is Failure.RATE_LIMIT or c.prober]
+        if now < deadline and min(hopes, default=math.inf) <= deadline:
+            return AllCooling(True, f"cooling down: {', '.join(blocked)}")
+        causes = [
+            f"{model} is cooling for {duration(max(0, c.until - now))} ({c.kind}): {c.error}"
+            for model, c in blocked.items()
+        ]
+        return AllCooling(False, "; ".join(causes))
 
     def blocking(self, model: str, now: float) -> Cooldown | None:
         """The cooldown that keeps this model from being called now."""

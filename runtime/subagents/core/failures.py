@@ -4,6 +4,8 @@ from enum import StrEnum
 
 
 class Failure(StrEnum):
+    """The kind of a `ModelError`, which decides what is done about it."""
+
     RATE_LIMIT = "rate limit"
     """Cool this model, and use the next one meanwhile."""
     UNAVAILABLE = "unavailable"

@@ -9,7 +9,7 @@ from msgspec import Struct
 from subagents.core.failures import Failure
 from subagents.core.lifecycle import Reason
 from subagents.core.runs import Ending, File, RunSpec
-from subagents.core.transcript import Entry, Message, ToolCall, Usage
+from subagents.core.transcript import Entry, Message, Note, ToolCall, Usage
 
 
 class _Addressed(Struct, frozen=True, gc=False, tag=True, array_like=True):
@@ -87,6 +87,9 @@ class ModelFailed(_Addressed, frozen=True):
     retry_after: float | None = None
     usage: Usage | None = None
     cost: float | None = None
+
+    def note(self) -> Note:
+        return Note(f"{self.model} failed ({self.kind}): {self.error}", self.usage, self.cost)
 
 
 class ModelRecovered(_Addressed, frozen=True):

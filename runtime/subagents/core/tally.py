@@ -92,7 +92,11 @@ class Tally:
         elif result and not succeeded:
             notes.append("The result is partial")
         if self.notes:
-            notes += [f"{text} ({n} times)" if n > 1 else text for text, n in self.notes.items()]
+            for text, times in self.notes.items():
+                head, _, cause = text.partition("): ")
+                # The first note already gives the cause of a failure that ended the run.
+                said = f"{head})" if cause and cause in (ending.error or "") else text
+                notes.append(f"{said} ({times} times)" if times > 1 else said)
         for text in (*self.unanswered_steers, *unapplied_steers):
             notes.append(f'The run ended before it could act on the steer "{one_line(text, 80)}"')
         return Outcome(

@@ -33,6 +33,8 @@ class Usage(Struct, frozen=True, gc=False):
 
 
 class Image(Struct, frozen=True, gc=False):
+    """A picture for a model, such as an `image/png`."""
+
     media_type: str
     data: bytes
 

@@ -10,6 +10,7 @@ from typing import BinaryIO
 
 import attrs
 
+from subagents.config.files import user_path
 from subagents.config.schema import WorkspaceAccess
 from subagents.errors import ToolError
 from subagents.tools.tool import ToolContext
@@ -39,7 +40,7 @@ class Workspace:
         """The real path for what a model wrote. Raises `ToolError` if the child may not use it."""
         if "\0" in written:
             raise ToolError("A path can't contain a NUL character.")
-        path = Path(os.path.realpath(self.root / os.path.expanduser(written)))  # noqa: PTH111
+        path = Path(os.path.realpath(self.root / user_path(written)))
         if self._is_attachment(path):
             if writing:
                 raise ToolError(f"{written} is among the attachments, which are read-only.")

@@ -45,7 +45,7 @@ class Worker:
     ) -> None:
         self.sandbox_problem = sandbox_problem
         self.links: dict[str, Link] = {}
-        self._nursery, self._kit, self._post = nursery, kit, post
+        self._nursery, self.kit, self._post = nursery, kit, post
         # A child's context is a copy of this one, so it has none of the host's variables.
         self._blank_context = contextvars.Context()
         self._blank_context.run(INSIDE_CHILD.set, True)
@@ -55,14 +55,14 @@ class Worker:
             link = self.links[message.run_id] = Link(message, self._post)
             self._blank_context.run(self._nursery.start_soon, self._run, message, link)
         elif isinstance(message, Watch):
-            self._kit.text_is_watched = message.on
+            self.kit.text_is_watched = message.on
         elif (known := self.links.get(message.run_id)) and known.attempt == message.attempt:
             known.receive(message)
 
     @trio.lowlevel.enable_ki_protection
     async def _run(self, start: Start, link: Link) -> None:
         """The child's task. No exception of the child's gets past it."""
-        kit, spec = self._kit, start.spec
+        kit, spec = self.kit, start.spec
         agent = kit.config.agent(spec.agent_id)
         router = Router(spec, agent.subagents, link, kit)
         folder = kit.scratch / first_run_id(spec.session_key) if start.files else None

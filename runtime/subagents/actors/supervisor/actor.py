@@ -1,10 +1,10 @@
 """The supervisor's task: it takes each message to its handler, and knows when it may stop."""
 
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import AbstractAsyncContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from functools import partial
-from typing import Any, Concatenate, ParamSpec, TypeVar, assert_never
+from typing import Any, Concatenate, ParamSpec, TypeVar, assert_never, cast
 
 import trio
 
@@ -57,15 +57,22 @@ class SupervisorActor:
         self._flushing = False
 
     def tell(self, request: requests.Request, reply: Slot[Any] | None = None) -> None:
-        post = self.mailbox.post_urgent if isinstance(request, _URGENT) else self.mailbox.post
-        post(self._on_request, (request, reply))
+        if isinstance(request, requests.Spawn):
+            self.mailbox.post_arrival(self._on_request, (request, reply))
+        elif isinstance(request, _URGENT):
+            self.mailbox.post_urgent(self._on_request, (request, reply))
+        else:
+            self.mailbox.post(self._on_request, (request, reply))
 
     async def ask(self, request: requests.Request, *, cancellable: bool = False) -> Any:
         """Send a request and wait for its reply. Once sent, it is seen through, by default."""
         await trio.lowlevel.checkpoint_if_cancelled()
-        with self._reply() as reply:
-            self.tell(request, reply)
+        reply = self._new_reply()
+        self.tell(request, reply)
+        try:
             return await reply.wait(cancellable=cancellable)
+        finally:
+            self._unanswered.remove(reply)
 
     async def read(
         self, query: Callable[Concatenate[Database, P], T], /, *args: P.args, **_: P.kwargs
@@ -73,21 +80,19 @@ class SupervisorActor:
         """Query the store. It goes by the mailbox both ways, so it sees every earlier request,
         and the registry already has every run that it finds unfinished."""
         submit: Callable[..., None] = self.state.store.submit
-        with self._reply() as reply:
-            self.mailbox.post(lambda _: submit(Need.READ, reply.fill, query, *args), None)
-            result: T = await reply.wait()
-            return result
+        reply = self._new_reply()
+        self.mailbox.post(lambda _: submit(Need.READ, reply.fill, query, *args), None)
+        try:
+            return cast("T", await reply.wait())
+        finally:
+            self._unanswered.remove(reply)
 
-    @contextmanager
-    def _reply(self) -> Iterator[Slot[Any]]:
+    def _new_reply(self) -> Slot[Any]:
         if self._closed:
             raise SupervisorClosed("the supervisor is closed")
         reply: Slot[Any] = Slot()
         self._unanswered.add(reply)
-        try:
-            yield reply
-        finally:
-            self._unanswered.discard(reply)
+        return reply
 
     def close(self) -> None:
         self._scope.cancel()

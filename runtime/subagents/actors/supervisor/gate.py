@@ -10,9 +10,7 @@ from subagents.actors.supervisor.mailbox import Timer
 from subagents.actors.supervisor.registry import LiveRun
 from subagents.actors.supervisor.state import State
 from subagents.core import session_keys
-from subagents.core.announce import duration
-from subagents.core.cooldowns import Cooldown, Cooldowns
-from subagents.core.failures import Failure
+from subagents.core.cooldowns import Cooldowns
 from subagents.core.lifecycle import Reason, Status
 from subagents.core.link import AskModel, Denied, Granted, ModelFailed, ModelRecovered
 from subagents.core.transcript import Note
@@ -44,9 +42,7 @@ class Gate:
     def failed(self, run: LiveRun, failure: ModelFailed) -> None:
         model, kind, error = failure.model, failure.kind, failure.error
         now = trio.current_time()
-        self._state.record(
-            run, Note(f"{model} failed ({kind}): {error}", failure.usage, failure.cost)
-        )
+        self._state.record(run, failure.note())
         self._state.events.publish(events.ModelFailed(failure.run_id, model, kind, error))
         self.cooldowns.failed(model, failure.run_id, kind, error, failure.retry_after, now)
         self._wake_by(now)
@@ -64,21 +60,13 @@ class Gate:
         """Grant or deny, if the run has nothing to wait for."""
         if refusal := run.tally.over_budget(run.spec) or self._over_daily_budget(run):
             return self._deny(run, ask, *refusal)
-        blocked: dict[str, Cooldown] = {}
-        for model in ask.models:
-            if not (self.cooldowns.table and (cooldown := self.cooldowns.blocking(model, now))):
-                return self._grant(run, ask, model)
-            blocked[model] = cooldown
-        # A bad key won't mend itself, so only a rate limit or a probe is worth waiting for.
-        hopes = [c.until for c in blocked.values() if c.kind is Failure.RATE_LIMIT or c.prober]
-        if now < deadline and min(hopes, default=math.inf) <= deadline:
-            self._state.move(run, Status.WAITING, f"cooling down: {', '.join(blocked)}")
-            return False
-        causes = [
-            f"{model} is cooling for {duration(max(0, c.until - now))} ({c.kind}): {c.error}"
-            for model, c in blocked.items()
-        ]
-        return self._deny(run, ask, Reason.MODEL_ERROR, "; ".join(causes))
+        choice = self.cooldowns.choose(ask.models, now, deadline)
+        if isinstance(choice, str):
+            return self._grant(run, ask, choice)
+        if not choice.worth_waiting:
+            return self._deny(run, ask, Reason.MODEL_ERROR, choice.why)
+        self._state.move(run, Status.WAITING, choice.why)
+        return False
 
     def _grant(self, run: LiveRun, ask: AskModel, model: str) -> bool:
         state, chain = self._state, run.spec.models

@@ -9,42 +9,62 @@ from typing import Any
 import attrs
 import trio
 
+from subagents.actors.slot import Slot
+
 # A handler and what it handles: a message, a commit's result or a timer.
 Envelope = tuple[Callable[[Any], None], Any]
 
-_PER_TURN = 128
+_PER_TURN = 256
+_ARRIVALS_PER_TURN = 8
 
 
 class Mailbox:
-    """Unbounded, so that a sender never waits. Admission bounds the work behind it."""
+    """Unbounded, so that a sender never waits. Admission bounds the work behind it.
+
+    New work is let in a little each turn, beside the work in hand. So in a burst the first runs
+    finish, and free their memory, while the last are still only requests.
+    """
 
     def __init__(self) -> None:
         self._urgent: deque[Envelope] = deque()
         self._ordinary: deque[Envelope] = deque()
-        self._idle = trio.lowlevel.ParkingLot()
+        self._arrivals: deque[Envelope] = deque()
+        self._idle: Slot[None] | None = None
 
     def post(self, handler: Callable[[Any], None], item: Any) -> None:
         self._ordinary.append((handler, item))
         if self._idle:
-            self._idle.unpark_all()
+            self._wake()
 
     def post_urgent(self, handler: Callable[[Any], None], item: Any) -> None:
-        """Goes ahead of everything ordinary."""
+        """Goes ahead of everything else."""
         self._urgent.append((handler, item))
-        self._idle.unpark_all()
+        self._wake()
+
+    def post_arrival(self, handler: Callable[[Any], None], item: Any) -> None:
+        self._arrivals.append((handler, item))
+        self._wake()
 
     async def handle_some(self) -> None:
         """Wait for mail and handle a bounded amount, so that the host's tasks get their turn."""
-        urgent, ordinary = self._urgent, self._ordinary
-        if urgent or ordinary:
+        if self._urgent or self._ordinary or self._arrivals:
             await trio.lowlevel.checkpoint()
         else:
-            await self._idle.park()
-        for _ in range(_PER_TURN):
-            if not (urgent or ordinary):
-                return
-            handler, item = (urgent or ordinary).popleft()
-            handler(item)
+            self._idle = Slot()
+            await self._idle.wait()
+        for lane, most in (
+            (self._urgent, _PER_TURN),
+            (self._ordinary, _PER_TURN),
+            (self._arrivals, _ARRIVALS_PER_TURN),
+        ):
+            for _ in range(min(most, len(lane))):
+                handler, item = lane.popleft()
+                handler(item)
+
+    def _wake(self) -> None:
+        idle, self._idle = self._idle, None
+        if idle:
+            idle.fill(None)
 
 
 @attrs.define(eq=False)
