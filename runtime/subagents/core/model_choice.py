@@ -14,6 +14,7 @@ TINY_MODEL = "local/HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_LOCAL_MODEL = "local/Qwen/Qwen3-1.7B"
 APIS = ("openai-completions", "openai-responses", "anthropic-messages")
 
+_MAX_CHAINS = 256
 _HOSTED_DEFAULTS = {"anthropic": "anthropic/claude-sonnet-4-5", "openai": "openai/gpt-5.2"}
 _BUILTIN_ALIASES = {
     "tiny": TINY_MODEL,
@@ -42,6 +43,7 @@ class ModelCatalog:
     config: Config
     host_models: tuple[str, ...]
     has_local_engine: bool
+    _chains: dict[tuple[object, ...], Chain] = attrs.field(factory=dict, init=False)
 
     def aliases(self) -> dict[str, str]:
         entries = self.config.document.agents.defaults.models
@@ -97,6 +99,16 @@ class ModelCatalog:
         requester_model: str | None = None,
     ) -> Chain:
         """Apply the order of precedence, then find the chosen model's fallbacks."""
+        key = (agent, model, task_type, requester_model)
+        if (chain := self._chains.get(key)) is None:
+            if len(self._chains) >= _MAX_CHAINS:
+                self._chains.clear()
+            chain = self._chains[key] = self._choose(*key)
+        return chain
+
+    def _choose(
+        self, agent: Agent, model: str | None, task_type: str | None, requester_model: str | None
+    ) -> Chain:
         route = self._route(agent, task_type) if task_type else ModelChoice()
         if model:
             return self._with_fallbacks(model, [])

@@ -18,6 +18,8 @@ def printable(text: str) -> str:
 
 def one_line(text: str, limit: int) -> str:
     """The start of `text` on one line of at most `limit` characters."""
+    if len(text) <= limit and text.isprintable():
+        return " ".join(text.split())
     line = " ".join(printable(storable(text[: limit * 4])).split())
     return line if len(line) <= limit and len(text) <= limit * 4 else line[: limit - 1] + "…"
 

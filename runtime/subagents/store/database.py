@@ -59,6 +59,8 @@ def open_database(state_dir: Path | None) -> Iterator[Database]:
         with _explained(state_dir):
             if state_dir is None:
                 database = stack.enter_context(_connect(":memory:"))
+                # No commit can fail here, so nothing is ever rolled back.
+                database.executescript("PRAGMA journal_mode = OFF; PRAGMA secure_delete = OFF")
                 migrate(database, 0)
             else:
                 state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)

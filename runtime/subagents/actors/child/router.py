@@ -187,7 +187,10 @@ class Router:
     def _on_text(self, text: str) -> None:
         if self._stall is None:
             return
-        self._stall.relative_deadline = self._limits.stall_seconds
+        # Moving a deadline costs more than decoding a chunk, so it moves in steps of a thousandth.
+        seconds = self._limits.stall_seconds
+        if (deadline := trio.current_time() + seconds) - self._stall.deadline > seconds / 1000:
+            self._stall.deadline = deadline
         self._note_recovery()
         if text:
             self._streamed.append(text)

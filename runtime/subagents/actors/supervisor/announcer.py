@@ -68,7 +68,7 @@ class Announcer:
         if self._state.suspended or not (sink := self._state.host.sink_for(announce.route)):
             return
         delivery = self._deliveries[announce.id] = _Delivery(announce.id, announce.requester)
-        if announce.id not in self.holds:
+        if not (self.holds and announce.id in self.holds):
             self._state.nursery.start_soon(
                 self._try, delivery, self._begin(delivery), sink, announce
             )
