@@ -5,7 +5,9 @@ import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+from msgspec import Struct
 from ray.cloudpickle import CloudPickler
 
 from subagents.actors.child.kit import KitSpec
@@ -13,8 +15,8 @@ from subagents.core.text import one_line
 from subagents.errors import ConfigError, describe
 
 _CANT_PACK = (
-    "can't be sent to a worker ({}). Make its locks, connections and clients inside the call, or "
-    "keep them in a module that the workers import"
+    "can't be sent to a worker ({}). A lock, a client or a Struct class can stay at the top level "
+    "of a module that the workers import, with the code that uses it"
 )
 _CANT_UNPACK = (
     "can't be loaded on a worker ({}). Install what it imports on every node, or send that with "
@@ -22,11 +24,24 @@ _CANT_UNPACK = (
 )
 
 
+class _Pickler(CloudPickler):
+    """Mends what goes wrong between msgspec and classes that can't be imported, so are copied."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = super().reducer_override(obj)  # type: ignore[no-untyped-call]
+        if isinstance(obj, type) and reduced is not NotImplemented and len(reduced) > 2:
+            if issubclass(obj, Struct):  # its copy would have no fields, and nothing would say so
+                raise pickle.PicklingError(f"the Struct {obj.__qualname__} can't be imported")
+            attributes, _ = reduced[2]
+            attributes.pop("__msgspec_cache__", None)
+        return reduced
+
+
 def pack(kit: KitSpec) -> bytes:
     """Raises `ConfigError`."""
     parcel = io.BytesIO()
     # One pickler for all the parts, so that an object which they share is still shared.
-    pickler: pickle.Pickler = CloudPickler(parcel)  # type: ignore[no-untyped-call]
+    pickler: pickle.Pickler = _Pickler(parcel)  # type: ignore[no-untyped-call]
     pickler.dump((kit.config, kit.protected, [tool.name for tool in kit.tools], list(kit.models)))
     for tool in kit.tools:
         with _blame(f'the tool "{tool.name}"', _CANT_PACK):
