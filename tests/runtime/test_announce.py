@@ -186,6 +186,7 @@ async def test_a_python_wait_acknowledges_only_when_there_is_no_sink(autojump_cl
         waited, also, left = [await h.me.spawn("task") for _ in range(3)]
         await waited.wait()
         await h.me.wait([also])
+        await settle()
         assert [announce.run_id for announce in await h.me.announcements()] == [left.run_id]
     async with host(on_announce=lambda _: 1 / 0) as h:
         await (await h.me.spawn("task")).wait()

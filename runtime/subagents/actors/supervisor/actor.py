@@ -57,12 +57,8 @@ class SupervisorActor:
         self._flushing = False
 
     def tell(self, request: requests.Request, reply: Slot[Any] | None = None) -> None:
-        if isinstance(request, requests.Spawn):
-            self.mailbox.post_arrival(self._on_request, (request, reply))
-        elif isinstance(request, _URGENT):
-            self.mailbox.post_urgent(self._on_request, (request, reply))
-        else:
-            self.mailbox.post(self._on_request, (request, reply))
+        post = self.mailbox.post_urgent if isinstance(request, _URGENT) else self.mailbox.post
+        post(self._on_request, (request, reply))
 
     async def ask(self, request: requests.Request, *, cancellable: bool = False) -> Any:
         """Send a request and wait for its reply. Once sent, it is seen through, by default."""
@@ -145,10 +141,9 @@ class SupervisorActor:
 
     def _on_request(self, envelope: tuple[requests.Request, Any]) -> None:
         request, reply = envelope
-        if self.state.suspended and isinstance(request, _NEEDS_TO_RUN):
-            reply.fill(SupervisorClosed("the supervisor is suspended"))
-            return
         try:
+            if isinstance(request, _NEEDS_TO_RUN):
+                self.state.check_open()
             match request:
                 case requests.Spawn():
                     self._intake.spawn(request, reply)
@@ -173,7 +168,7 @@ class SupervisorActor:
                     self._suspend(reply)
                 case _:
                     assert_never(request)
-        except Refused as refusal:
+        except (Refused, SupervisorClosed) as refusal:
             reply.fill(refusal)
 
     def _on_child(self, message: link.FromChild) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 import uuid
+from collections import deque
 from functools import partial
 
 import attrs
@@ -18,13 +19,14 @@ from subagents.core.admission import Admitted
 from subagents.core.requests import FollowUp, Spawn
 from subagents.core.runs import Outcome, RunSpec
 from subagents.core.transcript import Note
-from subagents.errors import InvalidRequest, Refused, StoreError, describe
+from subagents.errors import InvalidRequest, Refused, StoreError, SupervisorClosed, describe
 from subagents.runloop import wall_time
 from subagents.store import moves, queries
 from subagents.store.writer import Need
 
 _LONGEST_ABSENCE_SECONDS = 24 * 3600
 _OPEN_THREAD_SECONDS = 30
+_SPAWNS_PER_COMMIT = 32
 
 log = logging.getLogger("subagents.runs")
 
@@ -46,9 +48,26 @@ class Intake:
     def __init__(self, state: State, runner: Runner) -> None:
         self._state = state
         self._runner = runner
+        self._waiting: deque[tuple[Spawn, Reply]] = deque()
+        self._committing = 0
 
     def spawn(self, request: Spawn, reply: Reply) -> None:
+        self._waiting.append((request, reply))
+        self._admit_some()
+
+    def _admit_some(self) -> None:
+        """Only a commit's worth at a time. So in a burst the first runs finish, and free their
+        memory, while the last are still only requests, and the store's thread isn't starved."""
+        while self._waiting and self._committing < _SPAWNS_PER_COMMIT:
+            request, reply = self._waiting.popleft()
+            try:
+                self._admit(request, reply)
+            except (Refused, SupervisorClosed) as refusal:
+                reply.fill(refusal)
+
+    def _admit(self, request: Spawn, reply: Reply) -> None:
         state, requester = self._state, request.caller.key
+        state.check_open()
         admitted = admission.admit(state.policy, request, self._counts(requester), *_id_and_time())
         for warning in admitted.warnings:
             log.warning("run %s: %s", admitted.spec.run_id, state.policy.config.redact(warning))
@@ -128,8 +147,14 @@ class Intake:
             state.mailbox.post(partial(self._commit, reply), bound)
 
     def _commit(self, reply: Reply, admitted: Admitted) -> None:
-        then, number = partial(self._committed, admitted, reply), self._state.registry.next_number()
-        self._state.store.submit(Need.OFFER, then, moves.accept, admitted, number)
+        def stored(place: moves.Place | StoreError) -> None:
+            self._committing -= 1
+            self._committed(admitted, reply, place)
+            self._admit_some()
+
+        self._committing += 1
+        number = self._state.registry.next_number()
+        self._state.store.submit(Need.OFFER, stored, moves.accept, admitted, number)
 
     def _committed(
         self,

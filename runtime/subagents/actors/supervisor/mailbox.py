@@ -15,20 +15,14 @@ from subagents.actors.slot import Slot
 Envelope = tuple[Callable[[Any], None], Any]
 
 _PER_TURN = 256
-_ARRIVALS_PER_TURN = 8
 
 
 class Mailbox:
-    """Unbounded, so that a sender never waits. Admission bounds the work behind it.
-
-    New work is let in a little each turn, beside the work in hand. So in a burst the first runs
-    finish, and free their memory, while the last are still only requests.
-    """
+    """Unbounded, so that a sender never waits. Admission bounds the work behind it."""
 
     def __init__(self) -> None:
         self._urgent: deque[Envelope] = deque()
         self._ordinary: deque[Envelope] = deque()
-        self._arrivals: deque[Envelope] = deque()
         self._idle: Slot[None] | None = None
 
     def post(self, handler: Callable[[Any], None], item: Any) -> None:
@@ -41,23 +35,15 @@ class Mailbox:
         self._urgent.append((handler, item))
         self._wake()
 
-    def post_arrival(self, handler: Callable[[Any], None], item: Any) -> None:
-        self._arrivals.append((handler, item))
-        self._wake()
-
     async def handle_some(self) -> None:
         """Wait for mail and handle a bounded amount, so that the host's tasks get their turn."""
-        if self._urgent or self._ordinary or self._arrivals:
+        if self._urgent or self._ordinary:
             await trio.lowlevel.checkpoint()
         else:
             self._idle = Slot()
             await self._idle.wait()
-        for lane, most in (
-            (self._urgent, _PER_TURN),
-            (self._ordinary, _PER_TURN),
-            (self._arrivals, _ARRIVALS_PER_TURN),
-        ):
-            for _ in range(min(most, len(lane))):
+        for lane in (self._urgent, self._ordinary):
+            for _ in range(min(_PER_TURN, len(lane))):
                 handler, item = lane.popleft()
                 handler(item)
 

@@ -16,6 +16,7 @@ from subagents.core.lifecycle import Status, check_transition
 from subagents.core.link import ToChild
 from subagents.core.runs import RunSpec
 from subagents.core.transcript import Entry, ToolCall
+from subagents.errors import SupervisorClosed
 from subagents.events import Event, StateChanged
 from subagents.runloop import wall_time
 from subagents.store import moves, queries
@@ -94,6 +95,10 @@ class State:
     registry: Registry = attrs.Factory(Registry)
     spend: DailySpend = attrs.Factory(DailySpend)
     suspended: bool = False
+
+    def check_open(self) -> None:
+        if self.suspended:
+            raise SupervisorClosed("the supervisor is suspended")
 
     def move(self, run: LiveRun, status: Status, waiting_for: str | None = None) -> None:
         if status is not run.status:
