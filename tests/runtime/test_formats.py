@@ -1,0 +1,55 @@
+"""Stored data keeps opening: a database of every released format opens whole."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from subagents import ToolContext, Usage, runloop
+from subagents.store.migrations import MIGRATIONS
+from subagents.testing import call
+from tests.runtime.formats.make import CONFIG, EPOCH, PNG
+from tests.support.host import host, said
+
+
+async def attached(context: ToolContext) -> str:
+    """Check the attachment."""
+    return str((context.attachments / "a.png").read_bytes() == PNG)
+
+
+def reply(request):
+    return call("attached") if request.messages[-1].text == "third" else "{}"
+
+
+@pytest.mark.parametrize("version", range(1, len(MIGRATIONS) + 1))
+async def test_a_stored_format_opens_whole(version, tmp_path, monkeypatch, autojump_clock, caplog):
+    shutil.copy(Path(__file__).parent / f"formats/{version}/subagents.db", tmp_path)
+    monkeypatch.setattr(runloop, "_VIRTUAL_EPOCH", EPOCH + 60)
+    async with host(reply, config=CONFIG, state_dir=tmp_path, tools=[attached]) as h:
+        assert (await h.supervisor.load()).spent_today == {"agent:main:main": 1.75}
+        first = await h.me.spawn("a repeat", idempotency_key="key")
+        outcome = await first.wait()
+        assert (outcome.label, outcome.output) == ("Séance", {"total": "trois €"})
+        assert (outcome.usage, outcome.cost, outcome.runtime) == (Usage(9, 3, 2, 1), 0.5, 1)
+        await (await (await h.me.find("séance")).send("third")).wait()
+        running = await (await h.me.find("running")).wait()
+        assert (running.status, running.turns, running.runtime) == ("success", 2, 9)
+        await (await h.me.find("queued")).wait()
+        assert await h.supervisor.history((await h.me.find("erased")).session_key) == []
+
+    requests = {said(request)[-1]: request for request in h.model.requests}
+    session = requests["third"].messages
+    assert said(requests["third"]) == ["first", "second", "third"]
+    assert (session[0].images[0].data, session[1].reasoning) == (PNG, ("signed",))
+    assert session[-1].text == "True"
+    texts = [message.text for message in requests["a steer"].messages]
+    assert texts[:3] == ["running", "Halfway.", "slept 0"]
+    assert "outcome is unknown" in texts[3]
+    assert (requests["queued"].thinking, len(requests["queued"].tools)) == ("high", 1)
+
+    heard = {announce.label: announce for announce in h.heard}
+    assert heard.keys() == {None, "fails", "running", "queued", "Séance"}
+    assert "no route" in heard["fails"].text
+    assert heard[None].result == "note to self"
+    assert all(announce.route == {"chat": [1, "é"]} for announce in h.heard)
+    assert not caplog.records
