@@ -89,15 +89,18 @@ async def test_odd_calls_get_results_and_replay_as_valid_ones(server, api):
 
 
 @pytest.mark.parametrize("sees", [True, False])
-async def test_images_go_only_to_a_model_that_takes_them(server, api, sees):
-    server.script(Reply(calls=[("screenshot", {}), ("lookup", {"order": 1})]), "A cat")
+async def test_images_go_only_to_a_model_that_takes_them(server, api, sees, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "b.png").write_bytes(PNG)
+    calls = [("screenshot", {}), ("lookup", {"order": 1}), ("read", {"path": "b.png"})]
+    server.script(Reply(calls=calls), "A cat")
     model = {"id": "big", "input": ["text", "image"] if sees else ["text"]}
     config = server.config(model, api=api)
     await run_task(config, tools=[screenshot, lookup], attachments=[PHOTO])
     last = server.requests[1]
-    assert sum(step.images for step in last.steps) == 2 * sees
-    assert last.text.count(PHOTO["content"]) == 2 * sees
-    assert last.text.count("can't view them") == 2 * (not sees)
+    assert sum(step.images for step in last.steps) == 3 * sees
+    assert last.text.count(PHOTO["content"]) == 3 * sees
+    assert last.text.count("can't view them") == 3 * (not sees)
 
 
 async def test_what_is_sent_fits_the_sdks_own_types(server, api):

@@ -157,8 +157,11 @@ except* KeyboardInterrupt:
     trio.run(gone)
 
 
-async def test_a_folder_that_is_no_model_is_named(tmp_path):
-    outcome = await run_task(None, model=f"local/{tmp_path}")
+async def test_a_folder_that_is_no_model_is_named(tmp_path, monkeypatch):
+    outcome = await run_task(None, model="local/~no-such-user/model")
+    assert "~no-such-user/model is not a folder with a model's config.json" in outcome.error
+    monkeypatch.setenv("HOME", str(tmp_path.parent))
+    outcome = await run_task(None, model=f"local/~/{tmp_path.name}")
     assert f"{tmp_path} is not a folder with a model's config.json" in outcome.error
     (tmp_path / "config.json").write_text("{}")
     assert "can't load" in (await run_task(None, model=f"local/{tmp_path}")).error

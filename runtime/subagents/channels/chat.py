@@ -16,11 +16,6 @@ from subagents.core.announce import Announce
 _MAX_UNFINISHED = 10_000
 
 
-def destination(route: Route) -> str:
-    """The route's `to`, which OpenClaw writes as `channel:<id>`."""
-    return str(route.get("to") or "").strip().removeprefix("channel:")
-
-
 class Chat(Service):
     max_message: ClassVar[int]
 

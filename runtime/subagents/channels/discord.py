@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from subagents.channels.chat import Chat, destination
-from subagents.channels.protocol import Route
+from subagents.channels.chat import Chat
+from subagents.channels.protocol import Route, destination
 from subagents.channels.service import EVERYWHERE
 from subagents.config import schema
 from subagents.config.settings import Config

@@ -8,6 +8,11 @@ from subagents.core.announce import Announce
 Route = Mapping[str, Any]
 
 
+def destination(route: Route) -> str:
+    """The route's `to`, which OpenClaw writes as `channel:<id>`."""
+    return str(route.get("to") or "").strip().removeprefix("channel:")
+
+
 class Channel(Protocol):
     """Serves the routes of the form `{"channel": <its name>, "to": ..., "thread"?: ...}`."""
 

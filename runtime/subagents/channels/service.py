@@ -15,7 +15,7 @@ from subagents.config.settings import Config
 from subagents.core.announce import Announce
 from subagents.core.text import one_line
 from subagents.errors import SubagentsError, describe
-from subagents.models.classify import classify
+from subagents.models.classify import retry_after
 from subagents.tools.web import tls_context
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ class Service(ABC):
 
     def _note_limits(self, place: str, response: "httpx2.Response") -> None:
         if response.status_code == 429:
-            asked = classify(None, 429, response.headers).retry_after
+            asked = retry_after(response.headers)
             self._pause(place, 1 if asked is None else max(asked, _SHORTEST_PAUSE_SECONDS))
 
     def _pause(self, place: str, seconds: float) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 import trio
 
-from subagents.channels.chat import Chat, destination
-from subagents.channels.protocol import Route
+from subagents.channels.chat import Chat
+from subagents.channels.protocol import Route, destination
 from subagents.config import schema
 from subagents.config.settings import Config
 

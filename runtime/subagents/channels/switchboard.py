@@ -1,41 +1,40 @@
 """Finds the channel that a route names."""
 
-import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import trio
 
-from subagents.channels.chat import destination
-from subagents.channels.discord import Discord
-from subagents.channels.protocol import Channel, Route
-from subagents.channels.service import ChannelError, Service
-from subagents.channels.slack import Slack
-from subagents.channels.webhook import Webhook
+from subagents.channels.protocol import Channel, Route, destination
 from subagents.config.settings import Config
 from subagents.core.announce import Announce
 from subagents.core.lifecycle import Status
 from subagents.core.tally import NO_FINAL_REPLY
 from subagents.core.text import one_line
 from subagents.errors import InvalidRequest
+from subagents.runloop import import_off_loop
 
-_BUILT_IN: dict[str, Callable[[Config, Any], Service]] = {
-    kind.name: kind for kind in (Slack, Discord, Webhook)
-}
+if TYPE_CHECKING:
+    from subagents.channels.service import Service
+
 # Marks the route of a child's own thread, as against one that its requester happens to be in.
 _BOUND = "bound"
-
-log = logging.getLogger("subagents.channels")
 
 
 class Switchboard:
     """`problems` says why each configured channel that is missing from `channels` is."""
 
-    def __init__(self, channels: Mapping[str, Channel], problems: Mapping[str, str]) -> None:
-        self.channels = channels
+    def __init__(
+        self,
+        services: Mapping[str, "Service"],
+        host_channels: Mapping[str, Channel],
+        problems: Mapping[str, str],
+    ) -> None:
+        self.channels: Mapping[str, Channel] = {**services, **host_channels}
+        self._services = services
         self._problems = problems
 
     def sink_for(self, route: Any) -> Callable[[Announce], Awaitable[None]] | None:
@@ -56,15 +55,15 @@ class Switchboard:
         if not (isinstance(route, Mapping) and route.get("channel") and route.get("thread")):
             raise InvalidRequest('a thread\'s route needs "channel" and "thread"')
         # A Discord message names only its thread, whose id is unique. So is a webhook thread's.
-        parent = "" if route["channel"] in (Discord.name, Webhook.name) else destination(route)
+        parent = "" if route["channel"] in ("discord", "webhook") else destination(route)
         return f"{route['channel']}:{parent}:{route['thread']}"
 
     def _problem(self, route: object) -> str | None:
         if not (isinstance(route, dict) and isinstance(name := route.get("channel"), str)):
             return "the requester's route names no chat channel"
-        if (channel := self.channels.get(name)) is None:
+        if name not in self.channels:
             return self._problems.get(name) or f'there is no chat channel "{one_line(name, 80)}"'
-        return channel.route_problem(route) if isinstance(channel, Service) else None
+        return self._services[name].route_problem(route) if name in self._services else None
 
 
 async def _post(channel: Channel, announce: Announce) -> None:
@@ -88,16 +87,14 @@ async def open_switchboard(
     """The config's channels and the host's, which win. One that isn't set up is left out."""
     services: dict[str, Service] = {}
     problems: dict[str, str] = {}
-    for name, make in _BUILT_IN.items():
-        settings = getattr(config.document.channels, name)
-        if settings and settings.enabled and name not in host_channels:
-            try:
-                services[name] = make(config, settings)
-            except ChannelError as error:
-                problems[name] = one_line(config.redact(str(error)), 300)
-                log.warning("%s; its announces go to the host", problems[name])
+    configured = msgspec.structs.asdict(config.document.channels).items()
+    if names := [name for name, s in configured if s and s.enabled and name not in host_channels]:
+        await import_off_loop("subagents.channels.builtin")
+        from subagents.channels.builtin import set_up
+
+        services, problems = set_up(config, names)
     try:
-        yield Switchboard({**services, **host_channels}, problems)
+        yield Switchboard(services, host_channels, problems)
     finally:
         with trio.CancelScope(shield=True):
             for service in services.values():

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 import trio
 
@@ -10,11 +11,15 @@ from subagents.config.settings import Config
 from subagents.core.text import one_line
 from subagents.core.transcript import AssistantTurn
 from subagents.errors import describe
-from subagents.models.local import LocalEngines
 from subagents.models.prices import Prices
 from subagents.models.protocol import Model, ModelError, ModelRequest
 from subagents.models.quirks import Target, find_target, is_local
-from subagents.models.wire import Wire
+from subagents.models.reply import signs_of_life
+from subagents.runloop import import_off_loop
+
+if TYPE_CHECKING:
+    from subagents.models.local import LocalEngines
+    from subagents.models.wire import Wire
 
 _MAX_ERROR_CHARS = 600
 
@@ -32,8 +37,8 @@ class Backends:
         self._config = config
         self._host_models = host_models
         self._targets: dict[str, Target] = {}
-        self._wire = Wire(config, self.prices)
-        self._local = LocalEngines()
+        self._wire: Wire | None = None
+        self._local: LocalEngines | None = None
 
     async def complete(
         self, request: ModelRequest, on_text: Callable[[str], None]
@@ -45,7 +50,11 @@ class Backends:
         if (model := self._host_models.get(request.model)) is not None:
             return await model.complete(request, on_text)
         try:
-            backend = self._local if is_local(self._config, request.model) else self._wire
+            backend: LocalEngines | Wire
+            if is_local(self._config, request.model):
+                backend = self._local or await self._load_local(on_text)
+            else:
+                backend = self._wire or await self._load_wire(on_text)
             return await backend.complete(request, self._target(request.model), on_text)
         except Exception as error:
             cause = error if isinstance(error, ModelError) else ModelError(describe(error))
@@ -61,8 +70,25 @@ class Backends:
 
     async def aclose(self) -> None:
         with trio.CancelScope(shield=True):
-            await self._local.aclose()
-            await self._wire.aclose()
+            for backend in (self._local, self._wire):
+                if backend:
+                    await backend.aclose()
+
+    async def _load_local(self, on_text: Callable[[str], None]) -> "LocalEngines":
+        async with signs_of_life(on_text):
+            await import_off_loop("subagents.models.local")
+        from subagents.models.local import LocalEngines
+
+        self._local = self._local or LocalEngines()  # another call may have come first
+        return self._local
+
+    async def _load_wire(self, on_text: Callable[[str], None]) -> "Wire":
+        async with signs_of_life(on_text):
+            await import_off_loop("subagents.models.wire")
+        from subagents.models.wire import Wire
+
+        self._wire = self._wire or Wire(self._config, self.prices)
+        return self._wire
 
     def _target(self, name: str) -> Target:
         if (target := self._targets.get(name)) is None:

@@ -41,7 +41,7 @@ def classify(
     kind, cause = _judge(code, f"{names} {message[:2000]}".lower())
     where = f"HTTP {status}" if status else "in the stream"
     detail = f": {message}" if message else ""
-    return ModelError(f"{cause} ({where}){detail}", kind, retry_after=_retry_after(headers or {}))
+    return ModelError(f"{cause} ({where}){detail}", kind, retry_after=retry_after(headers or {}))
 
 
 def _judge(status: int, text: str) -> tuple[Failure, str]:
@@ -76,7 +76,8 @@ def _read(body: object) -> tuple[str, str, int | None]:
     return str(message), f"{body.get('type')} {code} {body.get('status')}".lower(), status
 
 
-def _retry_after(headers: Mapping[str, str]) -> float | None:
+def retry_after(headers: Mapping[str, str]) -> float | None:
+    """The seconds that a response asks its client to wait."""
     for name, scale in (("retry-after-ms", 0.001), ("retry-after", 1)):
         with suppress(ValueError):
             if 0 <= (seconds := float(headers.get(name, "")) * scale) < math.inf:

@@ -17,6 +17,7 @@ import msgspec
 import trio
 from msgspec.structs import replace
 
+from subagents.config.files import user_path
 from subagents.core.failures import Failure
 from subagents.core.transcript import AssistantTurn
 from subagents.models import chat
@@ -88,6 +89,7 @@ class _Worker:
     def __init__(self, model: str) -> None:
         self._model = model
         self._cells_drawn = -1
+        source = user_path(model) if model.startswith("~") else model
         self._folder = tempfile.TemporaryDirectory(prefix="subagents-")
         self._address = Path(self._folder.name, "socket")
         self._log = Path(self._folder.name, "log")
@@ -97,7 +99,7 @@ class _Worker:
             # It exits when its input closes, so it can't outlive us. In a session of its own, it
             # doesn't get the terminal's Ctrl-C. -P keeps this folder's modules off its path.
             self.process = subprocess.Popen(
-                [sys.executable, "-P", _WORKER, model, str(listener.fileno())],
+                [sys.executable, "-P", _WORKER, source, str(listener.fileno())],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,

@@ -77,7 +77,7 @@ class Engine:
             raise RuntimeError(f"the embedded engine can't load {self._model}: {error}") from None
 
     def _find_folder(self) -> str:
-        folder = Path(self._model).expanduser()
+        folder = Path(self._model)
         if (folder / "config.json").is_file():
             return str(folder.absolute())
         if folder.exists() or self._model.startswith(("/", ".", "~")):

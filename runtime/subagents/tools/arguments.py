@@ -8,6 +8,7 @@ import msgspec
 from msgspec import UNSET, inspect
 from msgspec.structs import asdict
 
+from subagents.core.arguments import fold
 from subagents.core.schemas import schema_of
 from subagents.core.text import one_line
 from subagents.errors import ToolError
@@ -47,7 +48,7 @@ class Arguments:
         self._aliases = aliases
         own = {parameter.name: parameter for parameter in parameters}
         others = {alias: own[name] for alias, name in aliases.items() if name in own}
-        self._spellings = {_fold(name): p for name, p in (others | own).items()} | own
+        self._spellings = {fold(name): p for name, p in (others | own).items()} | own
         # UNSET leaves each default to the function itself.
         fields = [(p.name, p.kind) if p.required else (p.name, p.kind, UNSET) for p in parameters]
         self._struct = msgspec.defstruct("Call", fields, kw_only=True, forbid_unknown_fields=True)
@@ -68,7 +69,7 @@ class Arguments:
         ignored: list[str] = []
         problems: dict[str, str] = {}
         for written, value in given.items():
-            parameter = self._spellings.get(written) or self._spellings.get(_fold(written))
+            parameter = self._spellings.get(written) or self._spellings.get(fold(written))
             if parameter is None or (written != parameter.name and parameter.name in given):
                 ignored.append(one_line(written, 40))
                 continue
@@ -88,10 +89,6 @@ class Arguments:
         raise ToolError(f"Invalid arguments. {found}. Call it again with {{{wanted}}}.")
 
 
-def _fold(name: str) -> str:
-    return name.replace("_", "").replace("-", "").lower()
-
-
 def _convert(value: Any, kind: Any) -> Any:
     """Besides msgspec's own leniency: a choice in another case, and JSON sent as text."""
     try:
@@ -99,6 +96,7 @@ def _convert(value: Any, kind: Any) -> Any:
     except msgspec.ValidationError:
         if not isinstance(value, str):
             raise
+        # Not `fold`: in a host's own choices, such as -1 or "-", a dash can be all that differs.
         for choice in _choices(inspect.type_info(kind)):
             if str(choice).lower() == value.strip().lower():
                 return msgspec.convert(choice, kind, strict=False)

@@ -3,25 +3,31 @@
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from subagents.config.settings import Config
 from subagents.core.tool_policy import ToolPolicy
 from subagents.errors import ConfigError
-from subagents.runloop import open_plain_nursery
-from subagents.tools.files import Files
-from subagents.tools.mcp_servers import McpSource
-from subagents.tools.search import Search
-from subagents.tools.shell import Shell
+from subagents.runloop import import_off_loop, open_plain_nursery, run_blocking
 from subagents.tools.tool import Tool
-from subagents.tools.web import Web
+
+if TYPE_CHECKING:
+    from subagents.tools.mcp_servers import McpSource
 
 _MAX_OFFERS = 256  # each spawn can bring its own policy
 
 
 class Toolbox:
-    def __init__(self, config: Config, tools: Sequence[Tool]) -> None:
+    def __init__(self, tools: Sequence[Tool]) -> None:
         self._tools = {tool.name: tool for tool in tools}
         self._offers: dict[ToolPolicy, Mapping[str, Tool]] = {}
+        self.sources: list[McpSource] = []
+
+    async def add_servers(self, config: Config) -> None:
+        """Raises `ConfigError`."""
+        await import_off_loop("subagents.tools.mcp_servers")
+        from subagents.tools.mcp_servers import McpSource
+
         self.sources = [
             McpSource(name, config, self._offers.clear)
             for name, server in config.document.mcp.servers.items()
@@ -63,16 +69,28 @@ async def open_toolbox(
 
     Raises `ConfigError`.
     """
-    paths = [Path(path) for path in protected]
-    groups = (
-        Files(config, paths),
-        Search(config, paths),
-        Shell(config, paths),
-        Web(config.document.tools.web.fetch),
-    )
-    toolbox = Toolbox(config, [*(tool for group in groups for tool in group.tools()), *host_tools])
+    builtin = await run_blocking(_builtin_tools, config, [Path(path) for path in protected])
+    toolbox = Toolbox([*builtin, *host_tools])
+    if config.document.mcp.servers:
+        await toolbox.add_servers(config)
     async with open_plain_nursery() as nursery:
         for source in toolbox.sources:
             nursery.start_soon(source.serve)
         yield toolbox
         nursery.cancel_scope.cancel()
+
+
+def _builtin_tools(config: Config, protected: Sequence[Path]) -> list[Tool]:
+    """Importing them and working out their schemas would hold up the event loop."""
+    from subagents.tools.files import Files
+    from subagents.tools.search import Search
+    from subagents.tools.shell import Shell
+    from subagents.tools.web import Web
+
+    groups = (
+        Files(config, protected),
+        Search(config, protected),
+        Shell(config, protected),
+        Web(config.document.tools.web.fetch),
+    )
+    return [tool for group in groups for tool in group.tools()]
