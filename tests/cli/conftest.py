@@ -2,6 +2,7 @@ import pytest
 
 from tests.cli.shell import Shell
 from tests.support.provider import Provider
+from tests.support.retries import quick_retries  # noqa: F401
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ def test_a_run_lasts_for_its_two_model_calls_and_waits_for_its_turn(shell):
     assert report["seconds"] >= 0.12
 
 
-def test_failing_calls_are_retried_and_their_runs_are_announced(shell):
+def test_failing_calls_are_retried_and_their_runs_are_announced(shell, quick_retries):
     [report] = shell.call("bench", "--runs=5", "--failure-rate=1", "--json").lines
     assert report["statuses"] == {"failure": 5}
     assert (report["modelCalls"], report["toolCalls"], report["announces"]) == (15, 0, 5)

@@ -2,11 +2,13 @@
 
 import json
 import os
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
 
-from subagents.cli.client import server_dir
+from subagents.cli.state_dirs import server_dir
 from subagents.models import Failure, ModelError
 from tests.cli.shell import finish, read_until, until, write_config
 from tests.server.site import site_in_thread
@@ -151,6 +153,31 @@ def test_a_url_that_is_not_a_server_is_named(shell, provider, monkeypatch):
     monkeypatch.setenv("SUBAGENTS_TOKEN", "any")
     assert "doesn't answer as" in shell.call("list", f"--url={provider.url}").refusal
     assert "no answer from" in shell.call("list", "--url=http://127.0.0.1:x").refusal
+
+
+def test_another_programs_json_is_not_taken_for_an_answer(shell, monkeypatch):
+    class Other(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.write(b'HTTP/1.0 200 OK\r\n\r\n{"hello": "world"}')
+
+    monkeypatch.setenv("SUBAGENTS_TOKEN", "any")
+    with HTTPServer(("127.0.0.1", 0), Other) as server:
+        (thread := threading.Thread(target=server.handle_request, daemon=True)).start()
+        ended = shell.call("list", f"--url=127.0.0.1:{server.server_port}")
+        thread.join()
+    assert "doesn't answer as" in ended.refusal
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["list", "--state-dir=~no-such-user"], "holds no sub-agent state"),
+        (["kill", "--all", "--state-dir=~no-such-user"], "no server is running on ~no-such-user"),
+        (["spawn", "x", "--attach=~no-such-user/a"], "~no-such-user/a: No such file"),
+    ],
+)
+def test_an_unknown_users_home_is_just_a_path(shell, site, arguments, cause):
+    assert cause in shell.call(*arguments).refusal
 
 
 def test_list_and_log_read_a_stopped_server_and_what_run_left(shell, provider):

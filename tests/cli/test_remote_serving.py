@@ -14,8 +14,7 @@ import pytest
 import trio
 from mcp import Client, StdioServerParameters
 
-from subagents.cli.client import mcp_root, server_dir
-from subagents.cli.state_dirs import StateDir
+from subagents.cli.state_dirs import StateDir, mcp_root, server_dir
 from subagents.server.address import find
 from tests.cli.shell import finish, read_until, until, write_config
 from tests.support.provider import Reply

@@ -71,6 +71,22 @@ def test_the_options_reach_the_child(shell, provider):
     assert "```\ncafé\n" in request.prompts[0]
 
 
+def test_a_path_in_a_flag_may_start_at_home(shell, provider):
+    Path.home().mkdir()
+    (Path.home() / "notes.txt").write_text("the fine print")
+    (Path.home() / "task.md").write_bytes((SAMPLES / "handoff.md").read_bytes())
+    files = ["--attach=~/notes.txt", "--handoff=~/task.md"]
+    assert "THE FINE PRINT" in shell.call("run", write_config(provider.config()), *files).out
+    assert "a complete handoff" in shell.call("check", "~/task.md").out
+
+
+def test_what_a_library_prints_stays_out_of_the_results(shell, provider):
+    provider.respond = lambda request: print("(raylet) A worker died") or "fine"
+    ended = shell.call("run", write_config(provider.config()), "--json", "ant")
+    assert [line["result"] for line in ended.lines] == ["fine"]
+    assert ended.err == "(raylet) A worker died\n"
+
+
 def test_a_timeout_ends_the_run(shell, provider):
     provider.script(Reply(gate=threading.Event()))
     ended = shell.call("run", write_config(provider.config()), "--timeout", "0.05", "slow")
@@ -158,7 +174,7 @@ def test_a_missing_extra_says_how_to_install_it(shell, monkeypatch):
     assert "Set ANTHROPIC_API_KEY or OPENAI_API_KEY" in shell.call("run", "a").refusal
 
 
-def test_an_unreachable_server_is_named(shell):
+def test_an_unreachable_server_is_named(shell, quick_retries):
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unheard.getsockname()[1]}"

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from subagents.api.supervisor import Supervisor
 from subagents.cli.table import run_table
-from subagents.cli.terminal import say_patiently, warn
+from subagents.cli.terminal import results, say_patiently, warn
 from subagents.core.lifecycle import Status
 from subagents.core.runs import RunInfo
 from subagents.core.text import one_line
@@ -55,7 +55,7 @@ class Board:
 
     async def say(self, text: str) -> None:
         """Print a result. Both outputs may be one terminal, so the table makes way first."""
-        if not (self._live.is_started and sys.stdout.isatty()):
+        if not (self._live.is_started and results().isatty()):
             await say_patiently(text)
             return
         async with self._drawing:

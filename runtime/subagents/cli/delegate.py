@@ -11,13 +11,8 @@ from subagents.api.lead import Brief, open_lead
 from subagents.api.supervisor import Supervisor
 from subagents.cli.board import Board
 from subagents.cli.exits import FAILED, OK
-from subagents.cli.hosting import (
-    ConfigFlag,
-    JsonFlag,
-    StateDirFlag,
-    checked_timeout,
-    host_new,
-)
+from subagents.cli.flags import ConfigFlag, JsonFlag, StateDirFlag, checked_timeout
+from subagents.cli.hosting import host_new
 from subagents.cli.state_dirs import StateDir
 from subagents.cli.terminal import json_line, tell, warn, whole_text
 from subagents.config.loading import load_config

@@ -8,7 +8,7 @@ from typing import NoReturn, TypeVar
 import trio
 from cyclopts import CycloptsError
 
-from subagents.cli.terminal import tell
+from subagents.cli.terminal import reserved_stdout, tell
 from subagents.errors import SubagentsError
 from subagents.runloop import open_plain_nursery
 
@@ -79,7 +79,8 @@ def run_async(main: Callable[..., Awaitable[T]], *arguments: object) -> T:
                 return result
         raise Stopped(received[0])
 
-    return trio.run(until_signalled)
+    with reserved_stdout():
+        return trio.run(until_signalled)
 
 
 def _raise_stopped(number: int, _: object) -> NoReturn:

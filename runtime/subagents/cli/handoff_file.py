@@ -10,7 +10,7 @@ import attrs
 import msgspec
 from markdown_it import MarkdownIt
 
-from subagents.config.files import read_json5, read_text
+from subagents.config.files import read_json5, read_text, user_path
 from subagents.core.handoff import OPTIONAL_PARTS, REQUIRED_PARTS, Handoff
 from subagents.errors import InvalidRequest
 
@@ -43,7 +43,7 @@ def read_handoff(path: Path) -> Handoff:
 
 def read_content(path: Path) -> str | dict[str, Any]:
     """A JSON5 file's object, or any other file's text."""
-    text = read_text(path)
+    text = read_text(path := user_path(path))
     if path.suffix.lower() not in (".json", ".json5") and not re.match(r"\s*(\{|//|/\*)", text):
         return text
     if not isinstance(content := read_json5(path), dict):

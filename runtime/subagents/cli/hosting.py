@@ -1,15 +1,11 @@
 """What `run`, `delegate` and `resume` share: a supervisor of their own, and hearing from it."""
 
-import os
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
 
-import attrs
 import msgspec
 import trio
-from cyclopts import Parameter
 
 from subagents import events
 from subagents.api.lead import Brief
@@ -17,19 +13,15 @@ from subagents.api.opening import open_supervisor
 from subagents.api.supervisor import Supervisor
 from subagents.cli.board import Board
 from subagents.cli.exits import FAILED, OK, run_async
-from subagents.cli.state_dirs import Job, StateDir, claim_settled, state_root
-from subagents.cli.terminal import json_line, show_log, whole_text
+from subagents.cli.state_dirs import Job, StateDir, claim_settled, protecting_state
+from subagents.cli.terminal import json_line, showing_log, whole_text
 from subagents.config.files import user_path
 from subagents.config.settings import Config
 from subagents.core.announce import Announce
 from subagents.core.lifecycle import Status
-from subagents.errors import InvalidRequest, StateDirInUse, StoreError
+from subagents.errors import StateDirInUse, StoreError
 
-ConfigFlag = Annotated[Path | None, Parameter(help="A JSON5 config file.")]
-StateDirFlag = Annotated[
-    Path | None, Parameter(help="Where to keep state. Default: a free directory of your own.")
-]
-JsonFlag = Annotated[bool, Parameter(help="Print one JSON object a line.")]
+_LOGGERS = ("subagents.config", "subagents.store", "subagents.mcp", "subagents.cluster")
 
 Work = Callable[[Supervisor, Board, StateDir], Awaitable[int]]
 
@@ -46,20 +38,18 @@ def host_new(
 
 def host(work: Work, config: Config, directory: StateDir) -> int:
     """Do the work in a claimed directory. If that stops short, the error says how to resume."""
-    show_log("subagents.config", "subagents.store", "subagents.mcp", "subagents.cluster")
-    # Other commands' state is as much out of a child's reach as the config's files are.
-    config = attrs.evolve(config, files=(*config.files, os.path.realpath(state_root())))
 
     async def main() -> int:
         board = Board()
         async with (
-            open_supervisor(config, state_dir=directory.path) as supervisor,
+            open_supervisor(protecting_state(config), state_dir=directory.path) as supervisor,
             board.showing(supervisor),
         ):
             return await work(supervisor, board, directory)
 
     try:
-        code = run_async(main)
+        with showing_log(*_LOGGERS):
+            code = run_async(main)
     except BaseException as error:
         with suppress(StoreError):
             if directory.is_settled():
@@ -92,12 +82,6 @@ async def print_announces(
                 ended = isinstance(event, events.StateChanged) and event.run.status.ended
                 if ended or isinstance(event, events.Missed):
                     break
-
-
-def checked_timeout(seconds: float | None) -> float | None:
-    if seconds is not None and not 0 <= seconds <= 1e15:
-        raise InvalidRequest("--timeout takes a number of seconds, or 0 for no limit")
-    return seconds
 
 
 def _as_json(announce: Announce) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from subagents.cli.exits import run_async
-from subagents.cli.hosting import ConfigFlag
+from subagents.cli.flags import ConfigFlag
 from subagents.cli.table import plain_table, print_table
 from subagents.cli.terminal import say
 from subagents.config.loading import load_config

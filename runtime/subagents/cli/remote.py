@@ -11,14 +11,22 @@ from typing import Annotated, Any
 import msgspec
 from cyclopts import Parameter
 
-from subagents.cli.client import MAX_ROWS, Client, Place, open_places, open_server, resolve
+from subagents.cli.client import Client
 from subagents.cli.exits import FAILED, OK
+from subagents.cli.flags import (
+    AgentFlag,
+    JsonFlag,
+    ModelFlag,
+    TaskTypeFlag,
+    ThinkingFlag,
+    checked_timeout,
+    read_attachment,
+)
 from subagents.cli.handoff_file import read_handoff
-from subagents.cli.hosting import JsonFlag, checked_timeout
 from subagents.cli.log_printer import LogPrinter
+from subagents.cli.places import Place, open_places, open_server, resolve
 from subagents.cli.table import print_table, run_table
 from subagents.cli.terminal import json_line, say, tell, warn
-from subagents.config.schema import Thinking
 from subagents.core.announce import quote
 from subagents.core.arguments import MAX_CALL_CHARS
 from subagents.core.lifecycle import Status
@@ -26,6 +34,7 @@ from subagents.core.runs import Mode, RunInfo
 from subagents.core.text import one_line
 from subagents.core.transcript import Message
 from subagents.errors import InvalidRequest
+from subagents.server.address import MAX_ROWS
 from subagents.server.transcripts import Unseen
 
 # As timeout(1) has it.
@@ -45,10 +54,10 @@ def spawn(
     handoff: Annotated[Path | None, Parameter(help="A task in parts: Markdown or JSON5.")] = None,
     attach: Annotated[list[Path] | None, Parameter(help="A file for it. Repeatable.")] = None,
     label: Annotated[str | None, Parameter(help="A short name, usable as a target.")] = None,
-    model: Annotated[str | None, Parameter(help="An alias, or provider/model.")] = None,
-    task_type: Annotated[str | None, Parameter(help="A route, which picks the model.")] = None,
-    agent: Annotated[str | None, Parameter(help="The configured agent to run as.")] = None,
-    thinking: Annotated[Thinking | None, Parameter(help="How hard the model thinks.")] = None,
+    model: ModelFlag = None,
+    task_type: TaskTypeFlag = None,
+    agent: AgentFlag = None,
+    thinking: ThinkingFlag = None,
     timeout: Annotated[float | None, Parameter(help="Seconds that it may run.")] = None,
     mode: Annotated[Mode | None, Parameter(help="`session` takes further messages.")] = None,
     idempotency_key: Annotated[str | None, Parameter(help="A repeat gives the first run.")] = None,
@@ -83,12 +92,7 @@ def spawn(
 
 
 def _attachment(path: Path) -> dict[str, str]:
-    try:
-        with path.expanduser().open("rb") as file:
-            data = file.read(MAX_CALL_CHARS + 1)
-    except OSError as error:
-        raise InvalidRequest(f"--attach {path}: {error.strerror}") from None
-    if len(data) > MAX_CALL_CHARS:
+    if len(data := read_attachment(path, MAX_CALL_CHARS)) > MAX_CALL_CHARS:
         raise InvalidRequest(f"--attach {path}: it is over {MAX_CALL_CHARS} bytes")
     return {"name": path.name, "content": base64.b64encode(data).decode(), "encoding": "base64"}
 

@@ -12,7 +12,8 @@ from subagents.api.supervisor import Supervisor
 from subagents.cli.board import Board
 from subagents.cli.delegate import follow_lead
 from subagents.cli.exits import OK, report
-from subagents.cli.hosting import JsonFlag, Work, host, print_announces
+from subagents.cli.flags import JsonFlag
+from subagents.cli.hosting import Work, host, print_announces
 from subagents.cli.state_dirs import Job, StateDir, numbered_dirs
 from subagents.cli.terminal import tell
 from subagents.config.files import user_path

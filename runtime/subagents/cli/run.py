@@ -10,19 +10,22 @@ from subagents.api.requester import SpawnKeywords
 from subagents.api.supervisor import Supervisor
 from subagents.cli.board import Board
 from subagents.cli.exits import UNUSABLE, report
-from subagents.cli.handoff_file import read_handoff
-from subagents.cli.hosting import (
+from subagents.cli.flags import (
+    AgentFlag,
     ConfigFlag,
     JsonFlag,
+    ModelFlag,
     StateDirFlag,
+    TaskTypeFlag,
+    ThinkingFlag,
     checked_timeout,
-    host_new,
-    print_announces,
+    read_attachment,
 )
+from subagents.cli.handoff_file import read_handoff
+from subagents.cli.hosting import host_new, print_announces
 from subagents.cli.state_dirs import StateDir
 from subagents.cli.terminal import warn
 from subagents.config.loading import load_config
-from subagents.config.schema import Thinking
 from subagents.config.settings import Config
 from subagents.core.admission import checked_text
 from subagents.core.options import Attachment
@@ -42,10 +45,10 @@ def run(
         list[Path] | None, Parameter(help="A file that each sub-agent gets. Repeatable.")
     ] = None,
     config: ConfigFlag = None,
-    model: Annotated[str | None, Parameter(help="An alias, or provider/model.")] = None,
-    task_type: Annotated[str | None, Parameter(help="A route, which picks the model.")] = None,
-    agent: Annotated[str | None, Parameter(help="The configured agent to run as.")] = None,
-    thinking: Annotated[Thinking | None, Parameter(help="How hard the model thinks.")] = None,
+    model: ModelFlag = None,
+    task_type: TaskTypeFlag = None,
+    agent: AgentFlag = None,
+    thinking: ThinkingFlag = None,
     timeout: Annotated[float | None, Parameter(help="Seconds that each task may run.")] = None,
     state_dir: StateDirFlag = None,
     json: JsonFlag = False,
@@ -55,13 +58,14 @@ def run(
     wanted: list[_Task] = [(task, None) for task in tasks]
     wanted += [(each.render(), one_line(each.objective, 60)) for each in handoffs]
     _check_tasks(wanted, loaded, agent)
+    limit = loaded.document.tools.sessions_spawn.attachments.max_file_bytes
     options = SpawnKeywords(
         agent_id=agent,
         model=model,
         task_type=task_type,
         thinking=thinking,
         run_timeout_seconds=checked_timeout(timeout),
-        attachments=[_attachment(path, loaded) for path in attach or ()],
+        attachments=[Attachment(path.name, read_attachment(path, limit)) for path in attach or ()],
     )
 
     async def work(supervisor: Supervisor, board: Board, _: StateDir) -> int:
@@ -84,16 +88,6 @@ def _check_tasks(tasks: list[_Task], config: Config, agent: str | None) -> None:
     limit = config.agent((agent or config.default_agent).strip().lower()).subagents.max_task_bytes
     for number, (text, _) in enumerate(tasks, 1):
         checked_text(f"text of task {number}", text, limit, "maxTaskBytes")
-
-
-def _attachment(path: Path, config: Config) -> Attachment:
-    """It reads just enough of a file that is too large for the spawn to refuse it."""
-    limit = config.document.tools.sessions_spawn.attachments.max_file_bytes
-    try:
-        with path.open("rb") as file:
-            return Attachment(path.name, file.read(limit + 1))
-    except OSError as error:
-        raise InvalidRequest(f"--attach {path}: {error.strerror}") from None
 
 
 async def _spawn(supervisor: Supervisor, tasks: list[_Task], options: SpawnKeywords) -> bool:

@@ -3,8 +3,6 @@
 import hashlib
 import importlib
 import itertools
-import os
-import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
@@ -12,17 +10,16 @@ from pathlib import Path
 from typing import Annotated
 from urllib.parse import quote
 
-import attrs
 from cyclopts import Parameter
 
 from subagents import server
 from subagents.api.opening import open_supervisor
 from subagents.api.supervisor import Supervisor
-from subagents.cli.client import mcp_root, server_dir
 from subagents.cli.exits import Stopped, run_async
-from subagents.cli.hosting import ConfigFlag
-from subagents.cli.state_dirs import state_root
-from subagents.cli.terminal import say, show_log, tell
+from subagents.cli.flags import ConfigFlag
+from subagents.cli.state_dirs import mcp_root, protecting_state, server_dir
+from subagents.cli.terminal import results, say, showing_log, tell
+from subagents.config.files import user_path
 from subagents.config.loading import load_config
 from subagents.config.settings import Config
 from subagents.errors import StateDirInUse, SubagentsError, missing_extra
@@ -40,7 +37,7 @@ def serve(
     port: Annotated[int, Parameter(help="0 takes any free port.")] = DEFAULT_PORT,
 ) -> None:
     _require("subagents.server.app", "`subagents serve`", "server")
-    loaded = _load(config)
+    loaded = protecting_state(load_config(config))
 
     async def main() -> None:
         async with (
@@ -51,10 +48,10 @@ def serve(
             say(f"Listening on {address.url}")
             say(f"State and token: {supervisor.state_dir}")
             # Anywhere but a terminal is likely a log.
-            if sys.stdout.isatty():
+            if results().isatty():
                 say(f"Dashboard: {address.url}/#token={quote(address.token, safe='')}")
 
-    with suppress(Stopped):
+    with suppress(Stopped), showing_log("subagents"):
         run_async(main)
     tell("subagents: stopped. Unfinished runs resume at the next start")
 
@@ -70,7 +67,7 @@ def mcp(
     _require("subagents.server.mcp_stdio", "`subagents mcp`", "mcp")
     from subagents.server.mcp_stdio import serve_stdio
 
-    loaded = _load(config)
+    loaded = protecting_state(load_config(config))
     opened = (
         open_supervisor(loaded, state_dir=state_dir) if state_dir else _open_free(loaded, config)
     )
@@ -80,14 +77,14 @@ def mcp(
             await serve_stdio(supervisor.requester())
             await supervisor.suspend()
 
-    with suppress(Stopped):
+    with suppress(Stopped), showing_log("subagents"):
         run_async(main)
 
 
 @asynccontextmanager
 async def _open_free(config: Config, file: Path | None) -> AsyncIterator[Supervisor]:
     """A client gets back its own project's runs, and a second one at once gets its own state."""
-    project = b"\0".join([bytes(Path.cwd()), bytes(file.expanduser().resolve()) if file else b""])
+    project = b"\0".join([bytes(Path.cwd()), bytes(user_path(file).resolve()) if file else b""])
     name = hashlib.sha256(project).hexdigest()[:12]
     async with AsyncExitStack() as stack:
         for number in itertools.count(1):
@@ -96,13 +93,6 @@ async def _open_free(config: Config, file: Path | None) -> AsyncIterator[Supervi
                 supervisor = await stack.enter_async_context(opened)
                 break
         yield supervisor
-
-
-def _load(file: Path | None) -> Config:
-    show_log("subagents")
-    config = load_config(file)
-    # Other commands' state, and a server's token, are out of a child's reach too.
-    return attrs.evolve(config, files=(*config.files, os.path.realpath(state_root())))
 
 
 def _require(module: str, feature: str, extra: str) -> None:

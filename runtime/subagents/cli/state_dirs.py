@@ -9,12 +9,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO, Literal
 
+import attrs
 import msgspec
 import platformdirs
 from msgspec import Struct
 
 from subagents.api.lead import Brief
 from subagents.config.files import user_path
+from subagents.config.settings import Config
 from subagents.core.runs import RunSpec
 from subagents.core.transcript import Entry
 from subagents.errors import StateDirInUse, StoreError
@@ -131,6 +133,19 @@ class StateDir:
 def state_root() -> Path:
     """The platform's place for this program's state. `run` and `delegate` use `runs/` in it."""
     return platformdirs.user_state_path("subagents")
+
+
+def server_dir() -> Path:
+    return state_root() / "server"
+
+
+def mcp_root() -> Path:
+    return state_root() / "mcp"
+
+
+def protecting_state(config: Config) -> Config:
+    """Put every command's state, and a server's token, as far from a child as the config is."""
+    return attrs.evolve(config, files=(*config.files, os.path.realpath(state_root())))
 
 
 def numbered_dirs() -> list[StateDir]:

@@ -6,7 +6,7 @@ import os
 import select
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import TextIO
 
 import msgspec
@@ -16,11 +16,29 @@ from subagents.core.announce import Announce, quote
 from subagents.core.text import printable
 from subagents.errors import SubagentsError
 
+_reserved: list[TextIO] = []
+
+
+def results() -> TextIO:
+    """Standard output, whether or not it is reserved."""
+    return _reserved[0] if _reserved else sys.stdout
+
+
+@contextmanager
+def reserved_stdout() -> Iterator[None]:
+    """Send what libraries print, as Ray does of a lost worker, to standard error."""
+    _reserved.append(sys.stdout)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _reserved.pop()
+
 
 def say(text: str = "") -> None:
     """A result, on standard output."""
     with _explained():
-        _write(text, sys.stdout)
+        _write(text, results())
 
 
 async def say_patiently(text: str) -> None:
@@ -28,8 +46,8 @@ async def say_patiently(text: str) -> None:
 
     It can be cancelled only while it waits for that reader.
     """
-    descriptor = sys.stdout.fileno()
-    data = memoryview(_encoded(text, sys.stdout))
+    descriptor = results().fileno()
+    data = memoryview(_encoded(text, results()))
     with _explained():
         while data:
             if not select.select([], [descriptor], [], 0)[1]:
@@ -59,18 +77,22 @@ def whole_text(announce: Announce) -> str:
     return "\n".join(lines) + "\n"
 
 
-def show_log(*names: str) -> None:
+@contextmanager
+def showing_log(*names: str) -> Iterator[None]:
     """Print the warnings and errors of these loggers."""
-    for name in names:
-        logging.getLogger(name).addHandler(_WARNER)
+    loggers, warner = [logging.getLogger(name) for name in names], _Warner(logging.WARNING)
+    for logger in loggers:
+        logger.addHandler(warner)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeHandler(warner)
 
 
 class _Warner(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warn(record.getMessage())
-
-
-_WARNER = _Warner(logging.WARNING)
 
 
 @contextmanager
@@ -79,7 +101,7 @@ def _explained() -> Iterator[None]:
         yield
     except OSError as error:
         # Python flushes once more as it exits, and would complain of the same fault.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), results().fileno())
         if isinstance(error, BrokenPipeError):
             raise
         raise SubagentsError(f"the output can't be written: {error.strerror}") from None

@@ -15,6 +15,7 @@ from subagents.config.settings import Config
 from subagents.errors import ConfigError, StoreError
 
 DEFAULT_PORT = 7733
+MAX_ROWS = 10_000  # in one list of runs
 TOKEN_VARIABLE = "SUBAGENTS_TOKEN"
 TOKEN_NAME = "token"
 _ADDRESS_NAME = "server.json"

@@ -20,13 +20,12 @@ from subagents.core.schemas import SchemaStyle
 from subagents.core.session_tools import TOOLS
 from subagents.errors import InvalidRequest
 from subagents.server import metrics
+from subagents.server.address import MAX_ROWS
 from subagents.server.feeds import TranscriptFollower, follow_runs
 from subagents.server.replies import EventStreamResponse, Feed, is_refusal, refusal, reply
 from subagents.server.transcripts import readable
 
 T = TypeVar("T")
-
-MAX_ROWS = 10_000
 
 
 class _Arguments(Struct, frozen=True, rename="camel", forbid_unknown_fields=True):

@@ -1,0 +1,35 @@
+"""The flags that several commands take, and reading their values."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from subagents.config.files import user_path
+from subagents.config.schema import Thinking
+from subagents.errors import InvalidRequest
+
+ConfigFlag = Annotated[Path | None, Parameter(help="A JSON5 config file.")]
+StateDirFlag = Annotated[
+    Path | None, Parameter(help="Where to keep state. Default: a free directory of your own.")
+]
+JsonFlag = Annotated[bool, Parameter(help="Print one JSON object a line.")]
+ModelFlag = Annotated[str | None, Parameter(help="An alias, or provider/model.")]
+TaskTypeFlag = Annotated[str | None, Parameter(help="A route, which picks the model.")]
+AgentFlag = Annotated[str | None, Parameter(help="The configured agent to run as.")]
+ThinkingFlag = Annotated[Thinking | None, Parameter(help="How hard the model thinks.")]
+
+
+def checked_timeout(seconds: float | None) -> float | None:
+    if seconds is not None and not 0 <= seconds <= 1e15:
+        raise InvalidRequest("--timeout takes a number of seconds, or 0 for no limit")
+    return seconds
+
+
+def read_attachment(path: Path, limit: int) -> bytes:
+    """Of a file that is over `limit`, just enough to show that it is."""
+    try:
+        with user_path(path).open("rb") as file:
+            return file.read(limit + 1)
+    except OSError as error:
+        raise InvalidRequest(f"--attach {path}: {error.strerror}") from None
