@@ -131,10 +131,10 @@ async def test_discord_drops_the_parts_posted_before_a_restart(chat, tmp_path):
 
 @every_service
 async def test_a_429_is_waited_out(chat, service):
-    chat.faults.append(Answer(429, headers={"retry-after": 1}))
+    chat.faults.append(Answer(429, headers={"retry-after": 0.4}))  # a first retry takes 0.25
     await announce(chat, ROUTES[service])
     refused, accepted = chat.requests
-    assert accepted.at - refused.at >= 1
+    assert accepted.at - refused.at >= 0.4
     assert len(chat.messages) == 1
 
 

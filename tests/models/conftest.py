@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.provider import APIS, Provider
+from tests.support.retries import quick_retries  # noqa: F401
 
 
 @pytest.fixture

@@ -20,7 +20,7 @@ FAULTS = {
 }
 
 
-async def test_each_fault_of_the_primary_moves_on_and_is_recorded(server):
+async def test_each_fault_of_the_primary_moves_on_and_is_recorded(server, quick_retries):
     # All at once, so that the back-offs overlap.
     cases = {f"{fault}.{api}": (api, *FAULTS[fault]) for fault in FAULTS for api in APIS}
     server.respond = lambda request: cases[request.model][1] if request.model in cases else "Done"
@@ -67,7 +67,7 @@ async def test_only_the_failed_request_is_repeated(server, api):
     assert server.requests[2].steps == server.requests[1].steps
 
 
-async def test_a_stream_of_keep_alives_stalls_out_and_is_retried(server):
+async def test_a_stream_of_keep_alives_stalls_out_and_is_retried(server, quick_retries):
     async with open_supervisor(
         server.config(*({"id": api, "api": api} for api in APIS), stallSeconds=1)
     ) as supervisor:

@@ -74,8 +74,20 @@ def guard(app, only_sessions):
     return guarded
 
 
+def fork_for_each_line():
+    """Returns in a new process for each line of input, which saves a restart's imports."""
+    for _ in sys.stdin:
+        if not (pid := os.fork()):
+            return
+        print(pid, flush=True)
+        os.waitpid(pid, 0)
+    sys.exit()
+
+
 def main(folder, transport="stdio", descriptor=None):
     notes = Path(folder)
+    if descriptor:
+        fork_for_each_line()
     with (notes / "starts").open("a") as starts:
         print(os.getpid(), file=starts)
     server = make_server(notes)

@@ -6,10 +6,12 @@ import socket
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
+import trio
 
 from subagents import ConfigError
 from subagents.tools import mcp_servers
@@ -35,13 +37,20 @@ def listener():
 
 
 @contextmanager
-def http_server(notes, transport, listener):
+def http_servers(notes, transport, listener):
+    """Gives a function that starts a server, once the last has ended, and returns its pid."""
     argv = [sys.executable, SERVER, notes, transport, str(listener.fileno())]
-    with subprocess.Popen(argv, pass_fds=[listener.fileno()]) as process:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(argv, pass_fds=[listener.fileno()], process_group=0, **pipes) as parent:
+
+        def start():
+            print(file=parent.stdin, flush=True)
+            return parent.stdout.readline().strip()
+
         try:
-            yield process
+            yield partial(trio.to_thread.run_sync, start, abandon_on_cancel=True)
         finally:
-            process.kill()
+            os.killpg(parent.pid, signal.SIGKILL)
 
 
 async def test_a_stdio_server_is_started_once_shared_and_stopped(tmp_path, monkeypatch):
@@ -105,15 +114,16 @@ async def test_an_http_server_is_used_and_may_restart(tmp_path, listener, transp
     url = f"http://127.0.0.1:{listener.getsockname()[1]}/{path}"
     server = {"url": url, "headers": TOKEN} | ({"transport": "sse"} if path == "sse" else {})
     async with open_desk({"mcp": {"servers": {"web": server}}}) as desk:
-        with http_server(tmp_path, transport, listener) as first:
-            assert await desk.ok("web__pid") == str(first.pid)
+        with http_servers(tmp_path, transport, listener) as start:
+            first = await start()
+            assert await desk.ok("web__pid") == first
             run = await desk.start(("web__hang", {}))
             await until((tmp_path / "hanging").exists)
             await run.kill()
             await until((tmp_path / "cancelled").exists)
             assert "outcome is unknown" in await desk.error("web__die")
-        with http_server(tmp_path, transport, listener) as second:
-            assert await desk.ok("web__pid") == str(second.pid)
+            second = await start()
+            assert await desk.ok("web__pid") == second != first
     gc.collect()  # while the filter applies
 
 
