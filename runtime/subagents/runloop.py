@@ -25,11 +25,11 @@ def wall_time() -> float:
     return _VIRTUAL_EPOCH + trio.current_time() if clock_is_virtual() else time.time()
 
 
-async def run_blocking(function: Callable[..., T], *args: object) -> T:
+async def run_blocking(function: Callable[..., T], *args: object, abandon: bool = False) -> T:
     """Run short blocking work in a thread, or inline on a virtual clock, which wouldn't wait."""
     if clock_is_virtual():
         return function(*args)
-    return await trio.to_thread.run_sync(function, *args)
+    return await trio.to_thread.run_sync(function, *args, abandon_on_cancel=abandon)
 
 
 async def import_off_loop(name: str) -> None:
@@ -43,7 +43,7 @@ def must_propagate(error: BaseException) -> bool:
     """Whether this is a cancellation or a Ctrl-C, and not a fault of the code that raised it."""
     if isinstance(error, BaseExceptionGroup):
         return bool(error.subgroup(KeyboardInterrupt)) or error.split(trio.Cancelled)[1] is None
-    return isinstance(error, trio.Cancelled | KeyboardInterrupt | GeneratorExit)
+    return isinstance(error, trio.Cancelled | KeyboardInterrupt)
 
 
 async def wait_future(future: Future[T]) -> T:

@@ -213,3 +213,28 @@ async def test_what_a_cancelled_wait_held_is_announced(autojump_clock):
         assert not h.heard
         await settle()
         assert [announce.run_id for announce in h.heard] == [quick.run_id]
+
+
+@pytest.mark.parametrize("attempt", range(10))  # trio shuffles its tasks
+async def test_a_puller_does_not_hear_what_the_wait_tool_takes(attempt, autojump_clock):
+    async with host(latency=5, sink=False) as h, trio.open_nursery() as nursery:
+        await h.me.spawn("task")
+        nursery.start_soon(h.me.call_tool, "subagents", {"action": "wait"})
+        assert await h.me.announcements(timeout=20) == []
+
+
+async def test_the_wait_tool_leaves_what_the_sink_has_in_hand(autojump_clock):
+    turn, heard = trio.Lock(), []
+
+    async def between_turns(announce):
+        async with turn:
+            heard.append(announce)
+
+    async with host(on_announce=between_turns) as h:
+        async with turn:
+            await h.me.spawn("task")
+            await settle()
+            reply = await h.me.call_tool("subagents", {"action": "wait"})
+        await settle()
+    assert (reply["completed"], len(heard)) == ([], 1)
+    assert "being announced" in reply["note"]

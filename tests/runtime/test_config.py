@@ -154,3 +154,10 @@ async def test_bad_arguments_to_open(options, cause, autojump_clock):
     with pytest.raises(ConfigError, match=cause):
         async with open_supervisor(**options):
             pass
+
+
+async def test_an_ignored_key_has_no_effect(autojump_clock):
+    async with host(config={"agents": {"defaults": {"tools": {"profile": "full"}}}}) as h:
+        assert h.supervisor.config.ignored == ("agents.defaults.tools",)
+        await (await h.me.spawn("task")).wait()
+    assert "exec" not in [tool.name for tool in h.model.requests[0].tools]

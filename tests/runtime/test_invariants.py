@@ -7,19 +7,20 @@ import sqlite3
 import sys
 import tracemalloc
 from contextlib import closing
+from pathlib import Path
 from typing import get_args
 
 import msgspec
 import pytest
 import trio
 
-from subagents import Forbidden, Refused, Status, open_supervisor, tool
+from subagents import Forbidden, Refused, Status, ToolOutput, open_supervisor, tool
 from subagents.actors import supervisor as supervisor_package
 from subagents.actors.child.worker import Worker
 from subagents.actors.supervisor.actor import SupervisorActor
 from subagents.actors.supervisor.gate import Gate
 from subagents.core import link, requests
-from subagents.models import AssistantTurn, ToolResult
+from subagents.models import AssistantTurn, Image, ModelError, ToolResult, Usage
 from subagents.testing import ScriptedModel, call, hang
 from tests.support.host import crash_image, host, limits, said, settle
 
@@ -121,30 +122,22 @@ async def test_nothing_that_a_run_started_outlives_it(how, autojump_clock):
 
 
 async def test_a_kill_does_not_queue_behind_other_messages(autojump_clock):
-    accepted, accepted_at_cancel = [], []
-
-    @tool
-    async def watch() -> str:
-        """Note when it is cancelled."""
-        try:
-            await trio.sleep_forever()
-        finally:
-            accepted_at_cancel.append(len(accepted))
-
-    async def spawn():
-        accepted.append(await h.me.spawn("backlog"))
-
-    config = limits(maxConcurrent=1, maxChildrenPerAgent=5000)
-    async with host(call("watch"), tools=[watch], config=config) as h:
+    async with host(call("stuck")) as h:
         victim = await h.me.spawn("victim")
         await settle()
+        steers = []
+
+        async def steer():
+            steers.append(await victim.steer("ahead of the kill"))
+
         async with trio.open_nursery() as nursery:
             for _ in range(3000):
-                nursery.start_soon(spawn)
-            for _ in range(2):
-                await trio.lowlevel.checkpoint()
-            await victim.kill()
-    assert accepted_at_cancel[0] < 50
+                nursery.start_soon(h.me.acknowledge, "a backlog")
+            for later in (steer, victim.kill):
+                for _ in range(2):
+                    await trio.lowlevel.checkpoint()
+                nursery.start_soon(later)
+    assert steers == [False]
 
 
 class Unprintable(BaseException):
@@ -153,7 +146,7 @@ class Unprintable(BaseException):
 
 
 @pytest.mark.parametrize(
-    "error", [ValueError("bad"), SystemExit(3), Unprintable(), ExceptionGroup("g", [OSError()])]
+    "error", [GeneratorExit(), SystemExit(3), Unprintable(), ExceptionGroup("g", [OSError()])]
 )
 async def test_a_childs_exception_is_a_value(error, autojump_clock):
     @tool
@@ -170,14 +163,36 @@ async def test_a_childs_exception_is_a_value(error, autojump_clock):
     assert (by_model.status, by_model.reason) == ("failure", "model error")
 
 
-@pytest.mark.parametrize("reply", [None, "text", AssistantTurn(text="x", usage="many")])
+@pytest.mark.parametrize(
+    "reply",
+    [
+        None,
+        "text",
+        AssistantTurn("x", usage="many"),
+        AssistantTurn("x", usage=Usage(10**400, 1)),
+        ModelError("no", usage=Usage(5, None)),
+        ModelError("no", "a new kind", retry_after="soon"),
+    ],
+)
 async def test_a_model_that_returns_nonsense_fails_only_its_run(reply, autojump_clock):
     class Broken:
         async def complete(self, request, on_text):
+            if isinstance(reply, Exception):
+                raise reply
             return reply
 
     async with host(models={"test/broken": Broken()}) as h:
         assert (await (await h.me.spawn("task")).wait()).reason == "model error"
+
+
+async def test_a_tool_that_returns_nonsense_gets_an_error_result(autojump_clock):
+    async def shoot() -> ToolOutput:
+        """Give a path in place of an image."""
+        return ToolOutput("ok", (Image("image/png", Path("a.png")),))
+
+    async with host(call("shoot"), "done", tools=[shoot]) as h:
+        assert (await (await h.me.spawn("task")).wait()).status == "success"
+    assert h.model.requests[1].messages[-1].is_error
 
 
 async def test_a_bug_in_the_supervisor_propagates(monkeypatch, autojump_clock):

@@ -334,3 +334,21 @@ async def test_an_unknown_run_and_a_bad_requester_are_errors(autojump_clock):
                 h.supervisor.requester(key)
         with pytest.raises(InvalidRequest, match="JSON"):
             h.supervisor.requester(route=object())
+        with pytest.raises(InvalidRequest, match="as text"):
+            h.supervisor.requester(model=h.model)
+        for limit in (None, 0, float("inf")):
+            with pytest.raises(InvalidRequest, match="limit"):
+                await h.supervisor.runs(limit=limit)
+        assert await h.me.announcements(limit=2**70) == []
+
+
+async def test_a_spawn_whose_thread_opens_after_a_suspend_does_not_hang(autojump_clock):
+    class Chat:
+        async def open_thread(self, route, name):
+            await h.supervisor.suspend()
+            return {**route, "thread": "1"}
+
+    async with host(channels={"chat": Chat()}) as h:
+        run = await h.supervisor.requester(route={"channel": "chat"}).spawn("task", thread=True)
+        with pytest.raises(SupervisorClosed):
+            await run.wait()

@@ -426,3 +426,11 @@ async def test_a_child_with_session_tools_sees_only_itself(autojump_clock):
         run = await h.me.spawn("task")
         listed = json.loads((await run.wait()).result)
     assert [row["key"] for row in listed["sessions"]] == [run.session_key]
+
+
+async def test_last_is_the_last_spawned_however_early_it_ended(autojump_clock):
+    script = (lambda r: call("nap", seconds=int(said(r)[0])), "done")
+    async with host(*script, config=limits(maxConcurrent=99)) as h:
+        runs = [await h.me.spawn(seconds) for seconds in "5" * 60 + "1"]
+        await h.me.wait(runs)
+        assert (await h.me.find("last")).run_id == runs[-1].run_id

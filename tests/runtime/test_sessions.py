@@ -2,6 +2,7 @@ import pytest
 import trio
 
 from subagents import Attachment, Forbidden, InvalidRequest
+from subagents.testing import hang
 from tests.support.host import host, limits, said, settle
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
@@ -122,3 +123,37 @@ async def test_retention_works_through_a_backlog(autojump_clock):
         for run in (runs[0], runs[-1]):
             with pytest.raises(InvalidRequest):
                 await h.supervisor.get_run(run.run_id)
+
+
+async def test_a_deleted_session_is_erased_only_when_all_of_it_is_settled(autojump_clock):
+    async with host(hang, sink=False) as h:
+        runs = [await h.me.spawn("one", mode="session", cleanup="delete")]
+        for text in ("two", "three"):
+            await runs[-1].kill()
+            runs.append(await runs[-1].send(text))
+        await h.me.acknowledge(runs[1].run_id)
+        await runs[2].kill()
+        await h.me.acknowledge(runs[2].run_id)
+        await trio.sleep(2 * HOUR)
+        assert len(await h.supervisor.history(runs[0].session_key)) == 3
+        await h.me.acknowledge(runs[0].run_id)
+        await trio.sleep(HOUR)
+        assert await h.supervisor.history(runs[0].session_key) == []
+
+
+async def test_the_tools_cost_no_more_after_a_long_history(autojump_clock):
+    async def steps_after(runs):
+        await h.me.wait([await h.me.spawn("task", label="job") for _ in range(runs)])
+        await trio.sleep(3 * HOUR)
+        await (await h.me.spawn("task", label="job")).wait()
+        steps = []
+        read = h.supervisor._engine.actor.read
+        await read(lambda db: db.set_progress_handler(lambda: steps.append(1), 10))
+        await h.me.call_tool("sessions_list")
+        await h.me.call_tool("subagents", {"recentMinutes": 1e6})
+        await h.me.call_tool("subagents", {"action": "wait"})
+        assert (await h.me.find("last")).run_id == (await h.me.find("job")).run_id
+        return len(steps)
+
+    async with host(config=limits(maxChildrenPerAgent=999)) as h:
+        assert await steps_after(10) * 1.5 > await steps_after(600)

@@ -198,3 +198,52 @@ async def test_task_warnings_never_refuse(task, warning, autojump_clock):
         reply = await h.me.call_tool("sessions_spawn", {"task": task})
     assert reply["status"] == "accepted"
     assert [warning in text for text in reply.get("warnings", [])] == [True] * bool(warning)
+
+
+@pytest.mark.parametrize(
+    ("depth", "status"), [(100, "success"), (101, "failure"), (985, "failure")]
+)
+async def test_a_deeply_nested_result_is_invalid(depth, status):
+    async with host("[" * depth + "]" * depth) as h:
+        run = await h.me.spawn("task", output_schema={"type": "array"})
+        assert (await run.wait()).status == status
+
+
+@pytest.mark.parametrize(
+    ("reply", "problem"),
+    [
+        ('{"id": "ab", "x-1": 2}', None),
+        ('{"id": "AB"}', "does not match"),
+        ('{"x-1": "two"}', "is not of type 'integer'"),
+        ('{"y": 2}', "'y' was unexpected"),
+        (f'{{"id": "{"a" * 99}!"}}', "does not match"),  # `re` would take years
+    ],
+)
+async def test_patterns_in_a_schema(reply, problem, autojump_clock):
+    schema = {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "properties": {"id": {"pattern": "^([a-z]+ ?)+$"}},
+        "patternProperties": {"^x-": {"type": "integer"}},
+        "additionalProperties": False,
+    }
+    async with host(reply) as h:
+        error = (await (await h.me.spawn("task", output_schema=schema)).wait()).error
+    assert problem in error or "timed out" in error if problem else error is None
+
+
+async def test_a_resisting_attempt_leaves_the_next_ones_attachments(autojump_clock):
+    async def clingy() -> str:
+        """Resist."""
+        with trio.CancelScope(shield=True):
+            await trio.sleep(10)
+
+    async def look(context: ToolContext) -> str:
+        """Read the attachment, later."""
+        await trio.sleep(20)
+        return (context.attachments / "a").read_text()
+
+    async with host(call("clingy"), call("look"), "", tools=[clingy, look]) as h:
+        run = await h.me.spawn("task", attachments=[Attachment("a", "still here")])
+        await trio.sleep(1)
+        await run.kill()
+        assert (await (await run.send("again")).wait()).result == "still here"

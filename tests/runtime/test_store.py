@@ -237,3 +237,15 @@ async def test_a_migration_applies_whole_or_not_at_all(
                 pass
     assert sql(tmp_path, "PRAGMA user_version") == [(version + 2 * works,)]
     assert ("colour" in str(sql(tmp_path, "PRAGMA table_info(runs)"))) == works
+
+
+@pytest.mark.parametrize("ended", [False, True])
+async def test_a_corrupt_route_is_a_corrupt_record(ended, tmp_path, autojump_clock):
+    async with host("done" if ended else hang, state_dir=tmp_path) as h:
+        run = await h.supervisor.requester(route={"chat": 17}).spawn("task")
+    sql(tmp_path, "UPDATE runs SET spec = CAST(replace(spec, ':17}', ':1x}') AS BLOB)")
+    async with host(state_dir=tmp_path) as h:
+        again = await h.supervisor.get_run(run.run_id)
+        assert (await again.wait()).status == ("success" if ended else "failure")
+        reply = await h.me.call_tool("sessions_send", {"sessionKey": run.run_id, "message": "more"})
+    assert "corrupt" in reply["error"]

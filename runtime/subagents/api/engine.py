@@ -19,12 +19,13 @@ from subagents.config.settings import Config
 from subagents.core import requests
 from subagents.core.admission import checked_name
 from subagents.core.options import SpawnOptions
+from subagents.core.output import checked_schema
 from subagents.core.requests import Caller
 from subagents.core.runs import RunInfo, RunSpec
 from subagents.core.text import one_line, storable
 from subagents.errors import Forbidden, InvalidRequest
 from subagents.models.prices import Prices
-from subagents.runloop import import_off_loop, wall_time
+from subagents.runloop import run_blocking, wall_time
 from subagents.store import queries
 from subagents.store.queries import Record
 
@@ -56,6 +57,10 @@ class Engine:
     def live(self, run_id: str) -> LiveRun | None:
         return self.actor.state.registry.runs.get(run_id)
 
+    def live_of(self, requester: str) -> list[LiveRun]:
+        runs = self.actor.state.registry.runs.values()
+        return [run for run in runs if run.spec.requester == requester]
+
     async def info(self, record: Record) -> RunInfo:
         if live := self.live(record.spec.run_id):
             return live.info()
@@ -80,7 +85,8 @@ class Engine:
 
     async def spawn(self, caller: Caller, options: SpawnOptions) -> Accepted:
         if options.output_schema:
-            await import_off_loop("jsonschema")
+            # Admission checks it too, in the supervisor's task, and will find the verdict ready.
+            await run_blocking(checked_schema, options.output_schema)
         if options.budget and options.budget.usd is not None:
             await self.prices.load()
         request = requests.Spawn(_as_now(caller), options)
@@ -122,3 +128,9 @@ def _as_now(caller: Caller) -> Caller:
 
 _ENDED: Slot[None] = Slot()
 _ENDED.fill(None)
+
+
+def checked_limit(limit: object) -> int:
+    if not isinstance(limit, int) or limit < 1:
+        raise InvalidRequest("limit must be a whole number from 1")
+    return min(limit, 2**31)

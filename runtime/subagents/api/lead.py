@@ -7,7 +7,7 @@ ends here and not at the supervisor, so a child still has no way to spawn.
 import os
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,7 +36,7 @@ from subagents.core.admission import checked_text
 from subagents.core.announce import Announce, announce_of
 from subagents.core.lifecycle import Status
 from subagents.core.link import Start
-from subagents.core.runs import Ending, Outcome, RunInfo, RunSpec, info_of
+from subagents.core.runs import TIMED_OUT, Ending, Outcome, RunInfo, RunSpec, info_of
 from subagents.core.schemas import ToolSchema
 from subagents.core.text import one_line, storable
 from subagents.core.transcript import Entry, Message, UserTurn, repair
@@ -84,7 +84,7 @@ class Lead:
         self._spec, self.warnings = _admit(self._engine, kit, brief)
         inherited = self._spec.models[0] if brief.model else None
         self._me = supervisor.requester(self._spec.session_key, model=inherited)
-        self._desk = Desk(self._spec, history, record)
+        self._desk = Desk(self._spec, history, record, self._engine.actor.runner.gate)
         self._messages: list[Message] = repair(history, leave_open=True)
         self._began = self._now = trio.current_time()
         self._ending: Ending | None = None
@@ -121,13 +121,13 @@ class Lead:
         start = Start(spec.run_id, 1, spec, (), (), (), spec.timeout or None, needs_approval=False)
         if not self._messages:
             self._hear(self._brief.goal)
-        ending = Ending(Status.TIMEOUT)
+        ending = TIMED_OUT
         async with open_plain_nursery() as nursery:
             link: Link = Link(start, lambda message: desk.receive(message, link, nursery))
             router = Router(spec, agent.subagents, link, kit)
             caller = Caller(spec, link, kit.config, _offer(self._me), None, needs_approval=False)
             loop = AgentLoop(spec, agent.subagents, system, self._messages, link, router, caller)
-            with link.scope:
+            with link.scope, closing(desk):
                 try:
                     await loop.run()
                     while await self._hear_the_rest():
@@ -167,8 +167,7 @@ class Lead:
 
     async def _children_end(self) -> None:
         """Unlike `Requester.wait`, this takes no announce."""
-        runs = self._engine.actor.state.registry.runs.values()
-        outcomes = [run.outcome for run in runs if run.spec.requester == self._me.key]
+        outcomes = [run.outcome for run in self._engine.live_of(self._me.key)]
         await wait_for_count(outcomes, len(outcomes))
 
     def _hear(self, text: str) -> None:

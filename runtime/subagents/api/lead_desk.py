@@ -5,25 +5,27 @@ from collections.abc import Callable, Sequence
 import trio
 
 from subagents.actors.child.link import Link
+from subagents.actors.supervisor.gate import Gate
 from subagents.core import link as messages
-from subagents.core.cooldowns import Cooldowns
 from subagents.core.link import AskModel, Denied, FromChild, Granted
 from subagents.core.runs import RunSpec
 from subagents.core.tally import Tally
 from subagents.core.transcript import Entry
 
+_RECHECK_SECONDS = 0.25
+
 
 class Desk:
-    """Records the lead's steps, keeps its budget, and picks a model that isn't cooling."""
+    """Records the lead's steps, keeps its budget, and picks a model by the shared cooldowns."""
 
     def __init__(
-        self, spec: RunSpec, history: Sequence[Entry], record: Callable[[Entry], None]
+        self, spec: RunSpec, history: Sequence[Entry], record: Callable[[Entry], None], gate: Gate
     ) -> None:
         self.tally = Tally()
         self.model = spec.models[0]
         self.waiting_for: str | None = None
         self._spec, self._record = spec, record
-        self._cooldowns = Cooldowns()
+        self._gate, self._cooldowns = gate, gate.cooldowns
         for entry in history:
             self.tally.add(entry)
 
@@ -42,8 +44,13 @@ class Desk:
                 self.record(message.note())
                 now = trio.current_time()
                 self._cooldowns.failed(model, link.run_id, kind, error, message.retry_after, now)
+                self._gate.reconsider_soon()
             case messages.ModelRecovered():
-                self._cooldowns.recovered(message.model, link.run_id)
+                self._gate.recovered(message)
+
+    def close(self) -> None:
+        if self._cooldowns.abandon_probe(self._spec.run_id):
+            self._gate.reconsider_soon()
 
     async def _answer(self, ask: AskModel, link: Link) -> None:
         link.receive(await self._permit(ask))
@@ -61,6 +68,6 @@ class Desk:
             if not choice.worth_waiting:
                 return Denied(*address, choice.why)
             self.waiting_for = choice.why
-            await trio.sleep_until(min(deadline, cooldowns.next_lapse(trio.current_time())))
+            await trio.sleep_until(min(trio.current_time() + _RECHECK_SECONDS, deadline))
         self.model = choice
         return Granted(*address, choice, cooldowns.begin_call(choice, ask.run_id))

@@ -9,7 +9,7 @@ import trio
 
 from subagents.actors.slot import wait_for_count
 from subagents.api import dispatch
-from subagents.api.engine import Engine
+from subagents.api.engine import Engine, checked_limit
 from subagents.api.run import Run
 from subagents.api.targeting import resolve
 from subagents.config.schema import Thinking
@@ -119,9 +119,10 @@ class Requester:
         announcer = self._engine.actor.announcer
         while True:
             arrival = announcer.next_arrival(self.key)
-            room = max(1, limit) + len(announcer.holds)
+            held = set(announcer.holds)  # a wait may take these, and let go, during the read
+            room = checked_limit(limit) + len(held)
             pending = await self._engine.actor.read(queries.pending, self.key, room)
-            pending = [announce for announce in pending if announce.id not in announcer.holds]
+            pending = [a for a in pending if a.id not in held and a.id not in announcer.holds]
             if pending or trio.current_time() >= deadline:
                 return pending[:limit]
             with trio.move_on_at(deadline):

@@ -72,7 +72,7 @@ async def _steer(engine: Engine, caller: Caller, call: SubagentsCall) -> Reply:
 async def _kill(engine: Engine, caller: Caller, call: SubagentsCall) -> Reply:
     everything = (call.target or "").strip().lower() in ("all", "*")
     if everything or (call.all and not (call.target or call.run_ids)):
-        specs = _live(engine, caller)
+        specs = [run.spec for run in engine.live_of(caller.key)]
     elif not (specs := await _targets(engine, caller, call)):
         raise InvalidRequest('kill needs a target, or "all": true')
     killed: list[str] = []
@@ -89,12 +89,9 @@ async def _kill(engine: Engine, caller: Caller, call: SubagentsCall) -> Reply:
 
 
 async def _wait(engine: Engine, caller: Caller, call: SubagentsCall) -> Reply:
-    specs = await _targets(engine, caller, call)
+    specs, on_their_way = await _targets(engine, caller, call), 0
     if not specs:
-        live = _live(engine, caller)
-        unheard = await engine.actor.read(queries.unannounced, caller.key, _MAX_IDS)
-        ended = [(await engine.find(run_id)).spec for run_id in unheard]
-        specs = list({spec.run_id: spec for spec in ended + live}.values())
+        specs, on_their_way = await _unheard(engine, caller)
     runs = [engine.handle(spec) for spec in specs]
     outcomes = await waiting.collect(engine, runs, call.count or len(runs), call.timeout_seconds)
     sizes = waiting.shares(outcomes)
@@ -106,6 +103,8 @@ async def _wait(engine: Engine, caller: Caller, call: SubagentsCall) -> Reply:
         reply["pendingCount"] = len(pending)
     if any("nextOffset" in row for row in completed):
         reply["note"] = _PAGE_HINT
+    elif on_their_way:
+        reply["note"] = f"{on_their_way} more have ended, and are being announced to you."
     elif not specs:
         reply["note"] = "Nothing is running or unannounced. Name runIds to read earlier results."
     return reply
@@ -121,9 +120,15 @@ async def _result(engine: Engine, caller: Caller, call: SubagentsCall) -> Reply:
     return waiting.page(outcome, call.offset, waiting.RESULT_CHARS)
 
 
-def _live(engine: Engine, caller: Caller) -> list[RunSpec]:
-    runs = engine.actor.state.registry.runs.values()
-    return [run.spec for run in runs if run.spec.requester == caller.key]
+async def _unheard(engine: Engine, caller: Caller) -> tuple[list[RunSpec], int]:
+    """The children whose results a wait may take, and how many more the sink has in hand."""
+    live = engine.live_of(caller.key)
+    pending = await engine.actor.read(queries.unannounced, caller.key, _MAX_IDS)
+    specs = {record.spec.run_id: record.spec for record in pending}
+    specs |= {run.spec.run_id: run.spec for run in live}
+    is_with_sink = engine.actor.announcer.is_with_sink
+    free = [spec for run_id, spec in specs.items() if not is_with_sink(run_id)]
+    return free, len(specs) - len(free)
 
 
 async def _targets(engine: Engine, caller: Caller, call: SubagentsCall) -> list[RunSpec]:

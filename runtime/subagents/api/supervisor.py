@@ -9,12 +9,14 @@ import trio
 from msgspec import Struct
 
 from subagents.actors.supervisor.broadcast import EventStream
-from subagents.api.engine import Engine
+from subagents.api.engine import Engine, checked_limit
 from subagents.api.requester import Requester
 from subagents.api.run import Run
 from subagents.config.settings import Config
 from subagents.core import requests, session_keys
-from subagents.core.runs import SESSION_IDLE_SECONDS, RunInfo
+from subagents.core.admission import checked_name
+from subagents.core.output import is_too_deep
+from subagents.core.runs import SESSION_IDLE_SECONDS, RunInfo, route_data
 from subagents.core.text import one_line, storable
 from subagents.core.transcript import Message, repair
 from subagents.errors import InvalidRequest
@@ -66,12 +68,18 @@ class Supervisor:
         handle. `model` is what the session itself runs on, for its children to inherit. Raises
         `InvalidRequest` for a malformed key or a route that isn't JSON.
         """
+        if not (isinstance(key, str) and isinstance(model, str | None)):
+            raise InvalidRequest("the key and the model are names, as text")
         try:
             encoded = None if route is None else msgspec.json.encode(route).decode()
+            if is_too_deep(route_data(encoded)):
+                raise ValueError("it is nested too deeply")
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidRequest(f"the route must be JSON data: {error}") from None
         engine = self._engine
-        caller = requests.Caller(*session_keys.parse(engine.config, key), encoded, model)
+        caller = requests.Caller(
+            *session_keys.parse(engine.config, key), encoded, checked_name("model", model)
+        )
         if encoded or caller.key not in engine.sessions:
             engine.sessions.remember(caller.key, (caller, wall_time()))
         return Requester(engine, caller)
@@ -88,7 +96,9 @@ class Supervisor:
         engine, now = self._engine, wall_time()
         key = requester and session_keys.parse(engine.config, requester)[0]
         since = now - recent_minutes * 60
-        return await engine.infos(await engine.actor.read(queries.listed, now, limit, key, since))
+        return await engine.infos(
+            await engine.actor.read(queries.listed, now, checked_limit(limit), key, since)
+        )
 
     async def history(self, session_key: str) -> list[Message]:
         """A child's transcript so far; empty once erased. Raises `InvalidRequest` if unknown."""

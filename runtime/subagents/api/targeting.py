@@ -59,8 +59,8 @@ async def _candidates(engine: Engine, caller: Caller, target: str) -> list[Recor
         return [record]
     found = await read(queries.by_label, caller.key, target, now, _SHOWN_MATCHES)
     if target.lower() == "last":
-        latest = await read(queries.listed, now, LIST_ROWS, caller.key)
-        return found + sorted(latest, key=lambda record: record.number)[-1:]
+        latest = await read(queries.newest, caller.key, now)
+        return [*found, latest] if latest else found
     digits = target.removeprefix("#")
     if digits.isdecimal() and len(digits) <= 3:
         # The list that the model saw, since the rows move as runs end.

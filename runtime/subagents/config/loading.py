@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from subagents.config.files import Includes, merge, substitute, user_path
 from subagents.config.keys import KeyReport
-from subagents.config.schema import AgentEntry, Document, ModelChoice, Provider
+from subagents.config.schema import AgentBase, AgentEntry, Document, ModelChoice, Provider
 from subagents.config.settings import AGENT_ID, Agent, Config
 
 ConfigSource: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | Config | None"
@@ -43,6 +43,7 @@ def load_config(source: ConfigSource = None) -> Config:
 
     section = raw.get("agents", {})
     defaults = merge({"subagents": section.get("subagents", {})}, section.get("defaults", {}))
+    defaults = {key: defaults[key] for key in AgentBase.__struct_encode_fields__ if key in defaults}
     entries = _agent_entries(section, report) or {"main": {}}
     agents = {name: _agent(name, entry, defaults, folder) for name, entry in entries.items()}
     default_agent = next(

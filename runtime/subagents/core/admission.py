@@ -130,11 +130,15 @@ def admit_follow_up(
     spec = replace(
         previous, run_id=run_id, created_at=now, summary=one_line(text, 200), idempotency_key=None
     )
-    return Admitted(readmit(policy, spec), UserTurn(text))
+    spec = readmit(policy, spec)
+    _check_prices(policy, spec, request.caller.agent_id)
+    return Admitted(spec, UserTurn(text))
 
 
 def readmit(policy: Policy, spec: RunSpec) -> RunSpec:
     """Check a run that was admitted under an earlier config against the one now in force."""
+    if not spec.models:
+        raise InvalidRequest("that sub-agent's stored record is corrupt")
     _, requester_agent = session_keys.parse(policy.config, spec.requester)
     if spec.agent_id != requester_agent:
         targets.choose_target(policy.config, requester_agent, spec.agent_id)

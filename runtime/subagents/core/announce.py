@@ -2,12 +2,11 @@
 
 from typing import Any, Literal
 
-import msgspec
 from msgspec import Struct
 
 from subagents.core.handoff import SKIP_WORD
 from subagents.core.lifecycle import Status
-from subagents.core.runs import Outcome, RunSpec
+from subagents.core.runs import Outcome, RunSpec, route_data
 from subagents.core.text import one_line, printable
 from subagents.core.transcript import Usage
 
@@ -84,7 +83,7 @@ def announce_of(spec: RunSpec, outcome: Outcome) -> Announce:
         run_id=spec.run_id,
         session_key=spec.session_key,
         requester=spec.requester,
-        route=spec.route and msgspec.json.decode(spec.route),
+        route=route_data(spec.route),
         label=spec.label,
         status=outcome.status,
         result=outcome.result,
@@ -101,7 +100,7 @@ def message_from(sender: str, recipient: str, route: str | None, text: str, id: 
         run_id=None,
         session_key=sender,
         requester=recipient,
-        route=route and msgspec.json.decode(route),
+        route=route_data(route),
         status=Status.SUCCESS,
         result=text,
         text=f"Message from {sender}:\n{quote(text)}",

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from subagents.config.schema import KIB, Attachments
 from subagents.core.options import Attachment
 from subagents.core.runs import File
-from subagents.core.text import exceeds, one_line, storable
+from subagents.core.text import exceeds, folded, one_line, storable
 from subagents.core.transcript import Image, UserTurn
 from subagents.errors import Forbidden, InvalidRequest
 
@@ -33,12 +33,11 @@ def decode(attachments: Sequence[Attachment], limits: Attachments) -> tuple[File
     total = 0
     for attachment in attachments:
         name = _checked_name(attachment.name)
-        # Some file systems ignore case, and how an accent is composed.
-        folded = unicodedata.normalize("NFC", name).casefold()
-        if folded in files:
+        key = folded(name)  # as some file systems compare them
+        if key in files:
             raise InvalidRequest(f'two attachments are named "{name}"; rename one')
-        files[folded] = File(name, _content(attachment, limits.max_file_bytes))
-        total += len(files[folded].data)
+        files[key] = File(name, _content(attachment, limits.max_file_bytes))
+        total += len(files[key].data)
         if total > limits.max_total_bytes:
             limit = limits.max_total_bytes
             raise InvalidRequest(f"attachments total over {limit} bytes ({_KEY}.maxTotalBytes)")

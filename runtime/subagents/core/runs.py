@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
 from subagents.config.schema import Thinking, WorkspaceAccess
@@ -64,6 +65,9 @@ class Ending(Struct, frozen=True, gc=False):
     partial: str = ""
 
 
+TIMED_OUT = Ending(Status.TIMEOUT)
+
+
 class Outcome(Struct, frozen=True, kw_only=True):
     """How a run ended, from what the runtime saw and never from what the model said.
 
@@ -111,6 +115,14 @@ class RunInfo(Struct, frozen=True, kw_only=True):
     runtime: float
     created_at: float
     last_activity: float
+
+
+def route_data(route: str | None) -> Any:
+    return route and msgspec.json.decode(route)
+
+
+def detail_of(end: Ending | Outcome) -> str | None:
+    return end.error and f"{end.reason or end.status}: {end.error}"
 
 
 def info_of(spec: RunSpec, status: Status, **facts: Any) -> RunInfo:

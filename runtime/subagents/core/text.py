@@ -1,6 +1,7 @@
 """Making text from models, tools and users safe to store and to show."""
 
 import re
+import unicodedata
 
 _SURROGATES = re.compile("[\ud800-\udfff]")
 _CONTROLS = re.compile("[\x00-\x08\x0e-\x1f\x7f-\x84\x86-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -31,6 +32,11 @@ def head_and_tail(text: str, limit: int) -> str:
     marker = f"\n[... cut from {len(text):,} characters ...]\n"
     half = (limit - len(marker)) // 2
     return text[:half] + marker + text[-half:] if half > 0 else text[:limit]
+
+
+def folded(name: str) -> str:
+    """A name without its case, or the way that its accents are composed."""
+    return unicodedata.normalize("NFC", name).casefold()
 
 
 def exceeds(text: str, limit: int) -> bool:

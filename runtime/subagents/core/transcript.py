@@ -2,22 +2,25 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from subagents.core.text import storable
 from subagents.errors import ToolError
+
+Tokens = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
 
 class Usage(Struct, frozen=True, gc=False):
     """Token counts. `input` includes the cached tokens, and `output` the reasoning tokens."""
 
-    input: int = 0
-    output: int = 0
-    cache_read: int = 0
-    cache_write: int = 0
+    input: Tokens = 0
+    output: Tokens = 0
+    cache_read: Tokens = 0
+    cache_write: Tokens = 0
 
     @property
     def total(self) -> int:
@@ -96,7 +99,16 @@ class Note(_Entry, frozen=True, tag="note"):
 Message = UserTurn | AssistantTurn | ToolResult
 Entry = Message | Note
 
-_TURN = msgspec.json.Decoder(AssistantTurn)
+E = TypeVar("E", bound=Entry)
+
+
+def checked(entry: E) -> E:
+    """Constructors check no types, and a host's model or tool is anyone's code. This raises in the
+    child what would otherwise be raised in the supervisor."""
+    entry = msgspec.json.decode(msgspec.json.encode(entry), type=type(entry))
+    if (usage := getattr(entry, "usage", None)) and max(astuple(usage)) > 2**40:
+        raise ValueError(f"{usage} is not a real count")
+    return entry
 
 
 def unfinished(call: ToolCall, why: str) -> ToolResult:
@@ -193,8 +205,5 @@ def well_formed(
             call_id = f"call_{serial}"
         used.add(call_id)
         calls.append(ToolCall(call_id, storable(call.name), storable(call.arguments)))
-    reply = AssistantTurn(
-        storable(turn.text), tuple(calls), turn.usage, cost, model, turn.reasoning
-    )
-    # Constructors don't check types, and a host's model is anyone's code.
-    return _TURN.decode(msgspec.json.encode(reply))
+    text = storable(turn.text)
+    return checked(AssistantTurn(text, tuple(calls), turn.usage, cost, model, turn.reasoning))

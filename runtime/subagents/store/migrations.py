@@ -26,6 +26,7 @@ MIGRATIONS = [
         elapsed REAL NOT NULL DEFAULT 0,
         superseded INTEGER NOT NULL DEFAULT 0,
         erased INTEGER NOT NULL DEFAULT 0,
+        shelved INTEGER NOT NULL DEFAULT 0,
         ended_at REAL,
         archive_at REAL,
         erase_at REAL,
@@ -34,10 +35,11 @@ MIGRATIONS = [
         result BLOB                -- last and apart, so that a listing doesn't read it
     );
     CREATE INDEX runs_by_session ON runs (session);
-    CREATE INDEX runs_by_requester ON runs (requester, ended_at);
+    CREATE INDEX runs_by_requester ON runs (requester, shelved, ended_at);
     CREATE INDEX runs_by_end ON runs (ended_at);
-    CREATE INDEX runs_by_label ON runs (requester, label) WHERE label IS NOT NULL;
+    CREATE INDEX runs_by_label ON runs (requester, label, shelved) WHERE label IS NOT NULL;
     CREATE INDEX runs_by_thread ON runs (thread) WHERE thread IS NOT NULL;
+    CREATE INDEX runs_to_shelve ON runs (archive_at) WHERE archive_at IS NOT NULL AND NOT shelved;
     CREATE INDEX runs_to_erase ON runs (erase_at) WHERE erase_at IS NOT NULL;
     CREATE UNIQUE INDEX runs_by_key ON runs (requester, idempotency_key)
         WHERE idempotency_key IS NOT NULL;

@@ -7,12 +7,12 @@ from msgspec.structs import replace
 from subagents.core.admission import Admitted
 from subagents.core.announce import Announce
 from subagents.core.runs import Outcome
+from subagents.core.text import folded
 from subagents.core.transcript import Entry, UserTurn
 from subagents.store import queries
 from subagents.store.database import Database
 
 _SWEEP_CHUNK = 200
-_SPEND_DAYS_KEPT = 31
 
 
 class Place(Struct, frozen=True, gc=False):
@@ -44,7 +44,10 @@ def accept_follow_up(db: Database, admitted: Admitted, number: int, previous: st
         "WHERE id = ? AND ended_at IS NOT NULL AND NOT superseded AND NOT erased RETURNING session",
         (previous,),
     ).fetchall()
-    return _insert_run(db, admitted, Place(number, rows[0][0])) if rows else None
+    if not rows:
+        return None
+    db.execute("UPDATE outbox SET erases = NULL WHERE id = ?", (previous,))
+    return _insert_run(db, admitted, Place(number, rows[0][0]))
 
 
 def _insert_run(db: Database, admitted: Admitted, place: Place) -> Place:
@@ -58,7 +61,7 @@ def _insert_run(db: Database, admitted: Admitted, place: Place) -> Place:
             place.session,
             spec.requester,
             spec.agent_id,
-            spec.label and queries.fold(spec.label),
+            spec.label and folded(spec.label),
             spec.idempotency_key,
             spec.thread,
             encode(spec),
@@ -139,7 +142,7 @@ def finish(db: Database, place: Place, attempt: int, end: Finish, has_steers: bo
     if end.announce:
         post(db, end.announce, place.session if erases_at_once else None)
     elif erases_at_once:
-        _erase(db, place.session)
+        _erase_once_settled(db, place.session)
 
 
 def post(db: Database, announce: Announce, erases: int | None = None) -> None:
@@ -156,11 +159,11 @@ def acknowledge(db: Database, requester: str, ids: tuple[str, ...]) -> None:
             (announce_id, requester),
         ).fetchall():
             if erases is not None:
-                _erase(db, erases)
+                _erase_once_settled(db, erases)
 
 
 def sweep(db: Database, now: float, retain_seconds: float) -> float | None:
-    """Erase and forget some of the sessions that are due. Returns when more will be."""
+    """Erase, forget and shelve some of the sessions that are due. Returns when more will be."""
     due = (
         "SELECT session FROM runs WHERE {} <= ? AND NOT superseded "
         f"AND NOT {queries.HAS_PENDING_ANNOUNCE} LIMIT {_SWEEP_CHUNK}"
@@ -178,14 +181,29 @@ def sweep(db: Database, now: float, retain_seconds: float) -> float | None:
             db.execute("DELETE FROM runs WHERE session = ?", (session,))
         oldest = "SELECT min(ended_at) + ? FROM runs WHERE ended_at > ?"
         times.append(db.execute(oldest, (retain_seconds, cutoff)).fetchone()[0])
-    db.execute("DELETE FROM spend WHERE day < ?", (queries.day_of(now) - _SPEND_DAYS_KEPT,))
-    if _SWEEP_CHUNK in (len(erased), len(forgotten)):
+    shelved = db.execute(
+        "UPDATE runs SET shelved = 1 WHERE number IN (SELECT number FROM runs "
+        f"WHERE archive_at <= ? AND NOT shelved AND NOT {queries.HAS_PENDING_ANNOUNCE} LIMIT ?)",
+        (now, _SWEEP_CHUNK),
+    ).rowcount
+    db.execute("DELETE FROM spend WHERE day < ?", (queries.day_of(now),))
+    if _SWEEP_CHUNK in (len(erased), len(forgotten), shelved):
         return now
     return min(filter(None, times), default=None)
 
 
 def mark_seen(db: Database, now: float) -> None:
     db.execute("UPDATE host SET last_seen = ?", (now,))
+
+
+def _erase_once_settled(db: Database, session: int) -> None:
+    """Now, or by the sweep if an earlier run of the session has yet to be announced."""
+    if not db.execute(
+        "UPDATE runs SET erase_at = ended_at "
+        f"WHERE session = ? AND NOT superseded AND {queries.HAS_PENDING_ANNOUNCE}",
+        (session,),
+    ).rowcount:
+        _erase(db, session)
 
 
 def _erase(db: Database, session: int) -> None:

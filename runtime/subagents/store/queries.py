@@ -1,6 +1,5 @@
 """Every read. A corrupt record comes back as a stand-in that says so, and never as an exception."""
 
-import unicodedata
 from contextlib import closing
 from itertools import islice
 from typing import Any
@@ -12,8 +11,9 @@ from msgspec.structs import replace
 from subagents.core import session_keys
 from subagents.core.announce import Announce, announce_of
 from subagents.core.lifecycle import Reason, Status
-from subagents.core.runs import File, Outcome, RunInfo, RunSpec, info_of
+from subagents.core.runs import File, Outcome, RunInfo, RunSpec, detail_of, info_of
 from subagents.core.tally import Tally
+from subagents.core.text import folded
 from subagents.core.transcript import Entry, Message, ToolResult
 from subagents.store.database import Database
 
@@ -23,7 +23,8 @@ HAS_PENDING_ANNOUNCE = (
     "EXISTS (SELECT 1 FROM runs AS sibling JOIN outbox ON outbox.id = sibling.id "
     "WHERE sibling.session = runs.session)"
 )
-# Archiving is this predicate and no timer, so it holds across restarts.
+# Archiving is this predicate and no timer, so it holds across restarts. The sweep later marks such
+# runs `shelved`, only so that an index can pass over them.
 _ARCHIVED = f"(ifnull(archive_at <= :now, 0) AND NOT {HAS_PENDING_ANNOUNCE})"
 
 _SPEC = Decoder(RunSpec)
@@ -31,6 +32,7 @@ _OUTCOME = Decoder(Outcome)
 _RESULT = Decoder(tuple[str, Any])
 _ENTRY: Decoder[Entry] = Decoder(Entry)
 _ANNOUNCE = Decoder(Announce)
+_JSON = Decoder(tuple[Any])
 _TEXT = Decoder(str)
 
 
@@ -41,6 +43,7 @@ class Record(Struct, frozen=True):
     number: int
     session: int
     outcome: Outcome | None
+    state: str
     ended_at: float | None
     archived: bool
     erased: bool
@@ -48,11 +51,12 @@ class Record(Struct, frozen=True):
     def info(self) -> RunInfo:
         if (end := self.outcome) is None:
             unknown: dict[str, Any] = {"usage": None, "cost": None, "runtime": 0}
-            return info_of(self.spec, Status.QUEUED, last_activity=self.spec.created_at, **unknown)
+            status = Status.RUNNING if self.state == "running" else Status.QUEUED
+            return info_of(self.spec, status, last_activity=self.spec.created_at, **unknown)
         return info_of(
             self.spec,
             end.status,
-            detail=end.error and f"{end.reason or end.status}: {end.error}",
+            detail=detail_of(end),
             model=end.model,
             usage=end.usage,
             cost=end.cost,
@@ -90,10 +94,6 @@ class Startup(Struct, frozen=True):
 
 def day_of(time: float) -> int:
     return int(time // 86400)
-
-
-def fold(label: str) -> str:
-    return unicodedata.normalize("NFC", label).casefold()
 
 
 def startup(db: Database, now: float, with_pending: bool = False) -> Startup:
@@ -180,8 +180,11 @@ def by_key(db: Database, requester: str, key: str) -> Record | None:
 
 
 def by_label(db: Database, requester: str, label: str, now: float, limit: int) -> list[Record]:
-    where = f"requester = :requester AND label = :label AND NOT superseded AND NOT {_ARCHIVED}"
-    return _select(db, where, limit, requester=requester, label=fold(label), now=now)
+    where = (
+        "requester = :requester AND label = :label AND shelved = 0 "
+        f"AND NOT superseded AND NOT {_ARCHIVED}"
+    )
+    return _select(db, where, limit, requester=requester, label=folded(label), now=now)
 
 
 def by_prefix(
@@ -189,6 +192,11 @@ def by_prefix(
 ) -> list[Record]:
     where = "id >= :id AND id < :id || '~' AND (:requester IS NULL OR +requester = :requester)"
     return _select(db, where, limit, requester=requester, id=prefix, now=now)
+
+
+def newest(db: Database, requester: str, now: float) -> Record | None:
+    last = "SELECT max(number) FROM runs WHERE requester = :requester AND shelved = 0"
+    return _first(db, f"number = ({last}) AND NOT {_ARCHIVED}", requester=requester, now=now)
 
 
 def listed(
@@ -200,7 +208,8 @@ def listed(
     archived_too: bool = False,
 ) -> list[Record]:
     """Unfinished runs, then those that ended last: up to `limit` of each, newest first."""
-    whose = "" if requester is None else "requester = :requester AND "
+    shelves = "IN (0, 1)" if archived_too else "= 0"
+    whose = "" if requester is None else f"requester = :requester AND shelved {shelves} AND "
     shown = "" if archived_too else f" AND NOT erased AND NOT {_ARCHIVED}"
     values: dict[str, Any] = {"requester": requester, "since": ended_since, "now": now}
     return [
@@ -209,13 +218,10 @@ def listed(
     ]
 
 
-def unannounced(db: Database, requester: str, limit: int) -> list[str]:
-    """The ids of ended runs whose announce is still pending."""
-    query = (
-        "SELECT id FROM outbox WHERE requester = ? AND id IN (SELECT id FROM runs) "
-        "ORDER BY number LIMIT ?"
-    )
-    return [row[0] for row in db.execute(query, (requester, limit))]
+def unannounced(db: Database, requester: str, limit: int) -> list[Record]:
+    """The oldest runs whose announce is still pending."""
+    oldest = "SELECT id FROM outbox WHERE requester = :requester ORDER BY number LIMIT :limit"
+    return _select(db, f"id IN ({oldest})", limit, "+ended_at", requester=requester, now=0)
 
 
 def agent_ids(db: Database) -> list[str]:
@@ -269,22 +275,27 @@ def _select(
     db: Database, where: str, limit: int, order: str = "number DESC", **values: Any
 ) -> list[Record]:
     rows = db.execute(
-        f"SELECT id, requester, agent, spec, number, session, outcome, ended_at, {_ARCHIVED}, "
-        f"erased FROM runs WHERE {where} ORDER BY {order} LIMIT :limit",
+        f"SELECT id, requester, agent, spec, number, session, outcome, state, ended_at, "
+        f"{_ARCHIVED}, erased FROM runs WHERE {where} ORDER BY {order} LIMIT :limit",
         values | {"limit": limit},
     ).fetchall()
     records = []
-    for *head, number, first, stored, ended_at, archived, erased in rows:
+    for *head, number, first, stored, state, ended_at, archived, erased in rows:
         spec, ended = _spec(db, *head), None
         if ended_at is not None:
             ended = db.decode(_OUTCOME, stored, f"the outcome of run {spec.run_id}")
             ended = ended or _corrupt_outcome(spec)
-        records.append(Record(spec, number, first, ended, ended_at, bool(archived), bool(erased)))
+        records.append(
+            Record(spec, number, first, ended, state, ended_at, bool(archived), bool(erased))
+        )
     return records
 
 
 def _spec(db: Database, run_id: str, requester: str, agent: str, stored: bytes) -> RunSpec:
-    return db.decode(_SPEC, stored, f"run {run_id}") or _stand_in(run_id, requester, agent)
+    spec = db.decode(_SPEC, stored, f"run {run_id}")
+    if spec and spec.route and not db.decode(_JSON, f"[{spec.route}]".encode(), f"route {run_id}"):
+        spec = None
+    return spec or _stand_in(run_id, requester, agent)
 
 
 def _stand_in(run_id: str, requester: str, agent: str) -> RunSpec:

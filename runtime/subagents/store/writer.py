@@ -14,6 +14,7 @@ import trio
 from subagents.errors import StoreError
 from subagents.runloop import clock_is_virtual, run_blocking, wait_future, wall_time
 from subagents.store.database import Database, explain, is_damage, open_database
+from subagents.store.moves import mark_seen
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -103,7 +104,7 @@ def _commit(database: Database, batch: list[Job], seen_at: float | None) -> list
         database.execute("BEGIN")
         results = [function(database, *args) for _, function, args, _ in batch]
         if seen_at:
-            database.execute("UPDATE host SET last_seen = ?", (seen_at,))
+            mark_seen(database, seen_at)
         database.execute("COMMIT")
         return results
     except sqlite3.Error as error:

@@ -9,7 +9,7 @@ from subagents.config.settings import Config
 from subagents.core.link import AskApproval, CallSessionTool, Denied
 from subagents.core.runs import RunSpec
 from subagents.core.text import head_and_tail, one_line, storable
-from subagents.core.transcript import ToolCall, ToolResult, parse_arguments
+from subagents.core.transcript import ToolCall, ToolResult, checked, parse_arguments
 from subagents.errors import ToolError, describe
 from subagents.runloop import must_propagate
 from subagents.tools.tool import ToolContext, ToolOutput
@@ -37,8 +37,11 @@ class Caller:
     async def call(self, call: ToolCall) -> ToolResult:
         try:
             output = await self._run(call)
-            text, images = (output, ()) if isinstance(output, str) else (output.text, output.images)
-            return ToolResult(call.id, call.name, self._fit(text), images=images)
+            if isinstance(output, str):
+                return ToolResult(call.id, call.name, self._fit(output))
+            return checked(
+                ToolResult(call.id, call.name, self._fit(output.text), False, output.images)
+            )
         except BaseException as error:
             if must_propagate(error):
                 raise

@@ -82,7 +82,9 @@ class AgentLoop:
             return True
         if self._spec.output_schema is None:
             return False
-        problem = await run_blocking(output.problem_with, last.text, self._spec.output_schema)
+        problem = await run_blocking(
+            output.problem_with, last.text, self._spec.output_schema, abandon=True
+        )
         if problem:
             if prompt.corrections_made(messages) >= _CORRECTIONS:
                 raise RunFailed(Reason.INVALID_OUTPUT, f"the result breaks the schema: {problem}")

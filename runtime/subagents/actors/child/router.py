@@ -1,6 +1,7 @@
 """One model reply, however many requests it takes: retries, fallbacks and context overflow."""
 
 import random
+from contextlib import suppress
 
 import trio
 from msgspec.structs import replace
@@ -14,7 +15,15 @@ from subagents.core.link import AskModel, Delta, Denied, ModelFailed, ModelRecov
 from subagents.core.runs import RunSpec
 from subagents.core.schemas import ToolSchema
 from subagents.core.text import exceeds, one_line, storable
-from subagents.core.transcript import AssistantTurn, Message, ToolResult, last_batch, well_formed
+from subagents.core.transcript import (
+    AssistantTurn,
+    Message,
+    Note,
+    ToolResult,
+    checked,
+    last_batch,
+    well_formed,
+)
 from subagents.errors import describe
 from subagents.models.protocol import ModelError, ModelRequest
 from subagents.runloop import must_propagate
@@ -68,9 +77,9 @@ class Router:
         if self._too_small:
             chain = tuple(model for model in chain if model not in self._too_small)
         failures: list[tuple[str, ModelError]] = []
-        give_up_at = None
+        patience: float = _PATIENCE_SECONDS
         while chain:
-            patience = _PATIENCE_SECONDS if give_up_at is None else give_up_at - trio.current_time()
+            asked_at = trio.current_time()
             ticket = link.ticket()
             permit = await link.ask(
                 ticket, AskModel(link.run_id, link.attempt, ticket, chain, patience)
@@ -84,8 +93,8 @@ class Router:
                 return result
             failures.append((model, result))
             if result.kind is Failure.RATE_LIMIT:
-                give_up_at = give_up_at or trio.current_time() + _PATIENCE_SECONDS
-                if trio.current_time() >= give_up_at:
+                patience -= trio.current_time() - asked_at
+                if patience <= 0:
                     chain = _without(chain, model)
             else:
                 chain = await self._next_chain(chain, failures, messages)
@@ -176,9 +185,13 @@ class Router:
 
     def _report(self, model: str, cause: BaseException) -> ModelError:
         link, kit = self._link, self._kit
-        known = cause if isinstance(cause, ModelError) else ModelError("")
-        kind, wait, usage = Failure(known.kind), known.retry_after, known.usage
-        wait = min(float(wait), 86400) if wait and wait > 0 else None
+        kind, wait, usage = Failure.REJECTED, None, None
+        if isinstance(cause, ModelError):
+            with suppress(TypeError, ValueError):  # what a host's model got wrong is left out
+                kind = Failure(cause.kind)
+                if cause.retry_after and cause.retry_after > 0:
+                    wait = min(float(cause.retry_after), 86400.0)
+                usage = checked(Note("", cause.usage)).usage
         text = one_line(kit.config.redact(describe(cause)), 500)
         cost = kit.backends.prices.cost(model, usage) if usage else None
         link.send(ModelFailed(link.run_id, link.attempt, model, kind, text, wait, usage, cost))

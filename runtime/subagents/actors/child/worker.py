@@ -17,7 +17,7 @@ from subagents.actors.child.router import Router
 from subagents.core.lifecycle import Reason, Status
 from subagents.core.link import Exited, FromChild, Start, ToChild, Watch
 from subagents.core.prompt import system_prompt
-from subagents.core.runs import Ending, File
+from subagents.core.runs import TIMED_OUT, Ending, File
 from subagents.core.session_keys import first_run_id
 from subagents.core.text import one_line
 from subagents.core.tool_policy import tool_policy
@@ -30,7 +30,6 @@ from subagents.tools.sandbox import sandbox_problem
 INSIDE_CHILD = contextvars.ContextVar("inside_child", default=False)
 
 _SUCCEEDED = Ending(Status.SUCCESS)
-_TIMED_OUT = Ending(Status.TIMEOUT)
 
 log = logging.getLogger("subagents.runs")
 
@@ -45,6 +44,8 @@ class Worker:
     ) -> None:
         self.sandbox_problem = sandbox_problem
         self.links: dict[str, Link] = {}
+        # An attempt that resisted a kill can outlast the start of its session's next one.
+        self._folder_owners: dict[Path, Link] = {}
         self._nursery, self.kit, self._post = nursery, kit, post
         # A child's context is a copy of this one, so it has none of the host's variables.
         self._blank_context = contextvars.Context()
@@ -66,6 +67,8 @@ class Worker:
         agent = kit.config.agent(spec.agent_id)
         router = Router(spec, agent.subagents, link, kit)
         folder = kit.scratch / first_run_id(spec.session_key) if start.files else None
+        if folder:
+            self._folder_owners[folder] = link
         ending = None
         try:
             with link.scope:
@@ -89,11 +92,12 @@ class Worker:
         finally:
             if self.links.get(spec.run_id) is link:
                 del self.links[spec.run_id]
-            if folder:
+            if folder and self._folder_owners.get(folder) is link:
+                del self._folder_owners[folder]
                 with trio.CancelScope(shield=True):
                     await run_blocking(shutil.rmtree, folder, True)
         if ending is not _SUCCEEDED and link.scope.cancel_called:
-            ending = _TIMED_OUT if trio.current_time() >= link.scope.deadline else None
+            ending = TIMED_OUT if trio.current_time() >= link.scope.deadline else None
         link.send(Exited(link.run_id, link.attempt, ending, router.partial))
 
 

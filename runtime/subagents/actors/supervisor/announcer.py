@@ -53,6 +53,10 @@ class Announcer:
     def busy(self) -> bool:
         return bool(self._in_flight or self._due)
 
+    def is_with_sink(self, announce_id: str) -> bool:
+        delivery = self._deliveries.get(announce_id)
+        return bool(delivery and delivery.attempt)
+
     def next_arrival(self, requester: str) -> trio.Event:
         """An event that is set when this requester may have another announce to pull."""
         return self._arrivals.setdefault(requester, trio.Event())

@@ -45,16 +45,19 @@ class Gate:
         self._state.record(run, failure.note())
         self._state.events.publish(events.ModelFailed(failure.run_id, model, kind, error))
         self.cooldowns.failed(model, failure.run_id, kind, error, failure.retry_after, now)
-        self._wake_by(now)
+        self.reconsider_soon()
 
     def recovered(self, message: ModelRecovered) -> None:
         self.cooldowns.recovered(message.model, message.run_id)
+        self.reconsider_soon()
+
+    def reconsider_soon(self) -> None:
         self._wake_by(trio.current_time())
 
     def forget(self, run: LiveRun) -> None:
         self._waiters.pop(run, None)
         if self.cooldowns.table and self.cooldowns.abandon_probe(run.spec.run_id):
-            self._wake_by(trio.current_time())
+            self.reconsider_soon()
 
     def _answer(self, run: LiveRun, ask: AskModel, deadline: float, now: float) -> bool:
         """Grant or deny, if the run has nothing to wait for."""

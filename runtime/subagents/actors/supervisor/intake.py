@@ -171,6 +171,8 @@ class Intake:
         run = LiveRun(spec, place, admitted.opening if is_whole else None)
         state.registry.runs[spec.run_id] = run
         reply.fill(Accepted(spec, run.outcome, admitted.warnings))
+        if state.suspended:  # its thread was still being opened
+            run.outcome.fill(SupervisorClosed("the supervisor is suspended"))
         state.publish_state(run)
         self._runner.scheduler.add(run)
 

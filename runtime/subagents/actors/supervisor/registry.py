@@ -8,7 +8,7 @@ import trio
 from subagents.actors.slot import Slot
 from subagents.actors.supervisor.mailbox import Timer
 from subagents.core.lifecycle import Status
-from subagents.core.runs import Ending, Outcome, RunInfo, RunSpec, info_of
+from subagents.core.runs import Ending, Outcome, RunInfo, RunSpec, detail_of, info_of
 from subagents.core.tally import Tally
 from subagents.core.transcript import UserTurn
 from subagents.runloop import wall_time
@@ -53,9 +53,7 @@ class LiveRun:
 
     def info(self) -> RunInfo:
         now, tally = trio.current_time(), self.tally
-        detail = self.waiting_for
-        if self.status.ended and self.ending and self.ending.error:
-            detail = f"{self.ending.reason or self.status}: {self.ending.error}"
+        detail = detail_of(self.ending) if self.ending and self.status.ended else self.waiting_for
         return info_of(
             self.spec,
             self.status,

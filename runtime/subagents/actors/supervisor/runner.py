@@ -19,7 +19,7 @@ from subagents.core.announce import announce_of, is_announced
 from subagents.core.lifecycle import Reason, Status
 from subagents.core.link import Exited, Start, Steered, Stop
 from subagents.core.requests import Steer
-from subagents.core.runs import Ending
+from subagents.core.runs import TIMED_OUT, Ending
 from subagents.core.transcript import Note
 from subagents.errors import Forbidden, StoreError
 from subagents.runloop import wall_time
@@ -29,7 +29,6 @@ from subagents.store.writer import Need
 GRACE_SECONDS = 5
 
 _KILLED = Ending(Status.KILLED)
-_TIMED_OUT = Ending(Status.TIMEOUT)
 
 log = logging.getLogger("subagents.runs")
 
@@ -77,9 +76,9 @@ class Runner:
         if (run := self._state.registry.runs.get(run_id)) is None:
             reply.fill(False)
             return
-        overdue = run.spec.timeout and run.elapsed(trio.current_time()) >= run.spec.timeout
+        overdue = run.attached and 0 < run.spec.timeout <= run.elapsed(trio.current_time())
         run.killers += ((reply, not (run.ending or overdue)),)
-        self.end(run, _TIMED_OUT if overdue and run.status is not Status.QUEUED else _KILLED)
+        self.end(run, TIMED_OUT if overdue else _KILLED)
 
     def end(self, run: LiveRun, ending: Ending) -> None:
         """End a run, unless something else already has."""
@@ -144,7 +143,7 @@ class Runner:
         run.started_at = run.active_at = trio.current_time()
         seconds_left = max(0, spec.timeout - run.earlier_seconds) if spec.timeout else None
         if seconds_left is not None:
-            overdue = partial(self._abandon, run, _TIMED_OUT)
+            overdue = partial(self._abandon, run, TIMED_OUT)
             run.watchdog = state.timers.after(seconds_left + GRACE_SECONDS, overdue)
         steers = tuple([_steered(run, n, s) for n, s in run.steers.items() if s.committed])
         asks = state.host.approve is not None

@@ -4,7 +4,6 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Protocol
 
 import attrs
-import msgspec
 import trio
 
 from subagents.actors.supervisor.broadcast import Broadcast
@@ -14,7 +13,7 @@ from subagents.core.admission import Policy
 from subagents.core.announce import Announce
 from subagents.core.lifecycle import Status, check_transition
 from subagents.core.link import ToChild
-from subagents.core.runs import RunSpec
+from subagents.core.runs import RunSpec, route_data
 from subagents.core.transcript import Entry, ToolCall
 from subagents.errors import SupervisorClosed
 from subagents.events import Event, StateChanged
@@ -63,7 +62,7 @@ class Host:
     listener: Callable[[Event], None] | None
 
     def has_sink(self, route: str | None) -> bool:
-        return self.has_sinks and self.sink_for(route and msgspec.json.decode(route)) is not None
+        return self.has_sinks and self.sink_for(route_data(route)) is not None
 
 
 @attrs.define
