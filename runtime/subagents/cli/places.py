@@ -16,7 +16,7 @@ from subagents.cli.terminal import warn
 from subagents.config.files import user_path
 from subagents.core import session_keys
 from subagents.core.runs import RunInfo
-from subagents.core.text import one_line, storable
+from subagents.core.text import folded, one_line, storable
 from subagents.core.transcript import Message, repair
 from subagents.errors import InvalidRequest, StoreError, SubagentsError
 from subagents.server.address import MAX_ROWS, TOKEN_VARIABLE, Address, checked_token, find
@@ -138,7 +138,7 @@ def _pick(runs: list[RunInfo], target: str) -> RunInfo:
     runs = sorted(runs, key=lambda run: run.created_at)
     # Of a session's runs, its key and its label mean the latest.
     latest = {run.session_key: run for run in runs}.values()
-    labelled = [r for r in latest if r.label and queries.fold(r.label) == queries.fold(target)]
+    labelled = [r for r in latest if r.label and folded(r.label) == folded(target)]
     matches = (
         [run for run in latest if run.session_key == target]
         or [run for run in labelled if not run.status.ended]
