@@ -21,6 +21,7 @@ def test_two_commands_at_once_each_run_their_own_tasks_in_parallel(shell, provid
     first = shell.start("run", config, "ant", "bee")
     second = shell.start("run", config, "--json", "cat", "dog")
     until(lambda: len(provider.requests) == 4)
+    until(lambda: [row["status"] for row in shell.call("list", "--json").lines] == ["running"] * 4)
     assert shell.call("resume").err == "subagents: nothing to resume\n"
     assert "in use" in shell.call("run", "x", "--state-dir", numbered_dirs()[0].path).refusal
     gate.set()
