@@ -18,7 +18,9 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
 )
 for name in list(os.environ):
-    if name.startswith(("OPENAI_API", "OPENAI_BASE", "ANTHROPIC_", "SUBAGENTS_")):
+    if name.startswith(
+        ("OPENAI_API", "OPENAI_BASE", "ANTHROPIC_", "SUBAGENTS_", "PYTHONDONTWRITE")
+    ):
         del os.environ[name]
 
 

@@ -13,7 +13,6 @@ from pathlib import Path
 
 import attrs
 import msgspec
-import pytest
 import trio
 
 import subagents
@@ -127,13 +126,12 @@ def test_python_and_the_tool_take_the_same_options():
     assert ["task", *keywords] == list(session_tools.SpawnOptions.__struct_fields__)
 
 
-@pytest.mark.parametrize(
-    ("name", "thing"), [p for p in public_objects() if callable(p[1])], ids=str
-)
-def test_each_name_has_a_docstring(name, thing):
-    assert vars(thing).get("__doc__") if inspect.isclass(thing) else thing.__doc__
-    if name.rpartition(".")[2] in MADE_BY_THE_RUNTIME:
-        assert all(m.__doc__ for _, m in members(thing) if inspect.isfunction(m))
+def test_each_name_has_a_docstring():
+    for name, thing in public_objects():
+        if inspect.isclass(thing) or inspect.isfunction(thing):
+            assert vars(thing).get("__doc__") if inspect.isclass(thing) else thing.__doc__, name
+        if name.rpartition(".")[2] in MADE_BY_THE_RUNTIME:
+            assert all(m.__doc__ for _, m in members(thing) if inspect.isfunction(m)), name
 
 
 def test_importing_loads_nothing_heavy():

@@ -18,6 +18,7 @@ from subagents.bench.rig import Work, open_rig
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_one_command_measures_in_fresh_processes_and_writes_the_reports(tmp_path):
     options = "--workloads W http start soak --sizes 1000 64 100000 --peers bare --shrink 1000"
     command = [sys.executable, "-m", "benchmarks", *options.split(), "--max-samples=1"]

@@ -13,6 +13,7 @@ from tests.support.cluster import ROOT, NoNamespace, isolated
 HERE = Path(__file__).parent
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_every_other_test_here_passes_on_a_real_cluster(tmp_path):
     if not (find_spec("ray") and shutil.which("bwrap")):

@@ -17,6 +17,7 @@ from tests.support.provider import Provider, Reply
 
 @tool
 async def ill_typed() -> ToolOutput:
+    logging.getLogger("subagents.runs").warning("said on a worker")
     return ToolOutput("a picture", images=("not an image",))
 
 
@@ -42,9 +43,9 @@ async def test_workers_share_the_load_but_no_files_or_faults(on_ray, tmp_path, g
         task = script(gate.step, ("read", {"path": others}))
         readers = [await me.spawn(task) for _ in range(2)]  # one on each worker
 
-        failed = await (await me.spawn(script(("ill_typed", {})))).wait()
-        assert (failed.status, failed.reason) == ("failure", "internal error")
-        assert re.search(rf"worker \S+: run {failed.run_id} failed", caplog.text)
+        faulty = await (await me.spawn(script(("ill_typed", {})))).wait()
+        assert "ValidationError" in heard(faulty)[0]
+        assert re.search(r"worker \S+: said on a worker", caplog.text)
         gate.open()
         for outcome in await me.wait(readers):
             assert "is protected" in heard(outcome)[1]

@@ -27,6 +27,7 @@ def respond(request):
     return f"My sub-agent reports: {json.loads(results[1])['completed'][0]['result']}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", ["openai_agents", "pydantic_ai", "langchain"])
 def test_the_parent_delegates_and_gets_the_result(framework, tmp_path):
     (tmp_path / "README.md").write_text("the kettle is on")

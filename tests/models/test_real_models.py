@@ -17,7 +17,7 @@ from tests.support.llama import CONTEXT_TOKENS, TEMPLATE, llama_server, tiny_fol
 from tests.support.provider_calls import run_task
 
 # One xdist worker takes them all, so that the server starts once.
-pytestmark = pytest.mark.xdist_group("real models")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("real models")]
 
 GREEDY = {"params": {"temperature": 0, "maxTokens": 60}}
 WEATHER = {"Paris": "sunny", "Oslo": "snowy", "Rome": "foggy"}

@@ -7,7 +7,7 @@ from subagents.models import Failure, ModelError
 from tests.server.browser import CHROMIUM, open_browser
 from tests.server.site import site_in_thread
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")]
 
 MARKUP = '<img src=x onerror="document.title=1"><b id=made>bold</b></div>&amp;'
 

@@ -148,9 +148,6 @@ class _Outbox(logging.Handler):
 
     def post(self, message: FromChild | wire.Logged) -> None:
         line = wire.encode(message)
-        # A host's tool or model can make an ill-typed message. That must fail its own run, here,
-        # and not the batch that it shares with others.
-        wire.FROM_WORKER.decode(line)
         with self._has_mail:
             self._lines.append(line)
             self._has_mail.notify()

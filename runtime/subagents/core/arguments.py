@@ -92,15 +92,15 @@ def _tidy_object(
         key = fold(str(written)[:100])
         field = fields.get(fold(synonyms.get(key, key)))
         if field is None:
-            if not _is_blank(value):
+            if not is_blank(value):
                 warnings.append(
                     f'the unknown argument "{one_line(f"{path}{written}", 60)}" was ignored'
                 )
             continue
         name = path + camel(field.name)
-        if field.required or not _is_blank(value):
+        if field.required or not is_blank(value):
             value = _tidy(value, _plain(field.type), name, warnings)
-        if value is None or (not field.required and _is_blank(value)):
+        if value is None or (not field.required and is_blank(value)):
             continue
         if tidy.setdefault(field.name, value) != value and key in fields:
             tidy[field.name] = value  # the proper name wins over a synonym
@@ -127,7 +127,7 @@ def _tidy(value: Any, kind: inspect.Type, name: str, warnings: list[str]) -> Any
         return [
             _tidy(item, _plain(kind.item_type), f"{name}[{index}]", warnings)
             for index, item in enumerate(items)
-            if not _is_blank(item)
+            if not is_blank(item)
         ]
     return value
 
@@ -153,7 +153,7 @@ def _decode(text: str | bytes, what: str) -> Any:
         raise InvalidRequest(f"{what} must be valid JSON ({one_line(str(error), 150)})") from None
 
 
-def _is_blank(value: object) -> bool:
+def is_blank(value: object) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or (isinstance(value, list | tuple | Mapping) and not value)

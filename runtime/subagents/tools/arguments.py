@@ -8,7 +8,7 @@ import msgspec
 from msgspec import UNSET, inspect
 from msgspec.structs import asdict
 
-from subagents.core.arguments import fold
+from subagents.core.arguments import fold, is_blank
 from subagents.core.schemas import schema_of
 from subagents.core.text import one_line
 from subagents.errors import ToolError
@@ -76,7 +76,7 @@ class Arguments:
             try:
                 keywords[parameter.name] = _convert(value, parameter.kind)
             except msgspec.ValidationError as error:
-                if parameter.required or value not in _BLANKS:
+                if parameter.required or not is_blank(value):
                     problems[parameter.name] = one_line(str(error), 200)
         for parameter in self._parameters:
             if parameter.required and parameter.name not in keywords:
