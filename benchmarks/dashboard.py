@@ -1,4 +1,4 @@
-"""How smooth the dashboard is with many runs: `python -m tests.server.measure_dashboard`."""
+"""How smooth the dashboard is with many runs: `python -m benchmarks.dashboard`."""
 
 import os
 import statistics
