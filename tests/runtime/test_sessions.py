@@ -141,7 +141,8 @@ async def test_a_deleted_session_is_erased_only_when_all_of_it_is_settled(autoju
         assert await h.supervisor.history(runs[0].session_key) == []
 
 
-async def test_the_tools_cost_no_more_after_a_long_history(autojump_clock):
+@pytest.mark.parametrize("visibility", ["tree", "all"])
+async def test_listing_and_sweeping_cost_no_more_after_a_long_history(visibility, autojump_clock):
     async def steps_after(runs):
         await h.me.wait([await h.me.spawn("task", label="job") for _ in range(runs)])
         await trio.sleep(3 * HOUR)
@@ -153,7 +154,10 @@ async def test_the_tools_cost_no_more_after_a_long_history(autojump_clock):
         await h.me.call_tool("subagents", {"recentMinutes": 1e6})
         await h.me.call_tool("subagents", {"action": "wait"})
         assert (await h.me.find("last")).run_id == (await h.me.find("job")).run_id
+        assert len(await h.supervisor.runs(recent_minutes=1e6)) == 1
+        await trio.sleep(3 * HOUR)
         return len(steps)
 
-    async with host(config=limits(maxChildrenPerAgent=999)) as h:
+    config = limits(maxChildrenPerAgent=999) | {"tools": {"sessions": {"visibility": visibility}}}
+    async with host(config=config) as h:
         assert await steps_after(10) * 1.5 > await steps_after(600)

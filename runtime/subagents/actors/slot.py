@@ -46,14 +46,16 @@ class Slot(Generic[T]):
         return cast("T", self._result)
 
     async def wait(self, *, cancellable: bool = True) -> T:
-        if self.done:
-            await trio.lowlevel.checkpoint()
-        else:
+        if not self.done:
             task = trio.lowlevel.current_task()
             self._waiters += (task,)
             await trio.lowlevel.wait_task_rescheduled(
                 partial(Slot._abort, self, task) if cancellable else _keep_waiting
             )
+        elif cancellable:
+            await trio.lowlevel.checkpoint()
+        else:
+            await trio.lowlevel.cancel_shielded_checkpoint()
         return self.result()
 
     def _abort(self, waiter: object, _: object = None) -> trio.lowlevel.Abort:

@@ -36,7 +36,7 @@ MIGRATIONS = [
     );
     CREATE INDEX runs_by_session ON runs (session);
     CREATE INDEX runs_by_requester ON runs (requester, shelved, ended_at);
-    CREATE INDEX runs_by_end ON runs (ended_at);
+    CREATE INDEX runs_by_end ON runs (shelved, ended_at);
     CREATE INDEX runs_by_label ON runs (requester, label, shelved) WHERE label IS NOT NULL;
     CREATE INDEX runs_by_thread ON runs (thread) WHERE thread IS NOT NULL;
     CREATE INDEX runs_to_shelve ON runs (archive_at) WHERE archive_at IS NOT NULL AND NOT shelved;

@@ -174,12 +174,12 @@ def sweep(db: Database, now: float, retain_seconds: float) -> float | None:
     times = [db.execute("SELECT min(erase_at) FROM runs WHERE erase_at > ?", (now,)).fetchone()[0]]
     forgotten = []
     if retain_seconds:
-        cutoff = now - retain_seconds
-        forgotten = db.execute(due.format("ended_at"), (cutoff,)).fetchall()
+        cutoff, any_shelf = now - retain_seconds, queries.ON_ANY_SHELF
+        forgotten = db.execute(due.format(f"{any_shelf} AND ended_at"), (cutoff,)).fetchall()
         for (session,) in forgotten:
             _erase(db, session)
             db.execute("DELETE FROM runs WHERE session = ?", (session,))
-        oldest = "SELECT min(ended_at) + ? FROM runs WHERE ended_at > ?"
+        oldest = f"SELECT min(ended_at) + ? FROM runs WHERE {any_shelf} AND ended_at > ?"
         times.append(db.execute(oldest, (retain_seconds, cutoff)).fetchone()[0])
     shelved = db.execute(
         "UPDATE runs SET shelved = 1 WHERE number IN (SELECT number FROM runs "

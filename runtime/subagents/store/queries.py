@@ -26,6 +26,8 @@ HAS_PENDING_ANNOUNCE = (
 # Archiving is this predicate and no timer, so it holds across restarts. The sweep later marks such
 # runs `shelved`, only so that an index can pass over them.
 _ARCHIVED = f"(ifnull(archive_at <= :now, 0) AND NOT {HAS_PENDING_ANNOUNCE})"
+# Always true. It lets SQLite use the indexes that have `shelved` ahead of `ended_at`.
+ON_ANY_SHELF = "shelved IN (0, 1)"
 
 _SPEC = Decoder(RunSpec)
 _OUTCOME = Decoder(Outcome)
@@ -105,7 +107,7 @@ def startup(db: Database, now: float, with_pending: bool = False) -> Startup:
     spent = db.execute("SELECT requester, usd FROM spend WHERE day = ?", (day_of(now),)).fetchall()
     rows = db.execute(
         "SELECT id, requester, agent, spec, number, session, state, attempt, crashes, elapsed "
-        "FROM runs INDEXED BY runs_by_end WHERE ended_at IS NULL ORDER BY number"
+        "FROM runs INDEXED BY runs_by_end WHERE shelved = 0 AND ended_at IS NULL ORDER BY number"
     ).fetchall()
     unfinished = [_unfinished(db, row) for row in rows]
     return Startup(
@@ -208,13 +210,12 @@ def listed(
     archived_too: bool = False,
 ) -> list[Record]:
     """Unfinished runs, then those that ended last: up to `limit` of each, newest first."""
-    shelves = "IN (0, 1)" if archived_too else "= 0"
-    whose = "" if requester is None else f"requester = :requester AND shelved {shelves} AND "
-    shown = "" if archived_too else f" AND NOT erased AND NOT {_ARCHIVED}"
+    whose = "" if requester is None else "requester = :requester AND "
+    shown = ON_ANY_SHELF if archived_too else f"shelved = 0 AND NOT erased AND NOT {_ARCHIVED}"
     values: dict[str, Any] = {"requester": requester, "since": ended_since, "now": now}
     return [
-        *_select(db, f"{whose}ended_at IS NULL", limit, **values),
-        *_select(db, f"{whose}ended_at >= :since{shown}", limit, "ended_at DESC", **values),
+        *_select(db, f"{whose}shelved = 0 AND ended_at IS NULL", limit, **values),
+        *_select(db, f"{whose}ended_at >= :since AND {shown}", limit, "ended_at DESC", **values),
     ]
 
 
