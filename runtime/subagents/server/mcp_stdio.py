@@ -26,7 +26,7 @@ class _Wire:
         self._receipts: WeakValueDictionary[object, trio.Event] = WeakValueDictionary()
         # Never closed, as an abandoned thread may still be blocked on either.
         self._input = os.fdopen(os.dup(0), encoding="utf-8", errors="replace", closefd=False)
-        self._output = os.fdopen(os.dup(1), "w", encoding="utf-8", closefd=False)
+        self._output = os.dup(1)
         os.dup2(2, 1)  # a stray print must not reach the client
 
     def receipt(self, context: Context) -> trio.Event:
@@ -55,8 +55,9 @@ class _Wire:
         """`write` has done it."""
 
     def _write(self, line: str) -> None:
-        self._output.write(line)
-        self._output.flush()
+        # A lasting buffer would keep what a broken pipe refused, and fail again at exit.
+        with open(self._output, "w", encoding="utf-8", closefd=False) as output:
+            output.write(line)
 
 
 async def serve_stdio(requester: Requester) -> None:
