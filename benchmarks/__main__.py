@@ -17,16 +17,16 @@ import msgspec
 from benchmarks import environments, plan, report
 from benchmarks.meter import Figures
 from benchmarks.results import Results, describe_machine, our_versions, shrunk
-from subagents.bench import rig
+from subagents.bench import synthetic_host
 from subagents.errors import missing_extra
 
 _ROOT = Path(__file__).parent.parent
 _SAMPLE_SECONDS = 1800
 _TEXTS = {
-    "instructions": rig.INSTRUCTIONS,
-    "task": rig.TASK,
-    "arguments": rig.ARGUMENTS,
-    "answer": rig.ANSWER,
+    "instructions": synthetic_host.INSTRUCTIONS,
+    "task": synthetic_host.TASK,
+    "arguments": synthetic_host.ARGUMENTS,
+    "answer": synthetic_host.ANSWER,
 }
 # A sample inherits little else, so it meets none of the user's keys, proxies or tracing.
 _INHERITED = ("HOME", "LANG", "LD_LIBRARY_PATH", "PATH", "TMPDIR")

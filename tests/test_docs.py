@@ -13,7 +13,7 @@ import pytest
 
 from subagents import Reason
 from subagents.config.schema import Subagents
-from subagents.core.lifecycle import TRANSITIONS
+from subagents.domain.lifecycle import TRANSITIONS
 from tests.support.host import host
 from tests.support.provider import Provider, Reply
 

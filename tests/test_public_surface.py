@@ -18,9 +18,9 @@ import trio
 import subagents
 from subagents.cli import build_app
 from subagents.config.schema import Document
-from subagents.core import session_tools
 from subagents.server.metrics import Metrics
 from subagents.server.routes import Api
+from subagents.session_tools import schemas as session_tools
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 MODULES = [

@@ -13,7 +13,7 @@ import trio
 
 from benchmarks.crash import records
 from subagents import Announce, InvalidRequest, Outcome, Run, Supervisor, open_supervisor, tool
-from subagents.core.transcript import AssistantTurn, UserTurn
+from subagents.domain.transcript import AssistantTurn, UserTurn
 from subagents.models.protocol import ModelRequest
 from subagents.testing import call
 

@@ -4,7 +4,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from subagents.store.database import DATABASE_NAME
+from subagents.store.sqlite.database import DATABASE_NAME
 
 # The host is told that the tool with an effect is safe to run again.
 MISLABEL = "repeat-calls"

@@ -1,4 +1,4 @@
-"""Drives the rig of `subagents bench`, and checks that all of the work was done."""
+"""Drives the host of `subagents bench`, and checks that all of the work was done."""
 
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -11,7 +11,15 @@ import trio
 from benchmarks import provider
 from benchmarks.meter import WARM_UP_RUNS, expect
 from subagents import Outcome, Run, Status
-from subagents.bench.rig import ANSWER, SILENT_MODEL, TASK, Rig, Work, for_each, open_rig
+from subagents.bench.synthetic_host import (
+    ANSWER,
+    SILENT_MODEL,
+    TASK,
+    SyntheticHost,
+    Work,
+    for_each,
+    open_synthetic_host,
+)
 
 # Enough to fill a commit, and too few to show in the memory of the runs that they start.
 _CALLERS = 64
@@ -20,10 +28,12 @@ _CALLERS = 64
 @asynccontextmanager
 async def open_warm_rig(
     work: Work, concurrency: int, state_dir: Path | None, **options: Any
-) -> AsyncIterator[Rig]:
-    async with open_rig(work, max(concurrency, WARM_UP_RUNS), state_dir, **options) as rig:
-        await complete(rig, WARM_UP_RUNS, WARM_UP_RUNS, remote="base_url" in options)
-        yield rig
+) -> AsyncIterator[SyntheticHost]:
+    async with open_synthetic_host(
+        work, max(concurrency, WARM_UP_RUNS), state_dir, **options
+    ) as host:
+        await complete(host, WARM_UP_RUNS, WARM_UP_RUNS, remote="base_url" in options)
+        yield host
 
 
 @contextmanager
@@ -38,41 +48,41 @@ def expecting(work: Work, runs: int, *, remote: bool = False) -> Iterator[None]:
 
 
 async def complete(
-    rig: Rig,
+    host: SyntheticHost,
     runs: int,
     callers: int,
     *,
     remote: bool = False,
     on_end: Callable[[], None] | None = None,
 ) -> None:
-    answer = provider.ANSWER if remote else ANSWER.ljust(rig.work.result_chars, ".")
+    answer = provider.ANSWER if remote else ANSWER.ljust(host.work.result_chars, ".")
 
     def check(outcome: Outcome, *_: float) -> None:
         expect("a result", outcome.error or outcome.result, answer)
         if on_end:
             on_end()
 
-    with expecting(rig.work, runs, remote=remote):
-        await rig.drive(runs, callers, check)
+    with expecting(host.work, runs, remote=remote):
+        await host.drive(runs, callers, check)
 
 
-async def park(rig: Rig, count: int) -> list[Run]:
+async def park(host: SyntheticHost, count: int) -> list[Run]:
     """Start runs, and return when each is waiting in its first model call."""
     runs: list[Run] = []
 
     async def spawn(_: int) -> None:
-        runs.append(await rig.requester.spawn(TASK, model=SILENT_MODEL))
+        runs.append(await host.requester.spawn(TASK, model=SILENT_MODEL))
 
     await for_each(range(count), _CALLERS, spawn)
-    await until(lambda: rig.silent.waiting == count)
+    await until(lambda: host.silent.waiting == count)
     return runs
 
 
-async def kill_all(rig: Rig, runs: list[Run]) -> None:
+async def kill_all(host: SyntheticHost, runs: list[Run]) -> None:
     await for_each(runs, _CALLERS, Run.kill)
-    await rig.settle()
-    expect("announces of kills", rig.work.announces[Status.KILLED], len(runs))
-    expect("model calls left open", rig.silent.waiting, 0)
+    await host.settle()
+    expect("announces of kills", host.work.announces[Status.KILLED], len(runs))
+    expect("model calls left open", host.silent.waiting, 0)
 
 
 async def until(condition: Callable[[], bool]) -> None:

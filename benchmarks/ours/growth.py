@@ -11,7 +11,7 @@ import trio
 
 from benchmarks.meter import Figures, Stopwatch, expect, rss_kib
 from benchmarks.ours.checked import complete, open_warm_rig
-from subagents.bench.rig import ANSWER, TASK, Work, open_rig
+from subagents.bench.synthetic_host import ANSWER, TASK, Work, open_synthetic_host
 
 SOAK_RESULT_CHARS = 32 * 1024
 SOAK_CONCURRENCY = 64
@@ -42,9 +42,9 @@ async def soak(runs: int, state_dir: Path | None) -> Figures:
             cpu_so_far = cpu
 
     work, retain_days = Work(result_chars=SOAK_RESULT_CHARS), SOAK_RETAIN_SECONDS / 86400
-    async with open_warm_rig(work, SOAK_CONCURRENCY, state_dir, retain_days=retain_days) as rig:
+    async with open_warm_rig(work, SOAK_CONCURRENCY, state_dir, retain_days=retain_days) as host:
         watch = Stopwatch()
-        await complete(rig, runs, SOAK_CONCURRENCY, on_end=sample)
+        await complete(host, runs, SOAK_CONCURRENCY, on_end=sample)
         figures = watch.per_run(runs)
     for name, column in (("rss_growth", "rss_mib"), ("open_files_growth", "open_files")):
         figures[name] = max(row[column] for row in tenths) / tenths[0][column]
@@ -54,14 +54,14 @@ async def soak(runs: int, state_dir: Path | None) -> Figures:
 async def turns(count: int, state_dir: Path | None) -> Figures:
     """One run at a time, of this many model calls."""
     work, runs = Work(tool_turns=count - 1), max(1, min(10, _TURNS_TIMED // count))
-    async with open_rig(work, 1, state_dir) as rig:
-        await complete(rig, 1, 1)
+    async with open_synthetic_host(work, 1, state_dir) as host:
+        await complete(host, 1, 1)
         watch = Stopwatch()
-        await complete(rig, runs, 1)
+        await complete(host, runs, 1)
         figures = {"cpu_ms": watch.cpu / runs * 1e3, "wall_ms": watch.wall / runs * 1e3}
         # One run is too small to show in resident memory. Tracing is slow, so it has its own run.
         tracemalloc.start()
-        await complete(rig, 1, 1)
+        await complete(host, 1, 1)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
     return figures | {"peak_heap_kib": peak / 1024}
@@ -69,11 +69,11 @@ async def turns(count: int, state_dir: Path | None) -> Figures:
 
 async def start(stored: int, state_dir: Path | None) -> Figures:
     """Store this many runs. Then time new processes, from opening to the end of their first run."""
-    async with open_rig(Work(), 256, state_dir) as rig:
-        oldest = await rig.requester.spawn(TASK)
+    async with open_synthetic_host(Work(), 256, state_dir) as host:
+        oldest = await host.requester.spawn(TASK)
         await oldest.wait()
-        await rig.settle()
-        await complete(rig, stored - 1, 256)
+        await host.settle()
+        await complete(host, stored - 1, 256)
     fresh = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, fresh, max_tasks_per_child=1) as pool:
         samples = [
@@ -85,9 +85,9 @@ async def start(stored: int, state_dir: Path | None) -> Figures:
 
 async def _reopen(state_dir: Path | None, oldest_id: str) -> Figures:
     before, watch = rss_kib(), Stopwatch()
-    async with open_rig(Work(), 1, state_dir) as rig:
-        await complete(rig, 1, 1)
+    async with open_synthetic_host(Work(), 1, state_dir) as host:
+        await complete(host, 1, 1)
         figures = {"wall_ms": watch.wall * 1e3, "added_kib": rss_kib() - before}
-        oldest = await rig.supervisor.get_run(oldest_id)
+        oldest = await host.supervisor.get_run(oldest_id)
         expect("the oldest stored result", (await oldest.wait()).result, ANSWER)
     return figures

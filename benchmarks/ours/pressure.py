@@ -14,7 +14,7 @@ from benchmarks.meter import Figures, Stopwatch, expect
 from benchmarks.ours.checked import expecting, kill_all, open_warm_rig, park, until
 from subagents import Status
 from subagents.bench.load import peak_rss_mib, percentiles
-from subagents.bench.rig import SILENT_MODEL, TASK, Work
+from subagents.bench.synthetic_host import SILENT_MODEL, TASK, Work
 
 T = TypeVar("T")
 
@@ -24,11 +24,11 @@ _TICK_SECONDS = 0.001
 
 async def hold(runs: int, state_dir: Path | None) -> Figures:
     """This many runs are live at once; then all are killed and announced."""
-    async with open_warm_rig(Work(), runs, state_dir) as rig:
+    async with open_warm_rig(Work(), runs, state_dir) as host:
         began = time.perf_counter()
-        parked = await park(rig, runs)
+        parked = await park(host, runs)
         full = time.perf_counter()
-        await kill_all(rig, parked)
+        await kill_all(host, parked)
         seconds = {"spawn_seconds": full - began, "kill_seconds": time.perf_counter() - full}
     return {"peak_rss_mib": peak_rss_mib()} | seconds
 
@@ -48,17 +48,17 @@ async def latency(live: int, state_dir: Path | None) -> Figures:
     async def keep_one_live(delay: float) -> None:
         await trio.sleep(delay)  # so that the load is even, and not in waves
         while probing:
-            outcome = await (await rig.requester.spawn(TASK)).wait()
+            outcome = await (await host.requester.spawn(TASK)).wait()
             expect("a run of the load", outcome.status, Status.SUCCESS)
 
-    async with open_warm_rig(Work(), live + 1, state_dir) as rig, trio.open_nursery() as nursery:
-        rig.work.latency, heard = LOADED_MODEL_SECONDS, rig.work.announces
+    async with open_warm_rig(Work(), live + 1, state_dir) as host, trio.open_nursery() as nursery:
+        host.work.latency, heard = LOADED_MODEL_SECONDS, host.work.announces
         for index in range(live):
             nursery.start_soon(keep_one_live, 2 * LOADED_MODEL_SECONDS * index / live)
         await trio.sleep(2 * LOADED_MODEL_SECONDS)
         before, began = heard[Status.SUCCESS], time.perf_counter()
         for _ in range(probes):
-            run = await timed("spawn", rig.requester.spawn(TASK, model=SILENT_MODEL))
+            run = await timed("spawn", host.requester.spawn(TASK, model=SILENT_MODEL))
             expect("a steer's acceptance", await timed("steer", run.steer("Show the work.")), True)
             expect("a kill's effect", await timed("kill", run.kill()), True)
         rate = (heard[Status.SUCCESS] - before) / (time.perf_counter() - began)
@@ -73,11 +73,11 @@ async def latency(live: int, state_dir: Path | None) -> Figures:
 
 async def burst_from_one_task(runs: int, state_dir: Path | None) -> Figures:
     """One task spawns in a loop, and waits for the results afterwards."""
-    async with open_warm_rig(Work(), runs, state_dir) as rig:
-        with expecting(rig.work, runs):
+    async with open_warm_rig(Work(), runs, state_dir) as host:
+        with expecting(host.work, runs):
             async with _watching_for_stalls() as figures:
-                await rig.requester.wait([await rig.requester.spawn(TASK) for _ in range(runs)])
-                await rig.settle()
+                await host.requester.wait([await host.requester.spawn(TASK) for _ in range(runs)])
+                await host.settle()
     return figures
 
 
@@ -89,7 +89,7 @@ async def burst_from_many_tasks(runs: int, state_dir: Path | None) -> Figures:
         nonlocal ready
         ready += 1
         await go.wait()
-        await (await rig.requester.spawn(TASK)).wait()
+        await (await host.requester.spawn(TASK)).wait()
 
     async def callers() -> None:
         async with trio.open_nursery() as nursery:
@@ -98,14 +98,14 @@ async def burst_from_many_tasks(runs: int, state_dir: Path | None) -> Figures:
         finished.set()
 
     finished = trio.Event()
-    async with open_warm_rig(Work(), runs, state_dir) as rig, trio.open_nursery() as nursery:
+    async with open_warm_rig(Work(), runs, state_dir) as host, trio.open_nursery() as nursery:
         nursery.start_soon(callers)
         await until(lambda: ready == runs)
-        with expecting(rig.work, runs):
+        with expecting(host.work, runs):
             async with _watching_for_stalls() as figures:
                 go.set()
                 await finished.wait()
-                await rig.settle()
+                await host.settle()
     return figures
 
 

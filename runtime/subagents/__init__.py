@@ -2,18 +2,17 @@
 
 import logging
 
-from subagents.actors.supervisor.state import ApprovalRequest
 from subagents.api.opening import open_supervisor
 from subagents.api.requester import Requester
 from subagents.api.run import Run
 from subagents.api.supervisor import Supervisor
 from subagents.channels.protocol import Channel
-from subagents.core.announce import Announce
-from subagents.core.handoff import Handoff
-from subagents.core.lifecycle import Reason, Status
-from subagents.core.options import Attachment, Budget
-from subagents.core.runs import Outcome, RunInfo
-from subagents.core.transcript import Usage
+from subagents.domain.announce import Announce
+from subagents.domain.handoff import Handoff
+from subagents.domain.lifecycle import Reason, Status
+from subagents.domain.options import Attachment, Budget
+from subagents.domain.runs import Outcome, RunInfo
+from subagents.domain.transcript import Usage
 from subagents.errors import (
     ConfigError,
     Forbidden,
@@ -26,6 +25,7 @@ from subagents.errors import (
     ToolError,
 )
 from subagents.models.protocol import Model
+from subagents.supervisor.state import ApprovalRequest
 from subagents.tools.decorator import tool
 from subagents.tools.tool import Tool, ToolContext, ToolOutput
 

@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-from subagents.core.runs import RunInfo
-from subagents.core.transcript import Usage
+from subagents.domain.runs import RunInfo
+from subagents.domain.transcript import Usage
 
 __all__ = [
     "Event",

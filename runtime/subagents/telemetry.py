@@ -8,10 +8,10 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
 
 from subagents import events
-from subagents.core.lifecycle import Reason, Status
-from subagents.core.runs import RunInfo
-from subagents.core.text import one_line
-from subagents.core.transcript import Usage
+from subagents.domain.lifecycle import Reason, Status
+from subagents.domain.runs import RunInfo
+from subagents.domain.text import one_line
+from subagents.domain.transcript import Usage
 from subagents.errors import ConfigError
 
 _MAX_NAME = 200

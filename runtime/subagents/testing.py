@@ -10,7 +10,7 @@ import msgspec
 import trio
 from msgspec.structs import replace
 
-from subagents.core.transcript import AssistantTurn, ToolCall, Usage
+from subagents.domain.transcript import AssistantTurn, ToolCall, Usage
 from subagents.models.protocol import ModelRequest
 
 __all__ = ["ScriptedModel", "call", "hang"]

@@ -13,7 +13,7 @@ from benchmarks.ours.checked import complete
 from benchmarks.report import markdown
 from benchmarks.results import Results
 from benchmarks.targets import targets
-from subagents.bench.rig import Work, open_rig
+from subagents.bench.synthetic_host import Work, open_synthetic_host
 
 ROOT = Path(__file__).parents[2]
 
@@ -82,9 +82,9 @@ def test_targets_are_judged_by_medians_and_never_on_a_failed_sample():
 
 
 async def test_runs_that_fail_void_the_figures(autojump_clock):
-    async with open_rig(Work(failure_rate=1), 1) as rig:
+    async with open_synthetic_host(Work(failure_rate=1), 1) as host:
         with pytest.raises(WorkNotDone, match="overloaded"):
-            await complete(rig, 1, 1)
+            await complete(host, 1, 1)
 
 
 def test_requests_that_were_never_sent_void_the_figures():

@@ -5,9 +5,9 @@ import threading
 import pytest
 
 from subagents import open_supervisor
-from subagents.api.lead import Brief, open_lead
 from subagents.cli.state_dirs import numbered_dirs
-from subagents.core.session_tools import TOOLS
+from subagents.lead.lead import Brief, open_lead
+from subagents.session_tools.schemas import TOOLS
 from subagents.testing import ScriptedModel, call, hang
 from tests.cli.shell import finish, until, write_config
 from tests.support.provider import Reply

@@ -10,7 +10,7 @@ import trio
 from subagents import open_supervisor
 from subagents.cli.state_dirs import numbered_dirs
 from subagents.store import queries
-from subagents.store.database import open_for_reading
+from subagents.store.sqlite.database import open_for_reading
 from tests.cli.shell import PATIENCE, finish, read_until, until, write_config
 from tests.support.provider import Reply
 

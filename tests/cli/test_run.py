@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from subagents.cli.state_dirs import numbered_dirs, state_root
-from subagents.core.model_choice import TINY_MODEL
+from subagents.policy.models import TINY_MODEL
 from tests.cli.shell import SAMPLES, Shell, finish, until, write_config
 from tests.support.provider import Reply
 

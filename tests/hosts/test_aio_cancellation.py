@@ -12,8 +12,8 @@ from subagents import (
     Status,
     SupervisorClosed,
 )
-from subagents.actors.supervisor.broadcast import Broadcast
 from subagents.aio import host_loop
+from subagents.supervisor.broadcast import Broadcast
 from subagents.testing import call, hang
 from tests.hosts.asyncio_host import ROUTE, opened, under_asyncio, until
 

@@ -8,7 +8,7 @@ import pytest
 
 import subagents
 from subagents import aio
-from subagents.actors.supervisor.broadcast import EventStream
+from subagents.supervisor.broadcast import EventStream
 
 PROTOCOLS = {"__aiter__", "__anext__", "__enter__", "__exit__", "__aenter__", "__aexit__"}
 

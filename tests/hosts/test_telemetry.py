@@ -12,9 +12,9 @@ from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 from opentelemetry.trace import SpanKind, StatusCode
 
 from subagents import ConfigError, Status, open_supervisor, telemetry
-from subagents.actors.supervisor.runner import Runner
-from subagents.core.failures import Failure
+from subagents.domain.failures import Failure
 from subagents.models import ModelError
+from subagents.supervisor.runner import Runner
 from subagents.testing import ScriptedModel, call, hang
 from tests.support.host import host, limits, settle
 

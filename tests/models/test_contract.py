@@ -8,7 +8,7 @@ import pytest
 import trio
 
 from subagents import ToolOutput, events, open_supervisor, tool
-from subagents.core.transcript import Image, Usage
+from subagents.domain.transcript import Image, Usage
 from tests.support.provider import CHAT, MESSAGES, RESPONSES, Reply
 from tests.support.provider_calls import lookup, run_task
 from tests.support.provider_types import check_against_sdk

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from subagents import open_supervisor, tool
-from subagents.core.transcript import AssistantTurn, Image, ToolCall, ToolResult, UserTurn
+from subagents.domain.transcript import AssistantTurn, Image, ToolCall, ToolResult, UserTurn
 from tests.support.provider import APIS, MESSAGES, Provider, Reply
 from tests.support.provider_calls import attempt, lookup, run_task
 

@@ -8,7 +8,7 @@ import pytest
 
 from subagents.config.loading import load_config
 from subagents.config.schema import Cost
-from subagents.core.transcript import Usage
+from subagents.domain.transcript import Usage
 from subagents.errors import Refused
 from subagents.models.prices import Prices
 from tests.support.provider_calls import run_task

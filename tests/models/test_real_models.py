@@ -11,8 +11,8 @@ import pytest
 import trio
 
 from subagents import open_supervisor, tool
-from subagents.core.model_choice import TINY_MODEL
-from subagents.core.transcript import AssistantTurn, ToolCall, ToolResult, UserTurn
+from subagents.domain.transcript import AssistantTurn, ToolCall, ToolResult, UserTurn
+from subagents.policy.models import TINY_MODEL
 from tests.support.llama import CONTEXT_TOKENS, TEMPLATE, llama_server, tiny_folder
 from tests.support.provider_calls import run_task
 

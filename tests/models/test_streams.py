@@ -8,8 +8,8 @@ from email.utils import formatdate
 import pytest
 from msgspec.structs import replace
 
-from subagents.core.failures import Failure
-from subagents.core.transcript import ToolCall, ToolResult, Usage, UserTurn
+from subagents.domain.failures import Failure
+from subagents.domain.transcript import ToolCall, ToolResult, Usage, UserTurn
 from tests.support.provider import CHAT, MESSAGES, RESPONSES, Reply
 from tests.support.provider_calls import attempt
 

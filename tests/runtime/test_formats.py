@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from subagents import ToolContext, Usage, runloop
-from subagents.store.migrations import MIGRATIONS
+from subagents.store.sqlite.migrations import MIGRATIONS
 from subagents.testing import call
 from tests.runtime.formats.make import CONFIG, EPOCH, PNG
 from tests.support.host import host, said

@@ -15,12 +15,13 @@ import pytest
 import trio
 
 from subagents import Forbidden, Refused, Status, ToolOutput, open_supervisor, tool
-from subagents.actors import supervisor as supervisor_package
-from subagents.actors.child.worker import Worker
-from subagents.actors.supervisor.actor import SupervisorActor
-from subagents.actors.supervisor.gate import Gate
-from subagents.core import link, requests
+from subagents import supervisor as supervisor_package
+from subagents.child.worker import Worker
 from subagents.models import AssistantTurn, Image, ModelError, ToolResult, Usage
+from subagents.protocol import child_messages as link
+from subagents.protocol import requests
+from subagents.supervisor.actor import SupervisorActor
+from subagents.supervisor.gate import Gate
 from subagents.testing import ScriptedModel, call, hang
 from tests.support.host import crash_image, host, limits, said, settle
 

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, rule
 
 from subagents import Forbidden, ToolContext, open_supervisor
-from subagents.core.lifecycle import TRANSITIONS
+from subagents.domain.lifecycle import TRANSITIONS
 from subagents.events import StateChanged
 from subagents.models import AssistantTurn
 from subagents.testing import ScriptedModel, call

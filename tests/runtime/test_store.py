@@ -13,7 +13,7 @@ import pytest
 import trio
 
 from subagents import StateDirInUse, StoreError, open_supervisor
-from subagents.store import migrations
+from subagents.store.sqlite import migrations
 from subagents.testing import call, hang
 from tests.support.host import host, said, settle
 

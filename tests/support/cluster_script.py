@@ -10,8 +10,8 @@ import psutil
 import trio
 
 from subagents import Forbidden, ToolContext, ToolOutput, open_supervisor, tool
-from subagents.core.failures import Failure
-from subagents.core.transcript import Image, ToolResult, UserTurn
+from subagents.domain.failures import Failure
+from subagents.domain.transcript import Image, ToolResult, UserTurn
 from subagents.models.protocol import ModelError
 from subagents.testing import ScriptedModel, call
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import platformdirs
 import pytest
 
-from subagents.core.model_choice import TINY_MODEL
+from subagents.policy.models import TINY_MODEL
 
 TEMPLATE = Path(__file__).with_name("llama_template.jinja")
 CONTEXT_TOKENS = 2048

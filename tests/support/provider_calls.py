@@ -2,7 +2,7 @@
 
 from subagents import open_supervisor, tool
 from subagents.config.loading import load_config
-from subagents.core.transcript import UserTurn
+from subagents.domain.transcript import UserTurn
 from subagents.models.backends import open_backends
 from subagents.models.protocol import ModelError, ModelRequest
 

@@ -10,7 +10,7 @@ import pytest
 import trio
 
 from subagents import open_supervisor
-from subagents.core.transcript import AssistantTurn, ToolResult
+from subagents.domain.transcript import AssistantTurn, ToolResult
 from subagents.testing import ScriptedModel, call
 
 CODING = {"tools": {"profile": "coding"}}

@@ -18,7 +18,7 @@ import pytest
 import trio
 
 from subagents import ToolContext, ToolError, ToolOutput, tool
-from subagents.core.transcript import Image
+from subagents.domain.transcript import Image
 from tests.tools.desk import open_desk, until
 
 CONTEXT = ToolContext("run", "session", "requester", "main", "call", Path("/"))

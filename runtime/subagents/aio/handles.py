@@ -9,14 +9,14 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeAlias, TypeVa
 
 import trio
 
-from subagents.actors.supervisor.broadcast import EventStream as TrioEventStream
 from subagents.aio.trio_thread import TrioThread, call_soon
 from subagents.api.requester import Requester as TrioRequester
 from subagents.api.run import Run as TrioRun
 from subagents.api.supervisor import Supervisor as TrioSupervisor
 from subagents.config.settings import Config
-from subagents.core.runs import Outcome
+from subagents.domain.runs import Outcome
 from subagents.events import Event
+from subagents.supervisor.broadcast import EventStream as TrioEventStream
 
 P = ParamSpec("P")
 T = TypeVar("T")

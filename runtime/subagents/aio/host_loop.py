@@ -11,14 +11,14 @@ from typing import Any, NoReturn
 import attrs
 import trio
 
-from subagents.actors.supervisor.runner import GRACE_SECONDS
 from subagents.aio.trio_thread import call_soon
 from subagents.channels.protocol import Channel
-from subagents.core.announce import Announce
-from subagents.core.transcript import AssistantTurn
+from subagents.domain.announce import Announce
+from subagents.domain.transcript import AssistantTurn
 from subagents.errors import SubagentsError
 from subagents.models.protocol import Model, ModelRequest
 from subagents.runloop import wait_future
+from subagents.supervisor.runner import GRACE_SECONDS
 from subagents.tools.tool import Tool
 
 

@@ -6,7 +6,6 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
-from subagents.actors.supervisor.state import ApprovalRequest, Sink
 from subagents.aio.handles import Supervisor
 from subagents.aio.host_loop import HostChannel, HostLoop, HostModel
 from subagents.aio.trio_thread import TrioThread
@@ -14,6 +13,7 @@ from subagents.api import opening
 from subagents.channels.protocol import Channel
 from subagents.config.loading import ConfigSource
 from subagents.models.protocol import Model
+from subagents.supervisor.state import ApprovalRequest, Sink
 from subagents.tools.decorator import tool
 from subagents.tools.tool import Tool
 

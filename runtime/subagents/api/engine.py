@@ -9,25 +9,25 @@ from weakref import WeakValueDictionary
 import attrs
 import trio
 
-from subagents.actors.child.worker import INSIDE_CHILD
-from subagents.actors.slot import Slot
-from subagents.actors.supervisor.actor import SupervisorActor
-from subagents.actors.supervisor.intake import Accepted
-from subagents.actors.supervisor.registry import LiveRun
 from subagents.channels.switchboard import Switchboard
+from subagents.child.worker import INSIDE_CHILD
 from subagents.config.settings import Config
-from subagents.core import requests
-from subagents.core.admission import checked_name
-from subagents.core.options import SpawnOptions
-from subagents.core.output import checked_schema
-from subagents.core.requests import Caller
-from subagents.core.runs import RunInfo, RunSpec
-from subagents.core.text import one_line, storable
+from subagents.domain.options import SpawnOptions
+from subagents.domain.output import checked_schema
+from subagents.domain.runs import RunInfo, RunSpec
+from subagents.domain.text import one_line, storable
 from subagents.errors import Forbidden, InvalidRequest
+from subagents.future import Slot
 from subagents.models.prices import Prices
+from subagents.policy.admission import checked_name
+from subagents.protocol import requests
+from subagents.protocol.requests import Caller
 from subagents.runloop import run_blocking, wall_time
 from subagents.store import queries
 from subagents.store.queries import Record
+from subagents.supervisor.actor import SupervisorActor
+from subagents.supervisor.intake import Accepted
+from subagents.supervisor.registry import LiveRun
 
 V = TypeVar("V")
 

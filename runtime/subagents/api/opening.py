@@ -13,33 +13,33 @@ from typing import Any
 import msgspec
 import trio
 
-from subagents.actors.child.kit import KitSpec
-from subagents.actors.child.worker import open_worker
-from subagents.actors.supervisor.actor import OpenPlacement, SupervisorActor
-from subagents.actors.supervisor.state import ApprovalRequest, Host, Sink
-from subagents.api import dispatch
 from subagents.api.engine import Engine
 from subagents.api.supervisor import Supervisor
 from subagents.channels.protocol import Channel
 from subagents.channels.switchboard import Switchboard, open_switchboard
+from subagents.child.resources import ResourceSpec
+from subagents.child.worker import open_worker
 from subagents.config.files import user_path
 from subagents.config.loading import ConfigSource, load_config
 from subagents.config.settings import Config
-from subagents.core import requests
-from subagents.core.admission import Policy
-from subagents.core.model_choice import ModelCatalog
-from subagents.core.runs import RunSpec
-from subagents.core.session_tools import TOOLS
-from subagents.core.text import one_line
-from subagents.core.tool_policy import BUILTIN_TOOLS, ToolOrigin
-from subagents.core.transcript import ToolCall
+from subagents.domain.runs import RunSpec
+from subagents.domain.text import one_line
+from subagents.domain.transcript import ToolCall
 from subagents.errors import ConfigError, SupervisorClosed
 from subagents.events import Event
 from subagents.models.backends import has_local_engine
 from subagents.models.prices import Prices
 from subagents.models.protocol import Model
+from subagents.policy.admission import Policy
+from subagents.policy.models import ModelCatalog
+from subagents.policy.tools import BUILTIN_TOOLS, ToolOrigin
+from subagents.protocol import requests
 from subagents.runloop import open_plain_nursery, run_blocking
+from subagents.session_tools import dispatch
+from subagents.session_tools.schemas import TOOLS
 from subagents.store.writer import open_store
+from subagents.supervisor.actor import OpenPlacement, SupervisorActor
+from subagents.supervisor.state import ApprovalRequest, Host, Sink
 from subagents.tools.decorator import tool
 from subagents.tools.tool import Tool
 
@@ -116,7 +116,7 @@ def _kit_spec(
     state_dir: Path | None,
     tools: Iterable[Tool | Callable[..., Any]],
     models: Mapping[str, Model],
-) -> KitSpec:
+) -> ResourceSpec:
     own: dict[str, Tool] = {}
     for given in tools:
         made = given if isinstance(given, Tool) else tool(given)
@@ -134,10 +134,10 @@ def _kit_spec(
     else:
         temporary = Path(os.path.realpath(tempfile.gettempdir()))
         scratch, protected = temporary / f"subagents-{uuid.uuid4().hex}", [*config.files]
-    return KitSpec(config, list(own.values()), dict(models), scratch, protected)
+    return ResourceSpec(config, list(own.values()), dict(models), scratch, protected)
 
 
-async def _policy(kit: KitSpec, engine: Engine) -> Policy:
+async def _policy(kit: ResourceSpec, engine: Engine) -> Policy:
     config, prices = kit.config, engine.prices
     agents = (config.defaults, *config.agents.values())
     if any(
@@ -157,7 +157,7 @@ async def _policy(kit: KitSpec, engine: Engine) -> Policy:
     )
 
 
-def _placement(kit: KitSpec) -> OpenPlacement:
+def _placement(kit: ResourceSpec) -> OpenPlacement:
     if kit.config.document.cluster.ray is None:
         return partial(open_worker, kit)
     from subagents.cluster.placement import open_cluster

@@ -7,20 +7,21 @@ from typing import Any, Literal, TypedDict, Unpack, get_args
 
 import trio
 
-from subagents.actors.slot import wait_for_count
-from subagents.api import dispatch
 from subagents.api.engine import Engine, checked_limit
 from subagents.api.run import Run
-from subagents.api.targeting import resolve
 from subagents.config.schema import Thinking
-from subagents.core import arguments, requests, session_tools
-from subagents.core.announce import Announce
-from subagents.core.handoff import Handoff
-from subagents.core.options import Attachment, Budget, SpawnOptions
-from subagents.core.runs import AnnouncePolicy, Cleanup, Mode, Outcome
-from subagents.core.schemas import SchemaStyle, schema_of
-from subagents.core.text import storable
+from subagents.domain.announce import Announce
+from subagents.domain.handoff import Handoff
+from subagents.domain.options import Attachment, Budget, SpawnOptions
+from subagents.domain.runs import AnnouncePolicy, Cleanup, Mode, Outcome
+from subagents.domain.schemas import SchemaStyle, schema_of
+from subagents.domain.text import storable
 from subagents.errors import InvalidRequest
+from subagents.future import wait_for_count
+from subagents.protocol import requests
+from subagents.session_tools import arguments, dispatch
+from subagents.session_tools import schemas as session_tools
+from subagents.session_tools.targeting import resolve
 from subagents.store import queries
 
 

@@ -5,14 +5,15 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from subagents.actors.supervisor.intake import Accepted
 from subagents.api.engine import Engine
-from subagents.core import requests, session_keys
-from subagents.core.lifecycle import Status
-from subagents.core.runs import Outcome, RunInfo, RunSpec
-from subagents.core.text import one_line
+from subagents.domain import session_keys
+from subagents.domain.lifecycle import Status
+from subagents.domain.runs import Outcome, RunInfo, RunSpec
+from subagents.domain.text import one_line
 from subagents.errors import InvalidRequest
+from subagents.protocol import requests
 from subagents.store import queries
+from subagents.supervisor.intake import Accepted
 
 
 class Run:

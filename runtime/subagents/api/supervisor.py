@@ -8,20 +8,21 @@ import msgspec
 import trio
 from msgspec import Struct
 
-from subagents.actors.supervisor.broadcast import EventStream
 from subagents.api.engine import Engine, checked_limit
 from subagents.api.requester import Requester
 from subagents.api.run import Run
 from subagents.config.settings import Config
-from subagents.core import requests, session_keys
-from subagents.core.admission import checked_name
-from subagents.core.output import is_too_deep
-from subagents.core.runs import SESSION_IDLE_SECONDS, RunInfo, route_data
-from subagents.core.text import one_line, storable
-from subagents.core.transcript import Message, repair
+from subagents.domain import session_keys
+from subagents.domain.output import is_too_deep
+from subagents.domain.runs import SESSION_IDLE_SECONDS, RunInfo, route_data
+from subagents.domain.text import one_line, storable
+from subagents.domain.transcript import Message, repair
 from subagents.errors import InvalidRequest
+from subagents.policy.admission import checked_name
+from subagents.protocol import requests
 from subagents.runloop import wall_time
 from subagents.store import queries
+from subagents.supervisor.broadcast import EventStream
 
 
 class Load(Struct, frozen=True):

@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from subagents import Outcome
-from subagents.bench.rig import Work, open_rig
+from subagents.bench.synthetic_host import Work, open_synthetic_host
 
 
 class Percentiles(Struct, frozen=True):
@@ -67,9 +67,9 @@ async def run_load(
         run_seconds.append(ended)
         on_end()
 
-    async with open_rig(work, concurrency, state_dir) as rig:
+    async with open_synthetic_host(work, concurrency, state_dir) as host:
         cpu, began = time.process_time(), time.perf_counter()
-        await rig.drive(runs, concurrency, record)
+        await host.drive(runs, concurrency, record)
         cpu, seconds = time.process_time() - cpu, time.perf_counter() - began
     return Report(
         runs=runs,

@@ -9,7 +9,7 @@ from subagents.channels.service import ChannelError, Service
 from subagents.channels.slack import Slack
 from subagents.channels.webhook import Webhook
 from subagents.config.settings import Config
-from subagents.core.text import one_line
+from subagents.domain.text import one_line
 
 _KINDS: dict[str, Callable[[Config, Any], Service]] = {
     kind.name: kind for kind in (Slack, Discord, Webhook)

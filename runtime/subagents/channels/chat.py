@@ -10,7 +10,7 @@ from subagents.channels.parts import split
 from subagents.channels.protocol import Route
 from subagents.channels.service import Service
 from subagents.config.settings import Config
-from subagents.core.announce import Announce
+from subagents.domain.announce import Announce
 
 # An announce that the host acknowledges itself is never finished here.
 _MAX_UNFINISHED = 10_000

@@ -12,8 +12,8 @@ from subagents.channels.protocol import Route, destination
 from subagents.channels.service import EVERYWHERE
 from subagents.config import schema
 from subagents.config.settings import Config
-from subagents.core.runs import SESSION_IDLE_SECONDS
-from subagents.core.text import one_line
+from subagents.domain.runs import SESSION_IDLE_SECONDS
+from subagents.domain.text import one_line
 
 if TYPE_CHECKING:
     import httpx2

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 
-from subagents.core.text import printable
+from subagents.domain.text import printable
 
 MAX_POST_CHARS = 40_000
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from subagents.core.announce import Announce
+from subagents.domain.announce import Announce
 
 Route = Mapping[str, Any]
 

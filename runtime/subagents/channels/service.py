@@ -12,8 +12,8 @@ import trio
 
 from subagents.channels.protocol import Route
 from subagents.config.settings import Config
-from subagents.core.announce import Announce
-from subagents.core.text import one_line
+from subagents.domain.announce import Announce
+from subagents.domain.text import one_line
 from subagents.errors import SubagentsError, describe
 from subagents.models.classify import retry_after
 from subagents.tools.web import tls_context

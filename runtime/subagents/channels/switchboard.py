@@ -10,10 +10,10 @@ import trio
 
 from subagents.channels.protocol import Channel, Route, destination
 from subagents.config.settings import Config
-from subagents.core.announce import Announce
-from subagents.core.lifecycle import Status
-from subagents.core.tally import NO_FINAL_REPLY
-from subagents.core.text import one_line
+from subagents.domain.announce import Announce
+from subagents.domain.lifecycle import Status
+from subagents.domain.tally import NO_FINAL_REPLY
+from subagents.domain.text import one_line
 from subagents.errors import InvalidRequest
 from subagents.runloop import import_off_loop
 

@@ -12,7 +12,7 @@ from subagents.channels.protocol import Route
 from subagents.channels.service import EVERYWHERE, ChannelError, Service
 from subagents.config import schema
 from subagents.config.settings import Config
-from subagents.core.announce import Announce
+from subagents.domain.announce import Announce
 
 _KEY_PREFIX = "whsec_"
 

@@ -22,7 +22,7 @@ _COMMANDS = {
     },
     "Serve": {
         "serve": ("serving:serve", "Run a supervisor with an HTTP API and a dashboard."),
-        "mcp": ("serving:mcp", "Offer the session tools to an MCP client."),
+        "mcp": ("serving:mcp", "ToolSet the session tools to an MCP client."),
     },
     "Control a running server": {
         "spawn": ("remote:spawn", "Start a sub-agent."),

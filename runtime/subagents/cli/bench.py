@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from subagents.bench.load import Report, run_load
-from subagents.bench.rig import Work
+from subagents.bench.synthetic_host import Work
 from subagents.cli.exits import run_async
 from subagents.cli.table import plain_table, print_table
 from subagents.cli.terminal import json_line, say

@@ -13,9 +13,9 @@ from rich.text import Text
 from subagents.api.supervisor import Supervisor
 from subagents.cli.table import run_table
 from subagents.cli.terminal import results, say_patiently, warn
-from subagents.core.lifecycle import Status
-from subagents.core.runs import RunInfo
-from subagents.core.text import one_line
+from subagents.domain.lifecycle import Status
+from subagents.domain.runs import RunInfo
+from subagents.domain.text import one_line
 from subagents.runloop import open_plain_nursery
 
 _FRAME_SECONDS = 0.2

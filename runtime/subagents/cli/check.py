@@ -13,14 +13,14 @@ from subagents.cli.terminal import say
 from subagents.config.files import user_path
 from subagents.config.loading import load_config
 from subagents.config.settings import Agent, Config
-from subagents.core import targets
-from subagents.core.handoff import task_warnings
-from subagents.core.model_choice import ModelCatalog
-from subagents.core.text import one_line
+from subagents.domain.handoff import task_warnings
+from subagents.domain.text import one_line
 from subagents.errors import InvalidRequest, StoreError
 from subagents.models.backends import has_local_engine
+from subagents.policy import agents as agent_policy
+from subagents.policy.models import ModelCatalog
 from subagents.store import queries
-from subagents.store.database import DATABASE_NAME, open_for_reading
+from subagents.store.sqlite.database import DATABASE_NAME, open_for_reading
 
 
 def check(
@@ -79,10 +79,10 @@ def _check_config(file: Path | None, state_dir: Path | None) -> list[str]:
 
 
 def _may_spawn(config: Config, agent: Agent) -> str:
-    allowed = set(targets.allowed_agents(config, agent.id))
+    allowed = set(agent_policy.allowed_agents(config, agent.id))
     if not agent.subagents.require_agent_id:
         allowed.add(agent.id)  # by naming no agent
-    names = "any id" if targets.allows_any(config, agent.id) else ", ".join(sorted(allowed))
+    names = "any id" if agent_policy.allows_any(config, agent.id) else ", ".join(sorted(allowed))
     return names or "none"
 
 

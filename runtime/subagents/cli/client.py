@@ -9,8 +9,8 @@ from urllib.parse import quote
 import httpx2
 import msgspec
 
-from subagents.core.runs import RunInfo
-from subagents.core.text import storable
+from subagents.domain.runs import RunInfo
+from subagents.domain.text import storable
 from subagents.errors import InvalidRequest, SubagentsError, describe
 from subagents.server.address import MAX_ROWS, Address
 

@@ -7,7 +7,6 @@ import msgspec
 import trio
 from cyclopts import Parameter
 
-from subagents.api.lead import Brief, open_lead
 from subagents.api.supervisor import Supervisor
 from subagents.cli.board import Board
 from subagents.cli.exits import FAILED, OK
@@ -17,8 +16,9 @@ from subagents.cli.state_dirs import StateDir
 from subagents.cli.terminal import json_line, tell, warn, whole_text
 from subagents.config.loading import load_config
 from subagents.config.schema import Thinking
-from subagents.core.lifecycle import Status
-from subagents.core.text import storable
+from subagents.domain.lifecycle import Status
+from subagents.domain.text import storable
+from subagents.lead.lead import Brief, open_lead
 
 
 def delegate(

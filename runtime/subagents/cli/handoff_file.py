@@ -11,7 +11,7 @@ import msgspec
 from markdown_it import MarkdownIt
 
 from subagents.config.files import read_json5, read_text, user_path
-from subagents.core.handoff import OPTIONAL_PARTS, REQUIRED_PARTS, Handoff
+from subagents.domain.handoff import OPTIONAL_PARTS, REQUIRED_PARTS, Handoff
 from subagents.errors import InvalidRequest
 
 _PARTS = (*REQUIRED_PARTS, *OPTIONAL_PARTS)

@@ -8,7 +8,6 @@ import msgspec
 import trio
 
 from subagents import events
-from subagents.api.lead import Brief
 from subagents.api.opening import open_supervisor
 from subagents.api.supervisor import Supervisor
 from subagents.cli.board import Board
@@ -17,9 +16,10 @@ from subagents.cli.state_dirs import Job, StateDir, claim_settled, protecting_st
 from subagents.cli.terminal import json_line, showing_log, whole_text
 from subagents.config.files import user_path
 from subagents.config.settings import Config
-from subagents.core.announce import Announce
-from subagents.core.lifecycle import Status
+from subagents.domain.announce import Announce
+from subagents.domain.lifecycle import Status
 from subagents.errors import StateDirInUse, StoreError
+from subagents.lead.lead import Brief
 
 _LOGGERS = ("subagents.config", "subagents.store", "subagents.mcp", "subagents.cluster")
 

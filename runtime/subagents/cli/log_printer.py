@@ -1,10 +1,10 @@
 """A transcript on the terminal. What was said is indented, so none of it can pass for a heading."""
 
 from subagents.cli.terminal import json_line, say
-from subagents.core.announce import Stats, stats_line
-from subagents.core.runs import RunInfo
-from subagents.core.text import one_line, printable
-from subagents.core.transcript import AssistantTurn, Message, UserTurn
+from subagents.domain.announce import Stats, stats_line
+from subagents.domain.runs import RunInfo
+from subagents.domain.text import one_line, printable
+from subagents.domain.transcript import AssistantTurn, Message, UserTurn
 
 
 class LogPrinter:

@@ -8,11 +8,11 @@ from subagents.cli.table import plain_table, print_table
 from subagents.cli.terminal import say
 from subagents.config.loading import load_config
 from subagents.config.settings import Agent, Config
-from subagents.core.announce import count
-from subagents.core.model_choice import ModelCatalog
+from subagents.domain.announce import count
 from subagents.errors import InvalidRequest
 from subagents.models.backends import has_local_engine
 from subagents.models.prices import Prices
+from subagents.policy.models import ModelCatalog
 
 _Row = Sequence[str]
 

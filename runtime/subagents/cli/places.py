@@ -14,15 +14,15 @@ from subagents.cli.client import Client, connect
 from subagents.cli.state_dirs import mcp_root, numbered_dirs, server_dir
 from subagents.cli.terminal import warn
 from subagents.config.files import user_path
-from subagents.core import session_keys
-from subagents.core.runs import RunInfo
-from subagents.core.text import folded, one_line, storable
-from subagents.core.transcript import Message, repair
+from subagents.domain import session_keys
+from subagents.domain.runs import RunInfo
+from subagents.domain.text import folded, one_line, storable
+from subagents.domain.transcript import Message, repair
 from subagents.errors import InvalidRequest, StoreError, SubagentsError
 from subagents.server.address import MAX_ROWS, TOKEN_VARIABLE, Address, checked_token, find
 from subagents.server.transcripts import readable
 from subagents.store import queries
-from subagents.store.database import DATABASE_NAME, open_for_reading
+from subagents.store.sqlite.database import DATABASE_NAME, open_for_reading
 
 _SHOWN_MATCHES = 10
 

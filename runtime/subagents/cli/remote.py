@@ -27,15 +27,15 @@ from subagents.cli.log_printer import LogPrinter
 from subagents.cli.places import Place, open_places, open_server, resolve
 from subagents.cli.table import print_table, run_table
 from subagents.cli.terminal import json_line, say, tell, warn
-from subagents.core.announce import quote
-from subagents.core.arguments import MAX_CALL_CHARS
-from subagents.core.lifecycle import Status
-from subagents.core.runs import Mode, RunInfo
-from subagents.core.text import one_line
-from subagents.core.transcript import Message
+from subagents.domain.announce import quote
+from subagents.domain.lifecycle import Status
+from subagents.domain.runs import Mode, RunInfo
+from subagents.domain.text import one_line
+from subagents.domain.transcript import Message
 from subagents.errors import InvalidRequest
 from subagents.server.address import MAX_ROWS
 from subagents.server.transcripts import Unseen
+from subagents.session_tools.arguments import MAX_CALL_CHARS
 
 # As timeout(1) has it.
 STILL_RUNNING = 124

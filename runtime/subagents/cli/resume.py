@@ -19,9 +19,9 @@ from subagents.cli.terminal import tell
 from subagents.config.files import user_path
 from subagents.config.loading import load_config
 from subagents.config.settings import Config
-from subagents.core.model_choice import ModelCatalog
 from subagents.errors import ConfigError, StateDirInUse, StoreError, SubagentsError
-from subagents.store.database import DATABASE_NAME
+from subagents.policy.models import ModelCatalog
+from subagents.store.sqlite.database import DATABASE_NAME
 
 
 def resume(

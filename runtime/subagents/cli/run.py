@@ -27,10 +27,10 @@ from subagents.cli.state_dirs import StateDir
 from subagents.cli.terminal import warn
 from subagents.config.loading import load_config
 from subagents.config.settings import Config
-from subagents.core.admission import checked_text
-from subagents.core.options import Attachment
-from subagents.core.text import one_line
+from subagents.domain.options import Attachment
+from subagents.domain.text import one_line
 from subagents.errors import InvalidRequest, SubagentsError
+from subagents.policy.admission import checked_text
 
 # A task's text, and its label.
 _Task = tuple[str, str | None]

@@ -14,14 +14,14 @@ import msgspec
 import platformdirs
 from msgspec import Struct
 
-from subagents.api.lead import Brief
 from subagents.config.files import user_path
 from subagents.config.settings import Config
-from subagents.core.runs import RunSpec
-from subagents.core.transcript import Entry
+from subagents.domain.runs import RunSpec
+from subagents.domain.transcript import Entry
 from subagents.errors import StateDirInUse, StoreError
+from subagents.lead.lead import Brief
 from subagents.store import queries
-from subagents.store.database import DATABASE_NAME, open_for_reading
+from subagents.store.sqlite.database import DATABASE_NAME, open_for_reading
 
 _JOB_NAME = "command.json"
 _JOURNAL_NAME = "lead.jsonl"

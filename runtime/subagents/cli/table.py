@@ -7,10 +7,10 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from subagents.cli.terminal import say
-from subagents.core.announce import count, duration
-from subagents.core.lifecycle import Status
-from subagents.core.runs import RunInfo
-from subagents.core.text import one_line
+from subagents.domain.announce import count, duration
+from subagents.domain.lifecycle import Status
+from subagents.domain.runs import RunInfo
+from subagents.domain.text import one_line
 
 _STYLES = {
     Status.QUEUED: "dim",

@@ -12,8 +12,8 @@ from typing import TextIO
 import msgspec
 import trio
 
-from subagents.core.announce import Announce, quote
-from subagents.core.text import printable
+from subagents.domain.announce import Announce, quote
+from subagents.domain.text import printable
 from subagents.errors import SubagentsError
 
 _reserved: list[TextIO] = []

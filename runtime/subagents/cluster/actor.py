@@ -15,14 +15,14 @@ from pathlib import Path
 
 import trio
 
-from subagents.actors.child.kit import KitSpec
-from subagents.actors.child.worker import Worker, open_worker
+from subagents.child.resources import ResourceSpec
+from subagents.child.worker import Worker, open_worker
 from subagents.cluster import wire
 from subagents.cluster.reaper import leave_reaper
 from subagents.cluster.shipping import unpack
-from subagents.core.link import FromChild, ToChild
-from subagents.core.text import storable
+from subagents.domain.text import storable
 from subagents.errors import describe
+from subagents.protocol.child_messages import FromChild, ToChild
 from subagents.runloop import open_plain_nursery
 
 _RENEWALS_PER_LEASE = 5
@@ -94,7 +94,7 @@ class _Loop:
         self._worker: Future[Worker] = Future()
         self._stopped = threading.Event()
 
-    def start(self, kit: KitSpec) -> Worker:
+    def start(self, kit: ResourceSpec) -> Worker:
         threading.Thread(target=self._run, args=(kit,), daemon=True).start()
         return self._worker.result()
 
@@ -107,7 +107,7 @@ class _Loop:
             self._token.run_sync_soon(self._nursery.cancel_scope.cancel)
         self._stopped.wait(wire.STOP_SECONDS)
 
-    def _run(self, kit: KitSpec) -> None:
+    def _run(self, kit: ResourceSpec) -> None:
         try:
             trio.run(self._serve, kit)
         except BaseException as error:
@@ -117,7 +117,7 @@ class _Loop:
             self._worker.set_exception(error)
         self._stopped.set()
 
-    async def _serve(self, kit: KitSpec) -> None:
+    async def _serve(self, kit: ResourceSpec) -> None:
         self._token = trio.lowlevel.current_trio_token()
         async with (
             open_plain_nursery() as self._nursery,

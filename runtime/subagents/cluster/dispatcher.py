@@ -9,9 +9,9 @@ import trio
 from msgspec.structs import replace
 
 from subagents.cluster.remote import RemoteWorker
-from subagents.core.lifecycle import Status
-from subagents.core.link import Exited, FromChild, Lost, Start, Stop, ToChild, Watch
-from subagents.core.runs import Ending
+from subagents.domain.lifecycle import Status
+from subagents.domain.runs import Ending
+from subagents.protocol.child_messages import Exited, FromChild, Lost, Start, Stop, ToChild, Watch
 
 # A run's id and attempt.
 _Child = tuple[str, int]

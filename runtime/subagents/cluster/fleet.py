@@ -9,13 +9,13 @@ from typing import Any
 import trio
 from ray.exceptions import RayError
 
-from subagents.actors.child.kit import KitSpec
+from subagents.child.resources import ResourceSpec
 from subagents.cluster.connection import connect
 from subagents.cluster.dispatcher import Dispatcher
 from subagents.cluster.remote import RemoteWorker, actor_factory
 from subagents.cluster.shipping import pack
 from subagents.config.schema import Ray
-from subagents.core.text import head_and_tail
+from subagents.domain.text import head_and_tail
 from subagents.errors import ConfigError, describe
 from subagents.runloop import open_plain_nursery
 from subagents.tools.threads import in_thread
@@ -113,7 +113,7 @@ class Fleet:
 
 @asynccontextmanager
 async def open_fleet(
-    kit: KitSpec, settings: Ray, deadline: float, dispatcher: Dispatcher
+    kit: ResourceSpec, settings: Ray, deadline: float, dispatcher: Dispatcher
 ) -> AsyncIterator[None]:
     """Raises `ConfigError` by `deadline`. Leaving ends the workers, even when cancelled."""
     parcel = await in_thread(pack, kit)

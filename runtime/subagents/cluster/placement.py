@@ -6,16 +6,16 @@ from importlib.util import find_spec
 
 import trio
 
-from subagents.actors.child.kit import KitSpec
-from subagents.actors.supervisor.state import Placement
-from subagents.core.link import FromChild
+from subagents.child.resources import ResourceSpec
 from subagents.errors import ConfigError, missing_extra
+from subagents.protocol.child_messages import FromChild
 from subagents.runloop import import_off_loop
+from subagents.supervisor.state import Placement
 
 
 @asynccontextmanager
 async def open_cluster(
-    kit: KitSpec, nursery: trio.Nursery, post: Callable[[FromChild], None]
+    kit: ResourceSpec, nursery: trio.Nursery, post: Callable[[FromChild], None]
 ) -> AsyncIterator[Placement]:
     """Children run on Ray's workers, and never here. Leaving ends them, even when cancelled.
 

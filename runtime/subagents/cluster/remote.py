@@ -14,8 +14,8 @@ from ray.exceptions import ActorDiedError, RayError
 from subagents.cluster import wire
 from subagents.cluster.actor import WorkerActor
 from subagents.config.schema import Ray
-from subagents.core.link import FromChild, ToChild
 from subagents.errors import ConfigError
+from subagents.protocol.child_messages import FromChild, ToChild
 from subagents.runloop import open_plain_nursery, wait_future
 from subagents.tools.threads import in_thread
 

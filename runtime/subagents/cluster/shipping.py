@@ -10,8 +10,8 @@ from typing import Any
 from msgspec import Struct
 from ray.cloudpickle import CloudPickler
 
-from subagents.actors.child.kit import KitSpec
-from subagents.core.text import one_line
+from subagents.child.resources import ResourceSpec
+from subagents.domain.text import one_line
 from subagents.errors import ConfigError, describe
 
 _CANT_PACK = (
@@ -37,7 +37,7 @@ class _Pickler(CloudPickler):
         return reduced
 
 
-def pack(kit: KitSpec) -> bytes:
+def pack(kit: ResourceSpec) -> bytes:
     """Raises `ConfigError`."""
     parcel = io.BytesIO()
     # One pickler for all the parts, so that an object which they share is still shared.
@@ -52,7 +52,7 @@ def pack(kit: KitSpec) -> bytes:
     return parcel.getvalue()
 
 
-def unpack(parcel: bytes, scratch: Path) -> KitSpec:
+def unpack(parcel: bytes, scratch: Path) -> ResourceSpec:
     """The kit for one worker. Its siblings' scratch folders are beside its own, and protected.
 
     Raises `ConfigError`.
@@ -68,7 +68,9 @@ def unpack(parcel: bytes, scratch: Path) -> KitSpec:
             models[name] = load()
     # What is a real path on the host may lead through a link on this node.
     real = {str(Path(path).resolve()) for path in protected}
-    return KitSpec(config, tools, models, scratch, sorted({*protected, *real, str(scratch.parent)}))
+    return ResourceSpec(
+        config, tools, models, scratch, sorted({*protected, *real, str(scratch.parent)})
+    )
 
 
 @contextmanager

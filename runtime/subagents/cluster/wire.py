@@ -8,7 +8,7 @@ from collections import deque
 import msgspec
 from msgspec import Struct
 
-from subagents.core.link import FromChild, ToChild
+from subagents.protocol.child_messages import FromChild, ToChild
 
 # After it is told to stop, a worker's children have this long to clean up.
 STOP_SECONDS = 2

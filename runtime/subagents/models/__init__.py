@@ -1,8 +1,8 @@
 """What you need to write a `Model`, or to read a transcript."""
 
-from subagents.core.failures import Failure
-from subagents.core.schemas import ToolSchema
-from subagents.core.transcript import (
+from subagents.domain.failures import Failure
+from subagents.domain.schemas import ToolSchema
+from subagents.domain.transcript import (
     AssistantTurn,
     Image,
     Message,

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import trio
 
 from subagents.config.settings import Config
-from subagents.core.text import one_line
-from subagents.core.transcript import AssistantTurn
+from subagents.domain.text import one_line
+from subagents.domain.transcript import AssistantTurn
 from subagents.errors import describe
 from subagents.models.prices import Prices
 from subagents.models.protocol import Model, ModelError, ModelRequest
@@ -18,8 +18,8 @@ from subagents.models.reply import signs_of_life
 from subagents.runloop import import_off_loop
 
 if TYPE_CHECKING:
+    from subagents.models.http_models import HttpModels
     from subagents.models.local import LocalEngines
-    from subagents.models.wire import Wire
 
 _MAX_ERROR_CHARS = 600
 
@@ -37,7 +37,7 @@ class Backends:
         self._config = config
         self._host_models = host_models
         self._targets: dict[str, Target] = {}
-        self._wire: Wire | None = None
+        self._http: HttpModels | None = None
         self._local: LocalEngines | None = None
 
     async def complete(
@@ -50,11 +50,11 @@ class Backends:
         if (model := self._host_models.get(request.model)) is not None:
             return await model.complete(request, on_text)
         try:
-            backend: LocalEngines | Wire
+            backend: LocalEngines | HttpModels
             if is_local(self._config, request.model):
                 backend = self._local or await self._load_local(on_text)
             else:
-                backend = self._wire or await self._load_wire(on_text)
+                backend = self._http or await self._load_http(on_text)
             return await backend.complete(request, self._target(request.model), on_text)
         except Exception as error:
             cause = error if isinstance(error, ModelError) else ModelError(describe(error))
@@ -70,7 +70,7 @@ class Backends:
 
     async def aclose(self) -> None:
         with trio.CancelScope(shield=True):
-            for backend in (self._local, self._wire):
+            for backend in (self._local, self._http):
                 if backend:
                     await backend.aclose()
 
@@ -82,13 +82,13 @@ class Backends:
         self._local = self._local or LocalEngines()  # another call may have come first
         return self._local
 
-    async def _load_wire(self, on_text: Callable[[str], None]) -> "Wire":
+    async def _load_http(self, on_text: Callable[[str], None]) -> "HttpModels":
         async with signs_of_life(on_text):
-            await import_off_loop("subagents.models.wire")
-        from subagents.models.wire import Wire
+            await import_off_loop("subagents.models.http_models")
+        from subagents.models.http_models import HttpModels
 
-        self._wire = self._wire or Wire(self._config, self.prices)
-        return self._wire
+        self._http = self._http or HttpModels(self._config, self.prices)
+        return self._http
 
     def _target(self, name: str) -> Target:
         if (target := self._targets.get(name)) is None:

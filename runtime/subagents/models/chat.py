@@ -7,8 +7,8 @@ import attrs
 import msgspec
 from msgspec import Struct
 
-from subagents.core.failures import Failure
-from subagents.core.transcript import AssistantTurn, Image, Message, ToolCall, Usage, UserTurn
+from subagents.domain.failures import Failure
+from subagents.domain.transcript import AssistantTurn, Image, Message, ToolCall, Usage, UserTurn
 from subagents.models.classify import classify
 from subagents.models.protocol import ModelError, ModelRequest
 from subagents.models.quirks import Quirks, Target

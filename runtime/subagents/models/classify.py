@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
-from subagents.core.failures import Failure
+from subagents.domain.failures import Failure
 from subagents.models.protocol import ModelError
 
 _OVERFLOW = re.compile(

@@ -11,7 +11,7 @@ import msgspec
 import trio
 
 from subagents.config.schema import Provider
-from subagents.core.failures import Failure
+from subagents.domain.failures import Failure
 from subagents.errors import describe
 from subagents.models.classify import classify
 from subagents.models.protocol import ModelError

@@ -18,8 +18,8 @@ import trio
 from msgspec.structs import replace
 
 from subagents.config.files import user_path
-from subagents.core.failures import Failure
-from subagents.core.transcript import AssistantTurn
+from subagents.domain.failures import Failure
+from subagents.domain.transcript import AssistantTurn
 from subagents.models import chat
 from subagents.models.protocol import ModelError, ModelRequest
 from subagents.models.quirks import Target

@@ -10,7 +10,7 @@ import trio
 
 from subagents.config.schema import Cost
 from subagents.config.settings import Config
-from subagents.core.transcript import Usage
+from subagents.domain.transcript import Usage
 from subagents.models.quirks import base_url, is_local
 from subagents.runloop import run_blocking
 

@@ -6,9 +6,9 @@ from typing import Protocol
 from msgspec import Struct
 
 from subagents.config.schema import MIB, Thinking
-from subagents.core.failures import Failure
-from subagents.core.schemas import ToolSchema
-from subagents.core.transcript import AssistantTurn, Message, Usage
+from subagents.domain.failures import Failure
+from subagents.domain.schemas import ToolSchema
+from subagents.domain.transcript import AssistantTurn, Message, Usage
 from subagents.errors import SubagentsError
 
 

@@ -9,8 +9,8 @@ import msgspec
 
 from subagents.config.schema import Count, Thinking
 from subagents.config.settings import Config, ModelInfo
-from subagents.core.model_choice import LOCAL_PROVIDER
 from subagents.models.protocol import ModelError
+from subagents.policy.models import LOCAL_PROVIDER
 
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _HOSTED_URLS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}

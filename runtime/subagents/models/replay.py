@@ -12,7 +12,14 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from subagents.core.transcript import AssistantTurn, Image, Message, ToolCall, ToolResult, UserTurn
+from subagents.domain.transcript import (
+    AssistantTurn,
+    Image,
+    Message,
+    ToolCall,
+    ToolResult,
+    UserTurn,
+)
 from subagents.models.protocol import ModelRequest
 from subagents.models.quirks import Quirks
 

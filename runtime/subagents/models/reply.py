@@ -8,8 +8,8 @@ import msgspec
 import trio
 
 from subagents.config.schema import MIB
-from subagents.core.failures import Failure
-from subagents.core.transcript import AssistantTurn, Usage
+from subagents.domain.failures import Failure
+from subagents.domain.transcript import AssistantTurn, Usage
 from subagents.models.protocol import ModelError
 from subagents.runloop import open_plain_nursery
 

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from subagents.core.transcript import AssistantTurn, Image, Message, ToolCall, UserTurn
+from subagents.domain.transcript import AssistantTurn, Image, Message, ToolCall, UserTurn
 from subagents.models.chat import CacheCounts, openai_usage
 from subagents.models.classify import classify
 from subagents.models.protocol import ModelRequest

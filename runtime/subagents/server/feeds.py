@@ -7,8 +7,8 @@ import trio
 from subagents import events
 from subagents.api.run import Run
 from subagents.api.supervisor import Supervisor
-from subagents.core.runs import RunInfo
-from subagents.core.transcript import AssistantTurn
+from subagents.domain.runs import RunInfo
+from subagents.domain.transcript import AssistantTurn
 from subagents.runloop import open_plain_nursery, wall_time
 from subagents.server.replies import Feed
 from subagents.server.transcripts import Unseen

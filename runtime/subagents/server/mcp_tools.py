@@ -15,7 +15,7 @@ from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 
 from subagents.api.requester import Requester
-from subagents.core.announce import Announce
+from subagents.domain.announce import Announce
 from subagents.errors import SubagentsError
 
 Context = ServerRequestContext[Any, Any]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from subagents import events
 from subagents.api.supervisor import Load
-from subagents.core.lifecycle import Status
+from subagents.domain.lifecycle import Status
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -9,7 +9,7 @@ import trio
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from subagents.core.text import one_line
+from subagents.domain.text import one_line
 from subagents.errors import SubagentsError
 from subagents.runloop import open_plain_nursery
 

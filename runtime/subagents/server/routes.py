@@ -15,15 +15,15 @@ from starlette.routing import Route
 from subagents import events
 from subagents.api.run import Run
 from subagents.api.supervisor import Supervisor
-from subagents.core import arguments
-from subagents.core.schemas import SchemaStyle
-from subagents.core.session_tools import TOOLS
+from subagents.domain.schemas import SchemaStyle
 from subagents.errors import InvalidRequest
 from subagents.server import metrics
 from subagents.server.address import MAX_ROWS
 from subagents.server.feeds import TranscriptFollower, follow_runs
 from subagents.server.replies import EventStreamResponse, Feed, is_refusal, refusal, reply
 from subagents.server.transcripts import readable
+from subagents.session_tools import arguments
+from subagents.session_tools.schemas import TOOLS
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from subagents.core.transcript import AssistantTurn, Message, ToolResult
+from subagents.domain.transcript import AssistantTurn, Message, ToolResult
 
 
 def readable(message: Message) -> Message:

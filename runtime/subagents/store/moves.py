@@ -4,13 +4,13 @@ from msgspec import Struct
 from msgspec.json import encode
 from msgspec.structs import replace
 
-from subagents.core.admission import Admitted
-from subagents.core.announce import Announce
-from subagents.core.runs import Outcome
-from subagents.core.text import folded
-from subagents.core.transcript import Entry, UserTurn
+from subagents.domain.announce import Announce
+from subagents.domain.runs import Outcome
+from subagents.domain.text import folded
+from subagents.domain.transcript import Entry, UserTurn
+from subagents.policy.admission import Admitted
 from subagents.store import queries
-from subagents.store.database import Database
+from subagents.store.sqlite.database import Database
 
 _SWEEP_CHUNK = 200
 

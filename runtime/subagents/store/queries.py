@@ -8,14 +8,14 @@ from msgspec import Struct
 from msgspec.json import Decoder
 from msgspec.structs import replace
 
-from subagents.core import session_keys
-from subagents.core.announce import Announce, announce_of
-from subagents.core.lifecycle import Reason, Status
-from subagents.core.runs import File, Outcome, RunInfo, RunSpec, detail_of, info_of
-from subagents.core.tally import Tally
-from subagents.core.text import folded
-from subagents.core.transcript import Entry, Message, ToolResult
-from subagents.store.database import Database
+from subagents.domain import session_keys
+from subagents.domain.announce import Announce, announce_of
+from subagents.domain.lifecycle import Reason, Status
+from subagents.domain.runs import File, Outcome, RunInfo, RunSpec, detail_of, info_of
+from subagents.domain.tally import Tally
+from subagents.domain.text import folded
+from subagents.domain.transcript import Entry, Message, ToolResult
+from subagents.store.sqlite.database import Database
 
 CORRUPT = "its stored record is corrupt, and was set aside in the store's `damaged` table"
 

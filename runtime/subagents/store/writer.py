@@ -13,8 +13,8 @@ import trio
 
 from subagents.errors import StoreError
 from subagents.runloop import clock_is_virtual, run_blocking, wait_future, wall_time
-from subagents.store.database import Database, explain, is_damage, open_database
 from subagents.store.moves import mark_seen
+from subagents.store.sqlite.database import Database, explain, is_damage, open_database
 
 P = ParamSpec("P")
 T = TypeVar("T")

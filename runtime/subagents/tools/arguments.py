@@ -8,10 +8,10 @@ import msgspec
 from msgspec import UNSET, inspect
 from msgspec.structs import asdict
 
-from subagents.core.arguments import fold, is_blank
-from subagents.core.schemas import schema_of
-from subagents.core.text import one_line
+from subagents.domain.schemas import schema_of
+from subagents.domain.text import one_line
 from subagents.errors import ToolError
+from subagents.session_tools.arguments import fold, is_blank
 
 REQUIRED = ...
 

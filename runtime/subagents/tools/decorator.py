@@ -10,7 +10,7 @@ from typing import Any, get_args, get_type_hints, overload
 import attrs
 import msgspec
 
-from subagents.core.schemas import ToolSchema
+from subagents.domain.schemas import ToolSchema
 from subagents.tools.arguments import REQUIRED, Arguments, Parameter, parameter_schema
 from subagents.tools.threads import in_thread
 from subagents.tools.tool import Tool, ToolContext, ToolOutput

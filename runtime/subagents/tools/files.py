@@ -17,8 +17,8 @@ from trio.from_thread import check_cancelled
 
 from subagents.config.schema import KIB, MIB
 from subagents.config.settings import Config
-from subagents.core.attachments import image_type
-from subagents.core.transcript import Image
+from subagents.domain.attachments import image_type
+from subagents.domain.transcript import Image
 from subagents.errors import ToolError
 from subagents.tools.decorator import builtin_tool
 from subagents.tools.tool import Tool, ToolContext, ToolOutput

@@ -17,8 +17,8 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared import exceptions
 
 from subagents.config.schema import McpServer
-from subagents.core.attachments import image_type
-from subagents.core.transcript import Image
+from subagents.domain.attachments import image_type
+from subagents.domain.transcript import Image
 from subagents.errors import SubagentsError, ToolError
 from subagents.runloop import open_plain_nursery
 from subagents.tools.files import MAX_IMAGE_BYTES

@@ -14,10 +14,10 @@ import attrs
 import trio
 
 from subagents.config.settings import Config
-from subagents.core.schemas import ToolSchema
-from subagents.core.text import one_line
-from subagents.core.tool_policy import MCP_SEPARATOR, ToolPolicy, matches
+from subagents.domain.schemas import ToolSchema
+from subagents.domain.text import one_line
 from subagents.errors import SubagentsError, ToolError, describe, missing_extra
+from subagents.policy.tools import MCP_SEPARATOR, ToolPolicy, matches
 from subagents.tools.processes import Output
 from subagents.tools.threads import in_thread
 from subagents.tools.tool import Tool, ToolContext, ToolOutput

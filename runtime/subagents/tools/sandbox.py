@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from subagents.core.text import one_line
+from subagents.domain.text import one_line
 from subagents.errors import ToolError, describe
 from subagents.tools.processes import Output, run_command
 from subagents.tools.workspace import Workspace

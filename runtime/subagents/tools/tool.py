@@ -7,9 +7,9 @@ from typing import Any
 import attrs
 
 from subagents.config.schema import WorkspaceAccess
-from subagents.core.schemas import ToolSchema
-from subagents.core.tool_policy import ToolOrigin
-from subagents.core.transcript import Image
+from subagents.domain.schemas import ToolSchema
+from subagents.domain.transcript import Image
+from subagents.policy.tools import ToolOrigin
 
 
 @attrs.frozen

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from subagents.config.settings import Config
-from subagents.core.tool_policy import ToolPolicy
 from subagents.errors import ConfigError
+from subagents.policy.tools import ToolPolicy
 from subagents.runloop import import_off_loop, open_plain_nursery, run_blocking
 from subagents.tools.tool import Tool
 

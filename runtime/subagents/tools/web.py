@@ -11,7 +11,7 @@ import attrs
 import trio
 
 from subagents.config.schema import WebFetch
-from subagents.core.text import one_line
+from subagents.domain.text import one_line
 from subagents.errors import ToolError, describe
 from subagents.tools import addresses
 from subagents.tools.decorator import builtin_tool

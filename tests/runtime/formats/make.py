@@ -13,7 +13,7 @@ import trio.testing
 
 from subagents import Attachment, Usage, runloop
 from subagents.models import AssistantTurn
-from subagents.store.migrations import MIGRATIONS
+from subagents.store.sqlite.migrations import MIGRATIONS
 from subagents.testing import call
 from tests.support.host import host, said, settle
 

@@ -1,1 +1,0 @@
-"""The actors: one supervisor, and one child for each live run."""

@@ -1,0 +1,1 @@
+"""The kinds of child. A worker runs one driver for each attempt."""

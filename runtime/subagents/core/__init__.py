@@ -1,1 +1,0 @@
-"""Pure data and decisions: no trio, no clock, no I/O."""

@@ -1,0 +1,145 @@
+"""What a requester is told when a run ends."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from subagents.domain.handoff import SKIP_WORD
+from subagents.domain.lifecycle import Status
+from subagents.domain.runs import Outcome, RunSpec, route_data
+from subagents.domain.text import one_line, printable
+from subagents.domain.transcript import Usage
+
+MAX_RESULT_CHARS = 8000
+
+_HEADLINES = {
+    Status.SUCCESS: "finished",
+    Status.FAILURE: "failed",
+    Status.TIMEOUT: "timed out",
+    Status.KILLED: "was killed",
+}
+
+
+class Stats(Struct, frozen=True):
+    """Seconds of running time, tokens, USD and the model that answered. None is unknown."""
+
+    runtime: float = 0
+    usage: Usage | None = None
+    cost: float | None = None
+    model: str | None = None
+
+
+class Announce(Struct, frozen=True, kw_only=True, tag=True):
+    """The end of a run, for its requester. `text` says it all, ready for a model or a person.
+
+    Delivery is at least once, and `id` is the same each time. `route` is the requester's own data
+    as it was at the spawn. `result` is whole, even where `text` cuts it. One of `kind` "message"
+    carries what the session `session_key` sent with `sessions_send`, and has no run.
+    """
+
+    id: str
+    kind: Literal["result", "message"] = "result"
+    run_id: str | None
+    session_key: str
+    requester: str
+    route: Any = None
+    label: str | None = None
+    status: Status
+    result: str = ""
+    notes: tuple[str, ...] = ()
+    stats: Stats = Stats()
+    text: str
+
+
+def is_announced(spec: RunSpec, status: Status, final_reply: str) -> bool:
+    if spec.announce == "never" or status is not Status.SUCCESS:
+        return spec.announce != "never"
+    if spec.announce == "errors":
+        return False
+    if SKIP_WORD not in final_reply:
+        return True
+    return final_reply.rstrip().splitlines()[-1].strip(" \t*_`") != SKIP_WORD
+
+
+def announce_of(spec: RunSpec, outcome: Outcome) -> Announce:
+    stats = Stats(outcome.runtime, outcome.usage, outcome.cost, outcome.model)
+    name = (spec.label or one_line(spec.summary, 60)).replace('"', "'")
+    lines = [
+        f'Sub-agent "{name}" {_HEADLINES[outcome.status]}.',
+        f"Status: {outcome.status}",
+        "Result:",
+        quote(outcome.result[:MAX_RESULT_CHARS]),
+    ]
+    if len(outcome.result) > MAX_RESULT_CHARS:
+        lines.append(
+            f"[Cut from {len(outcome.result):,} characters. For the rest, call subagents with "
+            f'action "result", target "{spec.run_id}" and offset {MAX_RESULT_CHARS}.]'
+        )
+    notes = "; ".join([one_line(note, 600) for note in outcome.notes])
+    lines.append(f"Notes: {notes or 'none'}")
+    lines.append(f"Stats: {stats_line(stats)} · sessionKey {spec.session_key}")
+    return Announce(
+        id=spec.run_id,
+        run_id=spec.run_id,
+        session_key=spec.session_key,
+        requester=spec.requester,
+        route=route_data(spec.route),
+        label=spec.label,
+        status=outcome.status,
+        result=outcome.result,
+        notes=outcome.notes,
+        stats=stats,
+        text="\n".join(lines),
+    )
+
+
+def message_from(sender: str, recipient: str, route: str | None, text: str, id: str) -> Announce:
+    return Announce(
+        id=id,
+        kind="message",
+        run_id=None,
+        session_key=sender,
+        requester=recipient,
+        route=route_data(route),
+        status=Status.SUCCESS,
+        result=text,
+        text=f"Message from {sender}:\n{quote(text)}",
+    )
+
+
+def quote(text: str) -> str:
+    """Mark every line as someone else's, so that none can pass for a field of the announce."""
+    return "> " + (printable(text).strip("\n").replace("\n", "\n> ") or "(no output)")
+
+
+def stats_line(stats: Stats) -> str:
+    tokens = "unknown"
+    if used := stats.usage:
+        tokens = f"{count(used.total)} (in {count(used.input)} / out {count(used.output)})"
+    return (
+        f"runtime {duration(stats.runtime)} · tokens {tokens} · cost {dollars(stats.cost)} · "
+        f"model {printable(stats.model or 'none')}"
+    )
+
+
+def duration(seconds: float) -> str:
+    if seconds < 9.95:
+        return f"{seconds:.1f}s"
+    minutes, whole = divmod(round(seconds), 60)
+    if minutes < 60:
+        return f"{minutes}m{whole:02}s" if minutes else f"{whole}s"
+    return f"{minutes // 60}h{minutes % 60:02}m"
+
+
+def count(tokens: int) -> str:
+    if tokens < 1000:
+        return str(tokens)
+    return f"{tokens / 1e3:.1f}k" if tokens < 999_950 else f"{tokens / 1e6:.1f}M"
+
+
+def dollars(usd: float | None) -> str:
+    if usd is None:
+        return "unknown"
+    if 0 < usd < 0.01:
+        return f"${usd:.4f}" if usd >= 0.0001 else "<$0.0001"
+    return f"${usd:.2f}"

@@ -1,0 +1,61 @@
+"""A spawn's options, as Python and the `sessions_spawn` tool both give them."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from subagents.config.schema import Amount, Count, ThinkingSetting
+from subagents.domain.runs import AnnouncePolicy, Cleanup, Mode
+
+
+def about(description: str) -> Meta:
+    """A description that a parent model reads in the tool's schema."""
+    return Meta(description=description)
+
+
+class Attachment(Struct, frozen=True, forbid_unknown_fields=True):
+    """A file for the child. `content` is bytes, or text in the given `encoding`."""
+
+    name: str
+    content: Annotated[Any, Meta(extra_json_schema={"type": "string"})]
+    encoding: Literal["utf8", "base64"] = "utf8"
+    mime_type: str | None = None
+
+
+class Budget(Struct, frozen=True, forbid_unknown_fields=True):
+    """Caps for one run. They can only lower the configured ones."""
+
+    turns: Count | None = None
+    tokens: Count | None = None
+    usd: Amount | None = None
+
+
+class SpawnOptions(Struct, frozen=True, forbid_unknown_fields=True):
+    task: Annotated[
+        str,
+        about("All that the sub-agent is told: the goal, the context, and what to report."),
+    ]
+    label: Annotated[str | None, about("A short name, also usable as a target.")] = None
+    agent_id: Annotated[str | None, about("An id from agents_list. Default: your own.")] = None
+    model: Annotated[str | None, about("An alias or provider/model.")] = None
+    task_type: Annotated[str | None, about("A configured route, which picks the model.")] = None
+    thinking: ThinkingSetting | None = None
+    run_timeout_seconds: Annotated[Amount | None, about("Stops the run. 0 is no limit.")] = None
+    cleanup: Annotated[Cleanup, about("delete erases the transcript afterwards.")] = "keep"
+    thread: Annotated[bool, about("Bind the sub-agent to a new chat thread.")] = False
+    mode: Annotated[
+        Mode | None, about("session stays available for sessions_send after each reply.")
+    ] = None
+    sandbox: Annotated[
+        Literal["inherit", "require"], about("require refuses an unsandboxed sub-agent.")
+    ] = "inherit"
+    attachments: Annotated[tuple[Attachment, ...], about("Given as read-only files.")] = ()
+    announce: Annotated[AnnouncePolicy, about("When you are told of the result.")] = "always"
+    tools: Annotated[tuple[str, ...] | None, about("Limit the sub-agent to these tools.")] = None
+    output_schema: Annotated[
+        dict[str, Any] | None, about("A JSON Schema that the result must satisfy.")
+    ] = None
+    budget: Budget | None = None
+    idempotency_key: Annotated[
+        str | None, about("Repeating a key returns the first run instead of a new one.")
+    ] = None

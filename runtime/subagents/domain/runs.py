@@ -1,0 +1,141 @@
+"""What a run is to do, and what came of it. These are stored, so fields are only ever added."""
+
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from subagents.config.schema import Thinking, WorkspaceAccess
+from subagents.domain.lifecycle import Reason, Status
+from subagents.domain.transcript import Usage
+
+Mode = Literal["run", "session"]
+Cleanup = Literal["keep", "delete"]
+AnnouncePolicy = Literal["always", "errors", "never"]
+
+# A session-mode child, and its binding to a chat thread, outlast at least this much idleness.
+SESSION_IDLE_SECONDS = 24 * 3600
+
+
+class File(Struct, frozen=True, gc=False):
+    """An attachment, decoded."""
+
+    name: str
+    data: bytes
+
+
+class RunSpec(Struct, frozen=True, gc=False, omit_defaults=True):
+    """A run as admitted, with nothing left to choose.
+
+    `summary` is the start of the task, which is whole in the transcript. `route` and
+    `output_schema` are JSON text. `models` is the chain. `tools` is the spawn's own narrowing.
+    """
+
+    run_id: str
+    session_key: str
+    requester: str
+    agent_id: str
+    summary: str
+    created_at: float
+    models: tuple[str, ...]
+    workspace: str
+    max_turns: int
+    max_tokens: int | None = None
+    max_usd: float | None = None
+    timeout: float = 0
+    thinking: Thinking | None = None
+    label: str | None = None
+    route: str | None = None
+    mode: Mode = "run"
+    cleanup: Cleanup = "keep"
+    announce: AnnouncePolicy = "always"
+    tools: tuple[str, ...] | None = None
+    sandbox: WorkspaceAccess | None = None
+    output_schema: str | None = None
+    idempotency_key: str | None = None
+    thread: str | None = None
+
+
+class Ending(Struct, frozen=True, gc=False):
+    """How a run stopped. `partial` is what had been streamed of a reply that never completed."""
+
+    status: Status
+    reason: Reason | None = None
+    error: str | None = None
+    partial: str = ""
+
+
+TIMED_OUT = Ending(Status.TIMEOUT)
+
+
+class Outcome(Struct, frozen=True, kw_only=True):
+    """How a run ended, from what the runtime saw and never from what the model said.
+
+    `result` is the whole final reply or, after any other ending, the partial work. `output` is the
+    result as data, if the spawn had an output schema. `reason` and `error` explain a failure.
+    `model` is the `provider/model` that answered last. `usage` and `cost` (USD) are None when
+    unknown. `runtime` is seconds spent running, without time in the queue.
+    """
+
+    run_id: str
+    session_key: str
+    label: str | None = None
+    status: Status
+    reason: Reason | None = None
+    error: str | None = None
+    result: str = ""
+    output: Any = None
+    notes: tuple[str, ...] = ()
+    model: str | None = None
+    usage: Usage | None = None
+    cost: float | None = None
+    turns: int = 0
+    runtime: float = 0
+
+
+class RunInfo(Struct, frozen=True, kw_only=True):
+    """A run at a glance. Times are seconds since the epoch, and `task` is only the task's start.
+
+    `detail` says what a waiting run waits for, or why a run failed. `tool` is the call in flight.
+    """
+
+    run_id: str
+    session_key: str
+    requester: str
+    agent_id: str
+    label: str | None
+    task: str
+    mode: Mode
+    status: Status
+    detail: str | None = None
+    model: str | None
+    tool: str | None = None
+    usage: Usage | None
+    cost: float | None
+    runtime: float
+    created_at: float
+    last_activity: float
+
+
+def route_data(route: str | None) -> Any:
+    return route and msgspec.json.decode(route)
+
+
+def detail_of(end: Ending | Outcome) -> str | None:
+    return end.error and f"{end.reason or end.status}: {end.error}"
+
+
+def info_of(spec: RunSpec, status: Status, **facts: Any) -> RunInfo:
+    return RunInfo(
+        run_id=spec.run_id,
+        session_key=spec.session_key,
+        requester=spec.requester,
+        agent_id=spec.agent_id,
+        label=spec.label,
+        task=spec.summary,
+        mode=spec.mode,
+        created_at=spec.created_at,
+        status=status,
+        model=facts.pop("model", None) or next(iter(spec.models), None),
+        **facts,
+    )

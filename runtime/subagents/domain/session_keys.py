@@ -1,0 +1,56 @@
+"""Session keys: `agent:<agentId>:<rest>`, where a child's rest is `subagent:<uuid>`."""
+
+from subagents.config.settings import AGENT_ID, Config
+from subagents.domain.text import one_line, storable
+from subagents.errors import InvalidRequest
+
+KINDS = ("main", "group", "cron", "hook", "node", "other")
+_MAX_KEY = 512
+
+
+def agent_id(written: str) -> str:
+    normal = written[:1000].strip().lower()
+    if not AGENT_ID.fullmatch(normal):
+        shown = one_line(written, 80)
+        raise InvalidRequest(f'agentId "{shown}" is malformed; it must match {AGENT_ID.pattern}')
+    return normal
+
+
+def parse(config: Config, written: str) -> tuple[str, str]:
+    """A key in its normal form, and its agent. One that names no agent is the default agent's."""
+    key = written.strip()
+    if not key or len(key) > _MAX_KEY or not storable(key).isprintable():
+        raise InvalidRequest(f"a session key is 1 to {_MAX_KEY} printable characters")
+    if key == "main":
+        return f"agent:{config.default_agent}:main", config.default_agent
+    if not key.lower().startswith("agent:"):
+        return storable(key), config.default_agent
+    name, _, rest = key[len("agent:") :].partition(":")
+    agent = agent_id(name)
+    return f"agent:{agent}:{storable(rest) or 'main'}", agent
+
+
+def child_key(agent: str, first_run_id: str) -> str:
+    return f"agent:{agent}:subagent:{first_run_id}"
+
+
+def first_run_id(key: str) -> str:
+    return key.rpartition(":")[2]
+
+
+def is_child(key: str) -> bool:
+    return _rest(key).startswith("subagent:")
+
+
+def kind(key: str) -> str:
+    parts = _rest(key).split(":")
+    if parts == ["main"]:
+        return "main"
+    if "group" in parts or "channel" in parts:
+        return "group"
+    head = parts[0].partition("-")[0]
+    return head if head in ("cron", "hook", "node") else "other"
+
+
+def _rest(key: str) -> str:
+    return (key.split(":", 2)[-1] if key.startswith("agent:") else key).lower()

@@ -1,0 +1,139 @@
+"""What a run's steps add up to. The supervisor keeps this, so no outcome needs a child's help."""
+
+import attrs
+
+from subagents.domain import output
+from subagents.domain.lifecycle import Reason, Status
+from subagents.domain.runs import Ending, Outcome, RunSpec
+from subagents.domain.text import one_line
+from subagents.domain.transcript import AssistantTurn, Entry, Note, ToolCall, ToolResult, Usage
+
+NO_FINAL_REPLY = "There was no final reply, so the result is the latest tool result"
+
+_MAX_NOTES = 20
+_NOTHING = Usage()
+
+
+@attrs.define
+class Tally:
+    turns: int = 0
+    model: str | None = None
+    known_usage: Usage = _NOTHING
+    known_cost: float = 0
+    usage_is_whole: bool = True
+    cost_is_whole: bool = True
+    reply: str = ""
+    latest_text: str = ""
+    latest_tool_result: str = ""
+    open_calls: tuple[ToolCall, ...] = ()
+    batch_is_clean: bool = True
+    unanswered_steers: tuple[str, ...] = ()
+    notes: dict[str, int] | None = None
+
+    def add(self, entry: Entry) -> None:
+        if isinstance(entry, AssistantTurn):
+            self.turns += 1
+            self.model, self.reply = entry.model, entry.text
+            if entry.text and not entry.text.isspace():
+                self.latest_text = entry.text
+            self.open_calls, self.batch_is_clean, self.unanswered_steers = entry.calls, True, ()
+            self._bill(entry.usage, entry.cost)
+        elif isinstance(entry, ToolResult):
+            self.open_calls = tuple([c for c in self.open_calls if c.id != entry.call_id])
+            if entry.unfinished:
+                self.batch_is_clean = False
+            else:
+                self.latest_tool_result = entry.text
+        elif isinstance(entry, Note):
+            self.notes = notes = self.notes or {}
+            if entry.text not in notes and len(notes) >= _MAX_NOTES:
+                del notes[next(iter(notes))]
+            notes[entry.text] = notes.get(entry.text, 0) + 1
+            if entry.usage:
+                self._bill(entry.usage, entry.cost)
+        elif entry.steer is not None:
+            self.unanswered_steers += (entry.text,)
+
+    @property
+    def usage(self) -> Usage | None:
+        return self.known_usage if self.usage_is_whole and self._was_billed else None
+
+    @property
+    def cost(self) -> float | None:
+        return self.known_cost if self.cost_is_whole and self._was_billed else None
+
+    @property
+    def unmetered(self) -> str:
+        return f"the usage or cost of {self.model} is unknown, so the budget can't be kept"
+
+    def over_budget(self, spec: RunSpec) -> tuple[Reason, str] | None:
+        """Why the run may not make another model call."""
+        if self.turns >= spec.max_turns:
+            return Reason.TURN_LIMIT, f"it used all of its {spec.max_turns} turns (budget.turns)"
+        if spec.max_tokens is not None and self.known_usage.total >= spec.max_tokens:
+            return Reason.BUDGET, f"it used its {spec.max_tokens} tokens (budget.tokens)"
+        if spec.max_usd is not None and self.known_cost >= spec.max_usd:
+            return Reason.BUDGET, f"it spent its ${spec.max_usd:g} (budget.usd)"
+        if (spec.max_tokens and not self.usage_is_whole) or (
+            spec.max_usd and not self.cost_is_whole
+        ):
+            return Reason.BUDGET, self.unmetered
+        return None
+
+    def conclude(
+        self, spec: RunSpec, ending: Ending, runtime: float, unapplied_steers: list[str]
+    ) -> Outcome:
+        succeeded = ending.status is Status.SUCCESS
+        notes = [] if succeeded else [_explain(spec, ending)]
+        result = self.reply if succeeded else ending.partial or self.latest_text
+        if (not result or result.isspace()) and self.latest_tool_result:
+            result = self.latest_tool_result
+            notes.append(NO_FINAL_REPLY)
+        elif result and not succeeded:
+            notes.append("The result is partial")
+        if self.notes:
+            for text, times in self.notes.items():
+                head, _, cause = text.partition("): ")
+                # The first note already gives the cause of a failure that ended the run.
+                said = f"{head})" if cause and cause in (ending.error or "") else text
+                notes.append(f"{said} ({times} times)" if times > 1 else said)
+        for text in (*self.unanswered_steers, *unapplied_steers):
+            notes.append(f'The run ended before it could act on the steer "{one_line(text, 80)}"')
+        return Outcome(
+            run_id=spec.run_id,
+            session_key=spec.session_key,
+            label=spec.label,
+            status=ending.status,
+            reason=ending.reason,
+            error=ending.error,
+            result=result,
+            output=output.parse(result) if succeeded and spec.output_schema else None,
+            notes=tuple(notes),
+            model=self.model,
+            usage=self.usage,
+            cost=self.cost,
+            turns=self.turns,
+            runtime=runtime,
+        )
+
+    @property
+    def _was_billed(self) -> bool:
+        # A call that was cut short may have been billed, so no completed call is not zero.
+        return self.turns > 0 or self.known_usage is not _NOTHING
+
+    def _bill(self, usage: Usage | None, cost: float | None) -> None:
+        if usage is None:
+            self.usage_is_whole = False
+        else:
+            self.known_usage += usage
+        if cost is None:
+            self.cost_is_whole = False
+        else:
+            self.known_cost += cost
+
+
+def _explain(spec: RunSpec, ending: Ending) -> str:
+    if ending.status is Status.FAILURE:
+        return f"Failed ({ending.reason}): {ending.error}"
+    what = "Killed" if ending.status is Status.KILLED else f"Timed out after {spec.timeout:g}s"
+    return f"{what}, but {ending.error}" if ending.error else what

@@ -1,0 +1,209 @@
+"""A session's history in a form that belongs to no provider, and its repair."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from subagents.domain.text import storable
+from subagents.errors import ToolError
+
+Tokens = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
+
+
+class Usage(Struct, frozen=True, gc=False):
+    """Token counts. `input` includes the cached tokens, and `output` the reasoning tokens."""
+
+    input: Tokens = 0
+    output: Tokens = 0
+    cache_read: Tokens = 0
+    cache_write: Tokens = 0
+
+    @property
+    def total(self) -> int:
+        return self.input + self.output
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input + other.input,
+            self.output + other.output,
+            self.cache_read + other.cache_read,
+            self.cache_write + other.cache_write,
+        )
+
+
+class Image(Struct, frozen=True, gc=False):
+    """A picture for a model, such as an `image/png`."""
+
+    media_type: str
+    data: bytes
+
+
+class ToolCall(Struct, frozen=True, gc=False):
+    """`arguments` is JSON text as the model wrote it, so it may be malformed."""
+
+    id: str
+    name: str
+    arguments: str = "{}"
+
+
+class _Entry(Struct, frozen=True, gc=False, omit_defaults=True, tag_field="role"):
+    pass
+
+
+class UserTurn(_Entry, frozen=True, tag="user"):
+    """A task, a later message or, when `steer` holds its id, a steer."""
+
+    text: str
+    images: tuple[Image, ...] = ()
+    steer: int | None = None
+
+
+class AssistantTurn(_Entry, frozen=True, tag="assistant"):
+    """One whole model reply. `usage` and `cost` (USD) are None when unknown.
+
+    The runtime fills in `model`, and `cost` if the model didn't. `reasoning` holds opaque items,
+    signed perhaps, that go back untouched and only to that model.
+    """
+
+    text: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    usage: Usage | None = None
+    cost: float | None = None
+    model: str = ""
+    reasoning: tuple[str, ...] = ()
+
+
+class ToolResult(_Entry, frozen=True, tag="tool"):
+    """The answer to one call. `unfinished` marks one that the runtime wrote in the tool's place."""
+
+    call_id: str
+    name: str
+    text: str
+    is_error: bool = False
+    images: tuple[Image, ...] = ()
+    unfinished: bool = False
+
+
+class Note(_Entry, frozen=True, tag="note"):
+    """A fact for the announce, which no model sees. A failed call that was billed has `usage`."""
+
+    text: str
+    usage: Usage | None = None
+    cost: float | None = None
+
+
+Message = UserTurn | AssistantTurn | ToolResult
+Entry = Message | Note
+
+E = TypeVar("E", bound=Entry)
+
+
+def checked(entry: E) -> E:
+    """Constructors check no types, and a host's model or tool is anyone's code. This raises in the
+    child what would otherwise be raised in the supervisor."""
+    entry = msgspec.json.decode(msgspec.json.encode(entry), type=type(entry))
+    if (usage := getattr(entry, "usage", None)) and max(astuple(usage)) > 2**40:
+        raise ValueError(f"{usage} is not a real count")
+    return entry
+
+
+def unfinished(call: ToolCall, why: str) -> ToolResult:
+    """The result for a call that may or may not have had its effect."""
+    text = f"{why} before this call finished. Its outcome is unknown; check before repeating it."
+    return ToolResult(call.id, call.name, text, is_error=True, unfinished=True)
+
+
+def repair(entries: Iterable[Entry], *, leave_open: bool = False) -> list[Message]:
+    """The messages to send: each call is followed by exactly one result, in call order.
+
+    Results are stored as they finish, and a kill leaves gaps. With `leave_open`, the gaps in a
+    batch at the very end stay, for a resumed run to fill.
+    """
+    messages: list[Message] = []
+    calls: tuple[ToolCall, ...] = ()
+    results: dict[str, ToolResult] = {}
+
+    def close_batch() -> None:
+        messages.extend(results.get(c.id) or unfinished(c, "The run was stopped") for c in calls)
+        results.clear()
+
+    for entry in entries:
+        if isinstance(entry, ToolResult):
+            results.setdefault(entry.call_id, entry)
+        elif not isinstance(entry, Note):
+            close_batch()
+            messages.append(entry)
+            calls = entry.calls if isinstance(entry, AssistantTurn) else ()
+    if leave_open:
+        calls = tuple(call for call in calls if call.id in results)
+    close_batch()
+    return messages
+
+
+def last_batch(
+    messages: Sequence[Message], end: int | None = None
+) -> tuple[int, tuple[ToolCall, ...]]:
+    """Where the results at the end of `messages` begin, and the calls that they answer."""
+    start = len(messages) if end is None else end
+    while start and isinstance(messages[start - 1], ToolResult):
+        start -= 1
+    turn = messages[start - 1] if start else None
+    return start, turn.calls if isinstance(turn, AssistantTurn) else ()
+
+
+def repeated_failure(messages: Sequence[Message], limit: int) -> str | None:
+    """The tool whose latest `limit` identical calls all failed, with no success between."""
+    end = len(messages)
+    streaks: dict[tuple[str, str], int] | None = None
+    while end > 0:
+        start, calls = last_batch(messages, end)
+        if not calls or not all(getattr(r, "is_error", False) for r in messages[start:end]):
+            return None
+        batch = Counter((call.name, _canonical(call.arguments)) for call in calls)
+        streaks = (
+            batch if streaks is None else {k: streaks[k] + batch[k] for k in batch.keys() & streaks}
+        )
+        if not streaks:
+            return None
+        if max(streaks.values()) >= limit:
+            return max(streaks, key=streaks.__getitem__)[0]
+        end = start - 1
+    return None
+
+
+def _canonical(arguments: str) -> str:
+    try:
+        return msgspec.json.encode(parse_arguments(arguments), order="sorted").decode()
+    except ToolError:
+        return arguments
+
+
+def parse_arguments(text: str) -> dict[str, Any]:
+    """A call's arguments. Raises `ToolError`, in words for the model."""
+    try:
+        arguments = msgspec.json.decode(text.strip() or "{}")
+    except (ValueError, RecursionError) as error:
+        raise ToolError(f"The arguments are not valid JSON ({error}). Send one object.") from None
+    if not isinstance(arguments, dict | None):
+        raise ToolError("The arguments must be one JSON object.")
+    return arguments or {}
+
+
+def well_formed(
+    turn: AssistantTurn, model: str, cost: float | None, used: set[str]
+) -> AssistantTurn:
+    """A reply fit to store: no lone surrogates, and call ids that aren't in `used`, which grows."""
+    calls = []
+    for call in turn.calls:
+        call_id, serial = storable(call.id), len(used)
+        while not call_id or call_id in used:
+            serial += 1
+            call_id = f"call_{serial}"
+        used.add(call_id)
+        calls.append(ToolCall(call_id, storable(call.name), storable(call.arguments)))
+    text = storable(turn.text)
+    return checked(AssistantTurn(text, tuple(calls), turn.usage, cost, model, turn.reasoning))

@@ -1,0 +1,1 @@
+"""The lead agent of `subagents delegate`."""

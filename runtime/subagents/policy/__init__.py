@@ -1,0 +1,1 @@
+"""What is allowed, and on which model. Pure decisions."""

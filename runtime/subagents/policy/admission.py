@@ -1,0 +1,247 @@
+"""Admission: a request becomes a fully resolved run, or is refused. Every entry point comes here.
+
+These functions are pure, so a refusal can't leave anything behind.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+import attrs
+from msgspec import Struct
+from msgspec.structs import replace
+
+from subagents.config.settings import Agent, Config, thinking_level
+from subagents.domain import attachments, output, session_keys
+from subagents.domain.handoff import task_warnings
+from subagents.domain.options import Budget
+from subagents.domain.runs import File, RunSpec
+from subagents.domain.text import exceeds, one_line, storable
+from subagents.domain.transcript import UserTurn
+from subagents.errors import Forbidden, InvalidRequest
+from subagents.policy import agents as agent_policy
+from subagents.policy.models import ModelCatalog
+from subagents.policy.tools import MCP_SEPARATOR, ToolOrigin, matches, tool_policy
+from subagents.protocol.requests import Caller, FollowUp, Spawn
+
+N = TypeVar("N", int, float)
+
+_MAX_NAME = 256
+_NO_BUDGET = Budget()
+
+
+@attrs.frozen(eq=False)
+class Policy:
+    """The config, and the facts about this host that admission depends on."""
+
+    config: Config
+    models: ModelCatalog
+    tools: Mapping[str, ToolOrigin]
+    has_price: Callable[[str], bool]
+    thread_problem: Callable[[str | None], str | None]
+    sandbox_problem: Callable[[], str | None]
+
+
+class Counts(Struct, frozen=True, gc=False):
+    """The requester's queued and running children, and what its children have cost today."""
+
+    live: int
+    usd_today: float
+
+
+class Admitted(Struct, frozen=True):
+    spec: RunSpec
+    opening: UserTurn
+    files: tuple[File, ...] = ()
+    warnings: tuple[str, ...] = ()
+    wants_thread: bool = False
+
+
+def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: float) -> Admitted:
+    """Raises `Forbidden` for policy and caps, and `InvalidRequest` for bad input."""
+    config, caller, options = policy.config, request.caller, request.options
+    _check_caller(config, caller, counts)
+    agent_id = agent_policy.choose_target(config, caller.agent_id, options.agent_id)
+    agent = config.agent(agent_id)
+    task = checked_text("task", options.task, agent.subagents.max_task_bytes, "maxTaskBytes")
+    if options.sandbox == "require" and agent.sandbox.mode == "off":
+        raise Forbidden(
+            f'sandbox is "require", but agent "{agent_id}" is not sandboxed; set its sandbox.mode, '
+            'or use sandbox "inherit"'
+        )
+    if options.thread and (problem := policy.thread_problem(caller.route)):
+        raise InvalidRequest(f"thread can't be used: {problem}. Leave thread out")
+
+    inherited_model = caller.model if agent_id == caller.agent_id else None
+    model, task_type = (
+        checked_name("model", options.model),
+        checked_name("taskType", options.task_type),
+    )
+    chain = policy.models.chain(agent, model, task_type, inherited_model)
+    limits = config.document.tools.sessions_spawn.attachments
+    files = attachments.decode(options.attachments, limits) if options.attachments else ()
+    warnings = [*chain.warnings, *task_warnings(task)]
+    if options.tools:
+        warnings += _check_tools(policy, agent, options.tools)
+    if agent_policy.only_by_wildcard(config, caller.agent_id, agent_id):
+        warnings.append(f'agentId "{agent_id}" is not configured, and strictRegistry is false')
+
+    budget = options.budget or _NO_BUDGET
+    label = checked_name("label", options.label)
+    spec = RunSpec(
+        run_id=run_id,
+        session_key=session_keys.child_key(agent_id, run_id),
+        requester=caller.key,
+        agent_id=agent_id,
+        summary=one_line(task, 200),
+        created_at=now,
+        models=chain.models,
+        workspace=config.current_dir,
+        max_turns=budget.turns or agent.subagents.budget.turns,
+        max_tokens=budget.tokens,
+        max_usd=budget.usd,
+        timeout=_timeout(agent, options.run_timeout_seconds),
+        thinking=thinking_level(options.thinking or agent.subagents.thinking),
+        label=label and one_line(label, _MAX_NAME),
+        route=caller.route,
+        mode=options.mode or ("session" if options.thread else "run"),
+        cleanup=options.cleanup,
+        announce=options.announce,
+        tools=options.tools,
+        output_schema=output.checked_schema(options.output_schema)
+        if options.output_schema
+        else None,
+        idempotency_key=checked_name("idempotencyKey", options.idempotency_key),
+    )
+    spec = _under_current_rules(policy, spec)
+    _check_prices(policy, spec, caller.agent_id)
+    opening = attachments.opening_turn(task, files) if files else UserTurn(task)
+    return Admitted(spec, opening, files, tuple(warnings), options.thread)
+
+
+def admit_follow_up(
+    policy: Policy, request: FollowUp, counts: Counts, run_id: str, now: float
+) -> Admitted:
+    """A later message to a session: the same checks, with the session's first choices."""
+    previous = request.previous
+    _check_caller(policy.config, request.caller, counts)
+    if previous.cleanup == "delete" and previous.mode == "run":
+        raise InvalidRequest('that sub-agent had cleanup "delete", so it takes no more messages')
+    limit = policy.config.agent(previous.agent_id).subagents.max_task_bytes
+    text = checked_text("message", request.text, limit, "maxTaskBytes")
+    spec = replace(
+        previous, run_id=run_id, created_at=now, summary=one_line(text, 200), idempotency_key=None
+    )
+    spec = readmit(policy, spec)
+    _check_prices(policy, spec, request.caller.agent_id)
+    return Admitted(spec, UserTurn(text))
+
+
+def readmit(policy: Policy, spec: RunSpec) -> RunSpec:
+    """Check a run that was admitted under an earlier config against the one now in force."""
+    if not spec.models:
+        raise InvalidRequest("that sub-agent's stored record is corrupt")
+    _, requester_agent = session_keys.parse(policy.config, spec.requester)
+    if spec.agent_id != requester_agent:
+        agent_policy.choose_target(policy.config, requester_agent, spec.agent_id)
+    if spec.sandbox and policy.config.agent(spec.agent_id).sandbox.mode == "off":
+        raise Forbidden(f'it was sandboxed, and agent "{spec.agent_id}" no longer is')
+    if problem := policy.models.problem(spec.models[0]):
+        raise InvalidRequest(f'model "{spec.models[0]}" can no longer be used: {problem}')
+    usable = tuple(name for name in spec.models if not policy.models.problem(name))
+    return _under_current_rules(policy, replace(spec, models=usable))
+
+
+def checked_text(what: str, text: str, limit: int, key: str) -> str:
+    if exceeds(text, limit):
+        raise InvalidRequest(f"the {what} is over {limit} bytes (subagents.{key})")
+    if not text or text.isspace():
+        raise InvalidRequest(f"the {what} is empty")
+    return storable(text)
+
+
+def _check_caller(config: Config, caller: Caller, counts: Counts) -> None:
+    if caller.inside_child or session_keys.is_child(caller.key):
+        raise Forbidden("a sub-agent can't spawn sub-agents")
+    settings = config.agent(caller.agent_id).subagents
+    if counts.live >= settings.max_children_per_agent:
+        raise Forbidden(
+            f"{counts.live} sub-agents are already queued or running, which is the limit "
+            "(subagents.maxChildrenPerAgent); wait for one or kill one"
+        )
+    if (daily := settings.budget.usd_per_day) is not None and counts.usd_today >= daily:
+        raise Forbidden(f"today's budget of ${daily:g} is spent (subagents.budget.usdPerDay)")
+
+
+def _under_current_rules(policy: Policy, spec: RunSpec) -> RunSpec:
+    agent = policy.config.agent(spec.agent_id)
+    if unresolved := policy.config.unresolved(agent.workspace, agent.instructions):
+        raise InvalidRequest(f'agent "{spec.agent_id}" can\'t be used: {unresolved}')
+    sandboxed = agent.sandbox.mode != "off"
+    if sandboxed and (problem := policy.sandbox_problem()):
+        raise Forbidden(f'agent "{spec.agent_id}" must be sandboxed: {problem}')
+    budget, ceiling = agent.subagents.budget, agent.subagents.max_run_timeout_seconds
+    return replace(
+        spec,
+        workspace=agent.workspace or spec.workspace,
+        sandbox=agent.sandbox.workspace_access if sandboxed else None,
+        max_turns=min(spec.max_turns, budget.turns),
+        max_tokens=_lowest(spec.max_tokens, budget.tokens),
+        max_usd=_lowest(spec.max_usd, budget.usd),
+        timeout=_lowest(spec.timeout or None, ceiling) or 0,
+    )
+
+
+def _check_prices(policy: Policy, spec: RunSpec, requester_agent: str) -> None:
+    daily = policy.config.agent(requester_agent).subagents.budget.usd_per_day
+    for name in spec.models if spec.max_usd is not None or daily is not None else ():
+        if not policy.has_price(name):
+            raise InvalidRequest(
+                f'a USD budget needs a price for "{name}"; give the model a cost in the config'
+            )
+
+
+def _timeout(agent: Agent, asked: float | None) -> float:
+    if asked is None:
+        return agent.subagents.run_timeout_seconds
+    ceiling = agent.subagents.max_run_timeout_seconds
+    if ceiling is not None and not 0 < asked <= ceiling:
+        raise Forbidden(
+            f"runTimeoutSeconds must be above 0 and at most {ceiling:g} "
+            "(subagents.maxRunTimeoutSeconds)"
+        )
+    return asked
+
+
+def _check_tools(policy: Policy, agent: Agent, only: tuple[str, ...]) -> list[str]:
+    """Refuse a name that is no tool at all, and warn of one that the config withholds."""
+    if len(only) > _MAX_NAME:
+        raise InvalidRequest(f"tools lists more than {_MAX_NAME} names")
+    rules = tool_policy(policy.config, agent, None)
+    allowed = [name for name, origin in policy.tools.items() if rules.permits(name, origin)]
+    servers = policy.config.document.mcp.servers
+    choices = ", ".join([*allowed, *(f"{server}{MCP_SEPARATOR}*" for server in servers)])
+    choices = one_line(choices, 1000) or "none"
+    withheld = []
+    for pattern in only:
+        if len(pattern) > _MAX_NAME or not pattern.isprintable():
+            raise InvalidRequest(f'"{one_line(pattern, 80)}" is not a tool\'s name')
+        from_server = servers and (MCP_SEPARATOR in pattern or "*" in pattern)
+        if from_server or any(matches(name, (pattern,)) for name in allowed):
+            continue
+        if not any(matches(name, (pattern,)) for name in policy.tools):
+            raise InvalidRequest(f'tools: there is no tool "{pattern}" (choose from: {choices})')
+        withheld.append(pattern)
+    names = one_line(", ".join(withheld), 300)
+    return [f"tools: the sub-agent can't have {names} (allowed: {choices})"] if withheld else []
+
+
+def checked_name(what: str, written: str | None) -> str | None:
+    if written is None:
+        return None
+    if len(written) > _MAX_NAME:
+        raise InvalidRequest(f"{what} is over {_MAX_NAME} characters")
+    return storable(written.strip()) or None
+
+
+def _lowest(first: N | None, second: N | None) -> N | None:
+    return second if first is None else first if second is None else min(first, second)

@@ -1,0 +1,184 @@
+"""From the names that users write to a chain of usable `provider/model` names."""
+
+from collections.abc import Sequence
+
+import attrs
+
+from subagents.config.schema import ModelChoice
+from subagents.config.settings import Agent, Config
+from subagents.domain.text import one_line
+from subagents.errors import InvalidRequest, missing_extra
+
+LOCAL_PROVIDER = "local"
+TINY_MODEL = "local/HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_LOCAL_MODEL = "local/Qwen/Qwen3-1.7B"
+APIS = ("openai-completions", "openai-responses", "anthropic-messages")
+
+_MAX_CHAINS = 256
+_HOSTED_DEFAULTS = {"anthropic": "anthropic/claude-sonnet-4-5", "openai": "openai/gpt-5.2"}
+_BUILTIN_ALIASES = {
+    "tiny": TINY_MODEL,
+    "local": DEFAULT_LOCAL_MODEL,
+    "sonnet": "anthropic/claude-sonnet-4-5",
+    "opus": "anthropic/claude-opus-4-6",
+}
+_NO_MODEL = (
+    "no model is configured. Set ANTHROPIC_API_KEY or OPENAI_API_KEY; or set OPENAI_BASE_URL and "
+    'name a model as "openai/<id>"; or set agents.defaults.model in a config file. '
+) + missing_extra("Running a model on this machine", "local")
+
+
+@attrs.frozen
+class Chain:
+    """The models to try, in order, and why any configured fallback was left out."""
+
+    models: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
+
+
+@attrs.frozen(eq=False)
+class ModelCatalog:
+    """The models that can be named: the config's, the host's own, and the embedded engine's."""
+
+    config: Config
+    host_models: tuple[str, ...]
+    has_local_engine: bool
+    _chains: dict[tuple[object, ...], Chain] = attrs.field(factory=dict, init=False)
+
+    def aliases(self) -> dict[str, str]:
+        entries = self.config.document.agents.defaults.models
+        return _BUILTIN_ALIASES | {e.alias.lower(): name for name, e in entries.items() if e.alias}
+
+    def known(self) -> list[str]:
+        """Every model that the host or the config lists by its full name."""
+        providers = self.config.providers.items()
+        listed = [f"{name}/{model.id}" for name, provider in providers for model in provider.models]
+        entries = self.config.document.agents.defaults.models
+        return list(dict.fromkeys([*self.host_models, *listed, *entries]))
+
+    def resolve(self, written: str) -> str:
+        """The full name of a usable model. Raises `InvalidRequest`, and never picks a default."""
+        name = self._full_name(written.strip())
+        if problem := self.config.unresolved(name) or self.problem(name):
+            raise InvalidRequest(f'model "{one_line(written, 100)}" can\'t be used: {problem}')
+        return name
+
+    def problem(self, name: str) -> str | None:
+        """Why a request to this `provider/model` could not even be sent."""
+        if name in self.host_models:
+            return None
+        prefix, _, model_id = name.partition("/")
+        provider = self.config.providers.get(prefix)
+        if provider is None and prefix == LOCAL_PROVIDER and model_id:
+            return None if self.has_local_engine else missing_extra("it", "local")
+        open_ended = provider and (not provider.models or prefix in _HOSTED_DEFAULTS)
+        if provider is None or not model_id or not (open_ended or name in self.known()):
+            return f"it is unknown (choose from: {self._choices()})"
+        path = f"models.providers.{prefix}"
+        values = (provider.base_url, provider.api_key, *provider.headers.values())
+        if unresolved := self.config.unresolved(*values):
+            return f"{path}: {unresolved}"
+        if (api := self.config.model(name).api) not in APIS:
+            return f'{path}.api is "{api}", which is not supported (use {", ".join(APIS)})'
+        if not provider.base_url and not provider.api_key:
+            wanted = (
+                f"{prefix.upper()}_API_KEY" if prefix in _HOSTED_DEFAULTS else f"{path}.baseUrl"
+            )
+            return f"{wanted} is not set"
+        if not provider.base_url and not prefix.startswith(tuple(_HOSTED_DEFAULTS)):
+            return f"{path}.baseUrl is not set"
+        if provider.base_url and not provider.base_url.startswith(("http://", "https://")):
+            return f"{path}.baseUrl must start with http:// or https://"
+        return None
+
+    def chain(
+        self,
+        agent: Agent,
+        model: str | None = None,
+        task_type: str | None = None,
+        requester_model: str | None = None,
+    ) -> Chain:
+        """Apply the order of precedence, then find the chosen model's fallbacks."""
+        key = (agent, model, task_type, requester_model)
+        if (chain := self._chains.get(key)) is None:
+            if len(self._chains) >= _MAX_CHAINS:
+                self._chains.clear()
+            chain = self._chains[key] = self._choose(*key)
+        return chain
+
+    def _choose(
+        self, agent: Agent, model: str | None, task_type: str | None, requester_model: str | None
+    ) -> Chain:
+        route = self._route(agent, task_type) if task_type else ModelChoice()
+        if model:
+            return self._with_fallbacks(model, [])
+        order = [route, *agent.child_models, ModelChoice(requester_model), *agent.own_models]
+        for position, choice in enumerate(order):
+            if choice.primary:
+                # An agent may set only `fallbacks`, and inherit the primary from further down.
+                earlier = [c for c in order[:position] if c.fallbacks is not None]
+                return self._with_fallbacks(choice.primary, earlier + order[position:])
+        return self._with_fallbacks(self._default(), order)
+
+    def _with_fallbacks(self, primary: str, settings: Sequence[ModelChoice]) -> Chain:
+        models = [self.resolve(primary)]
+        entry = self.config.document.agents.defaults.models.get(models[0])
+        options = [entry.fallbacks if entry else None, *(s.fallbacks for s in settings)]
+        warnings = []
+        for fallback in next((option for option in options if option is not None), ()):
+            try:
+                models.append(self.resolve(fallback))
+            except InvalidRequest as error:
+                warnings.append(f"fallback {error}")
+        return Chain(tuple(dict.fromkeys(models)), tuple(warnings))
+
+    def _route(self, agent: Agent, task_type: str) -> ModelChoice:
+        routes = agent.subagents.routes
+        for name, route in routes.items():
+            if name.lower() == task_type.strip().lower():
+                return ModelChoice(route) if isinstance(route, str) else route
+        choices = ", ".join(sorted(routes)) or "none; add them under subagents.routes"
+        raise InvalidRequest(f'unknown taskType "{one_line(task_type, 100)}" (routes: {choices})')
+
+    def _default(self) -> str:
+        if self.host_models:
+            return self.host_models[0]
+        for name, provider in self.config.document.models.providers.items():
+            if provider.models and not self.problem(first := f"{name}/{provider.models[0].id}"):
+                return first
+        for name, default in _HOSTED_DEFAULTS.items():
+            if self.config.providers[name].api_key:
+                return default
+        if self.has_local_engine and not self.config.providers["openai"].base_url:
+            return DEFAULT_LOCAL_MODEL
+        raise InvalidRequest(_NO_MODEL)
+
+    def _full_name(self, written: str) -> str:
+        known = self.known()
+        if written in known:
+            return written
+        key = written.lower()
+        alias = self.aliases().get(key)
+        if alias and alias != _BUILTIN_ALIASES.get(key):
+            return alias
+        same = [name for name in known if key in (name.lower(), name.lower().partition("/")[2])]
+        if len(same) > 1:
+            raise InvalidRequest(f'model "{written}" is ambiguous (choose from: {", ".join(same)})')
+        return same[0] if same else alias or written
+
+    def _choices(self) -> str:
+        aliases = [alias for alias, name in self.aliases().items() if self._has_provider(name)]
+        open_ended = [
+            f"{name}/<id>"
+            for name, provider in self.config.providers.items()
+            if not provider.models and self._has_provider(name)
+        ]
+        local = ["local/<hub id or folder>"] if self.has_local_engine else []
+        choices = [*sorted(aliases), *self.known(), *open_ended, *local]
+        return one_line(", ".join(choices), 1000) or f"none, as {_NO_MODEL}"
+
+    def _has_provider(self, name: str) -> bool:
+        prefix = name.partition("/")[0]
+        if provider := self.config.providers.get(prefix):
+            return bool(provider.api_key or provider.base_url)
+        return name in self.host_models or (prefix == LOCAL_PROVIDER and self.has_local_engine)

@@ -1,0 +1,1 @@
+"""The messages that the actors exchange. Pure data."""

@@ -1,0 +1,1 @@
+"""What a parent model sees: the tools' schemas, their parsing and their handlers."""

@@ -1,0 +1,96 @@
+"""`call_tool`: takes a model's call to its handler, and turns every refusal into a reply."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import trio
+
+from subagents.api.engine import Engine
+from subagents.domain.options import SpawnOptions
+from subagents.domain.text import one_line
+from subagents.errors import Forbidden, InvalidRequest, SubagentsError
+from subagents.policy import agents as agent_policy
+from subagents.protocol.requests import Caller
+from subagents.session_tools import arguments
+from subagents.session_tools import sessions as sessions_tools
+from subagents.session_tools import subagents as subagents_tool
+from subagents.session_tools.schemas import TOOLS, AgentsCall
+from subagents.session_tools.subagents import Reply
+
+
+async def call(engine: Engine, caller: Caller, name: str, given: object) -> Reply:
+    await trio.lowlevel.checkpoint_if_cancelled()
+    warnings: list[str] = []
+    try:
+        tool_name = str(name).strip().lower()
+        if tool_name not in TOOLS:
+            shown = one_line(str(name), 80)
+            raise InvalidRequest(f'there is no tool "{shown}" (use {", ".join(TOOLS)})')
+        tool, values = TOOLS[tool_name], arguments.as_object(given)
+        if tool.call is SpawnOptions:
+            _read_completion_flag(values)
+        parsed, warnings = arguments.parse(tool.call, values, tool.synonyms)
+        reply = await _HANDLERS[tool_name](engine, caller, parsed)
+    except SubagentsError as error:
+        status = "forbidden" if isinstance(error, Forbidden) else "error"
+        reply = {"status": status, "error": one_line(str(error), 2000)}
+        await trio.lowlevel.cancel_shielded_checkpoint()
+    if warnings := warnings + reply.pop("warnings", []):
+        reply["warnings"] = warnings
+    return reply
+
+
+def add_choices(engine: Engine, caller: Caller, properties: dict[str, Any]) -> None:
+    """Tell the model this host's aliases and routes, in the schema of `sessions_spawn`."""
+    entries = engine.config.document.agents.defaults.models.values()
+    choices = {
+        "model": [entry.alias for entry in entries if entry.alias],
+        "taskType": list(engine.config.agent(caller.agent_id).subagents.routes),
+    }
+    for argument, names in choices.items():
+        if names:
+            properties[argument]["description"] += f" Here: {one_line(', '.join(names), 300)}."
+
+
+def _read_completion_flag(values: dict[Any, Any]) -> None:
+    """OpenClaw's `expectsCompletionMessage: false` is our `announce: "never"`."""
+    for key in [key for key in values if arguments.fold(str(key)) == "expectscompletionmessage"]:
+        flag = values.pop(key)
+        if flag in (False, 0) or (isinstance(flag, str) and flag.strip().lower() == "false"):
+            values["announce"] = "never"
+
+
+async def _spawn(engine: Engine, caller: Caller, options: SpawnOptions) -> Reply:
+    accepted = await engine.spawn(caller, options)
+    spec = accepted.spec
+    return {
+        "status": "accepted",
+        "runId": spec.run_id,
+        "childSessionKey": spec.session_key,
+        "mode": spec.mode,
+        "resolvedModel": next(iter(spec.models), None),
+        "runTimeoutSeconds": spec.timeout,
+        "warnings": list(accepted.warnings),
+    }
+
+
+async def _agents_list(engine: Engine, caller: Caller, _: AgentsCall) -> Reply:
+    await trio.lowlevel.checkpoint()
+    config = engine.config
+    agents: list[Reply] = []
+    for agent_id in agent_policy.allowed_agents(config, caller.agent_id):
+        agents.append({"id": agent_id, "configured": agent_id in config.agents})
+        if name := config.agent(agent_id).name:
+            agents[-1]["name"] = one_line(name, 80)
+    allow_any = agent_policy.allows_any(config, caller.agent_id)
+    return {"status": "ok", "requester": caller.agent_id, "allowAny": allow_any, "agents": agents}
+
+
+_HANDLERS: dict[str, Callable[[Engine, Caller, Any], Awaitable[Reply]]] = {
+    "sessions_spawn": _spawn,
+    "subagents": subagents_tool.run,
+    "sessions_list": sessions_tools.list_sessions,
+    "sessions_history": sessions_tools.history,
+    "sessions_send": sessions_tools.send,
+    "agents_list": _agents_list,
+}

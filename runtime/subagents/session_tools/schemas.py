@@ -1,0 +1,126 @@
+"""The tools that a parent model gets: their arguments, and what the model is told about them."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from subagents.config.schema import Amount, Count
+from subagents.domain.options import SpawnOptions, about
+from subagents.domain.schemas import ToolSchema, schema_of
+from subagents.session_tools.arguments import camel
+
+Offset = Annotated[int, Meta(ge=0)]
+
+
+class SubagentsCall(Struct, frozen=True):
+    action: Literal["list", "steer", "kill", "cancel", "wait", "result"] = "list"
+    target: Annotated[
+        str | None,
+        about('A run id or its start, a session key, a label, a list index or "last".'),
+    ] = None
+    message: Annotated[str | None, about("steer: the new instruction.")] = None
+    interrupt: Annotated[bool, about("steer: first cancel what it is doing.")] = False
+    all: Annotated[bool, about("kill: all of your live sub-agents.")] = False
+    run_ids: Annotated[tuple[str, ...], about("wait: the targets. Default: all of yours.")] = ()
+    count: Annotated[Count | None, about("wait: return once this many have ended.")] = None
+    timeout_seconds: Annotated[Amount, about("wait: running out changes nothing.")] = 30
+    offset: Annotated[Offset, about("result: the character to start from.")] = 0
+    recent_minutes: Annotated[Amount, about("list: how far back to look.")] = 30
+
+
+class ListCall(Struct, frozen=True):
+    kinds: Annotated[
+        tuple[str, ...], about("Of main, group, cron, hook, node, other. Sub-agents are other.")
+    ] = ()
+    active_minutes: Annotated[Amount | None, about("Only those active this recently.")] = None
+    limit: Count = 50
+    message_limit: Annotated[Offset, about("Include each one's latest messages.")] = 0
+
+
+class HistoryCall(Struct, frozen=True):
+    session_key: Annotated[str, about("A session key, or any target.")]
+    limit: Annotated[Count, about("How many of the newest messages.")] = 20
+    include_tools: bool = False
+
+
+class SendCall(Struct, frozen=True):
+    message: str
+    session_key: Annotated[str | None, about("A session key, or any target.")] = None
+    label: Annotated[str | None, about("A sub-agent's label, in place of sessionKey.")] = None
+    timeout_seconds: Annotated[Amount, about("How long to wait for the reply. 0 doesn't.")] = 30
+
+
+class AgentsCall(Struct, frozen=True):
+    pass
+
+
+class SessionTool(Struct, frozen=True):
+    """`synonyms` maps other names, folded, to the arguments' own."""
+
+    call: type[Struct]
+    description: str
+    synonyms: Mapping[str, str] = {}
+
+
+_ONE_TARGET = ("taskid", "runid", "target", "sessionkey", "childsessionkey")
+
+TOOLS = {
+    "sessions_spawn": SessionTool(
+        SpawnOptions,
+        "Start a sub-agent on a task in the background. It returns at once, and the result is "
+        "announced to you, so don't poll. Delegate self-contained work that takes over ten seconds "
+        "or suits another model; don't delegate one-liners or live conversation. The sub-agent "
+        "sees only the task, not this conversation, and can't spawn others. Spawn several to work "
+        "in parallel.",
+        {"timeoutseconds": "run_timeout_seconds"},
+    ),
+    "subagents": SessionTool(
+        SubagentsCall,
+        "Manage your sub-agents: list them, steer a live one, kill one or all, wait for results, "
+        "or read a long result page by page. To block until they finish, call wait once; don't "
+        "poll list.",
+        dict.fromkeys((*_ONE_TARGET, "label"), "target")
+        | dict.fromkeys(("taskids", "targets"), "run_ids"),
+    ),
+    "sessions_list": SessionTool(ListCall, "List the sessions that you can see, newest first."),
+    "sessions_history": SessionTool(
+        HistoryCall,
+        "Read a session's newest messages, to see what a sub-agent did.",
+        dict.fromkeys((*_ONE_TARGET, "label"), "session_key"),
+    ),
+    "sessions_send": SessionTool(
+        SendCall,
+        "Send a message to a session. A live sub-agent is steered; an idle or finished one "
+        "continues with its history.",
+        dict.fromkeys(_ONE_TARGET, "session_key"),
+    ),
+    "agents_list": SessionTool(AgentsCall, "List the agent ids that sessions_spawn accepts."),
+}
+
+
+@cache
+def schema(name: str) -> ToolSchema:
+    return ToolSchema(name, TOOLS[name].description, _for_models(schema_of(TOOLS[name].call)))
+
+
+def _for_models(node: dict[str, Any]) -> dict[str, Any]:
+    """The plain subset that every provider takes: camelCase, typed enums, no unions with null."""
+    options = [option for option in node.get("anyOf", ()) if option != {"type": "null"}]
+    node = {**options[0], **node} if options else node
+    plain: dict[str, Any] = {
+        key: node[key] for key in ("type", "description", "enum", "minimum") if key in node
+    }
+    if "enum" in plain:
+        plain["type"] = "string"
+    if node.get("default"):
+        plain["default"] = node["default"]
+    if "items" in node:
+        plain["items"] = _for_models(node["items"])
+        plain["items"].pop("description", None)  # a docstring, meant for Python
+    if "properties" in node:
+        plain["properties"] = {camel(k): _for_models(v) for k, v in node["properties"].items()}
+    if node.get("required"):
+        plain["required"] = [camel(name) for name in node["required"]]
+    return plain

@@ -1,0 +1,176 @@
+"""The tools that reach sessions: `sessions_list`, `sessions_history` and `sessions_send`."""
+
+from typing import Any
+
+from subagents.api.engine import Engine
+from subagents.domain import session_keys
+from subagents.domain.lifecycle import Status
+from subagents.domain.runs import RunInfo
+from subagents.domain.text import head_and_tail, one_line
+from subagents.domain.transcript import AssistantTurn, Message, UserTurn
+from subagents.errors import Forbidden, InvalidRequest
+from subagents.protocol import requests
+from subagents.protocol.requests import Caller
+from subagents.runloop import wall_time
+from subagents.session_tools import waiting
+from subagents.session_tools.schemas import HistoryCall, ListCall, SendCall
+from subagents.session_tools.subagents import Reply, row_of
+from subagents.session_tools.targeting import can_see, resolve
+from subagents.store import queries
+from subagents.store.queries import Record
+
+_MAX_SESSIONS = 50
+_SCANNED_RUNS = 1000
+_MAX_MESSAGES = 200
+_MESSAGE_CHARS = 4000
+_HISTORY_CHARS = 24_000
+
+
+async def list_sessions(engine: Engine, caller: Caller, call: ListCall) -> Reply:
+    kinds = {kind.strip().lower() for kind in call.kinds}
+    if unknown := sorted(kinds - set(session_keys.KINDS)):
+        raise InvalidRequest(
+            f'kinds: "{one_line(unknown[0], 40)}" is not a kind (use '
+            f'{", ".join(session_keys.KINDS)}). Sub-agents are "other"'
+        )
+    now = wall_time()
+    since = now - call.active_minutes * 60 if call.active_minutes else 0
+    sees_others = engine.config.document.tools.sessions.visibility in ("agent", "all")
+    whose = None if sees_others else caller.key
+    records = await engine.actor.read(queries.listed, now, _SCANNED_RUNS, whose, since)
+
+    hosts = {record.spec.requester: record.spec.created_at for record in reversed(records)}
+    hosts |= {key: max(at, hosts.get(key, 0)) for key, (_, at) in engine.sessions.items()}
+    rows: dict[str, Reply] = {}
+    children: dict[str, Record] = {}
+    for record in records:
+        spec = record.spec
+        if spec.session_key not in rows and can_see(
+            engine, caller, spec.session_key, spec.agent_id, spec.requester
+        ):
+            rows[spec.session_key] = _child_row(await engine.info(record))
+            children[spec.session_key] = record
+    for key, at in (hosts | {caller.key: now}).items():
+        agent_id = session_keys.parse(engine.config, key)[1]
+        if key not in rows and can_see(engine, caller, key, agent_id, None):
+            kind = session_keys.kind(key)
+            rows[key] = {
+                "key": key,
+                "kind": kind,
+                "agentId": agent_id,
+                "updatedAt": round(at * 1e3),
+            }
+
+    wanted = [
+        row
+        for row in sorted(rows.values(), key=lambda row: -row["updatedAt"])
+        if (not kinds or row["kind"] in kinds) and row["updatedAt"] >= since * 1000
+    ]
+    shown = wanted[: min(call.limit, _MAX_SESSIONS)]
+    for row in shown:
+        if call.message_limit and (child := children.get(row["key"])):
+            room = _HISTORY_CHARS // len(shown)
+            row["messages"], _ = await _messages(engine, child, call.message_limit, False, room)
+    truncated = len(wanted) > len(shown)
+    return {"status": "ok", "count": len(shown), "sessions": shown, "truncated": truncated}
+
+
+def _child_row(info: RunInfo) -> Reply:
+    row = row_of(info)
+    idle = info.mode == "session" and info.status.ended and info.status is not Status.KILLED
+    return {
+        "key": info.session_key,
+        "kind": "other",
+        "agentId": info.agent_id,
+        "spawnedBy": info.requester,
+        "status": "idle" if idle else row["status"],
+        "updatedAt": row["lastActivityAt"],
+        **{name: row[name] for name in ("runId", "label", "model", "totalTokens")},
+    }
+
+
+async def history(engine: Engine, caller: Caller, call: HistoryCall) -> Reply:
+    reply: Reply = {"status": "ok", "messages": [], "truncated": False}
+    if host := await _host_session(engine, caller, call.session_key):
+        return reply | {"sessionKey": host.key, "note": "Only the host has this transcript."}
+    record = await resolve(engine, caller, call.session_key, owned=False)
+    reply["sessionKey"] = record.spec.session_key
+    if record.erased:
+        return reply | {"note": 'The transcript was erased, as cleanup was "delete".'}
+    messages, cut = await _messages(engine, record, call.limit, call.include_tools, _HISTORY_CHARS)
+    return reply | {"messages": messages, "truncated": cut}
+
+
+async def _messages(
+    engine: Engine, record: Record, limit: int, with_tools: bool, room: int
+) -> tuple[list[Reply], bool]:
+    """The newest messages that fit in `room` characters, and whether anything was left out."""
+    limit = min(limit, _MAX_MESSAGES)
+    stored = await engine.actor.read(queries.newest_messages, record.session, limit + 1, with_tools)
+    rows: list[Reply] = []
+    cut = len(stored) > limit
+    for message in stored[:limit]:
+        row = _message_row(message, with_tools, min(_MESSAGE_CHARS, room // 2))
+        room -= len(str(row))
+        if room < 0:
+            return rows[::-1], True
+        cut = cut or row["content"] != message.text
+        rows.append(row)
+    return rows[::-1], cut
+
+
+def _message_row(message: Message, with_tools: bool, size: int) -> Reply:
+    row: dict[str, Any] = {"role": "user", "content": head_and_tail(message.text, size)}
+    if isinstance(message, AssistantTurn):
+        row["role"] = "assistant"
+        if with_tools and message.calls:
+            row["toolCalls"] = [
+                {"name": one_line(call.name, 64), "arguments": head_and_tail(call.arguments, 300)}
+                for call in message.calls[:20]
+            ]
+    elif not isinstance(message, UserTurn):
+        name = one_line(message.name, 64)
+        row |= {"role": "toolResult", "toolName": name, "isError": message.is_error}
+    return row
+
+
+async def send(engine: Engine, caller: Caller, call: SendCall) -> Reply:
+    target = call.session_key or call.label
+    if target is None:
+        raise InvalidRequest("sessions_send needs a sessionKey or a label")
+    if call.session_key and (host := await _host_session(engine, caller, target)):
+        await engine.actor.ask(requests.Notify(caller.key, host.key, host.route, call.message))
+        return {"status": "accepted", "sessionKey": host.key}
+    spec = (await resolve(engine, caller, target, owned=False)).spec
+    if spec.requester != caller.key:
+        raise Forbidden("a message steers a sub-agent, which only its own requester may do")
+    run = await engine.send(caller, spec.session_key, call.message)
+    reply: Reply = {"status": "accepted", "runId": run.spec.run_id, "sessionKey": spec.session_key}
+    if not call.timeout_seconds:
+        return reply
+    if not (outcomes := await waiting.collect(engine, [run], 1, call.timeout_seconds)):
+        return reply | {"note": "It is still working. Its reply will be announced."}
+    reply = waiting.page(outcomes[0], 0, waiting.RESULT_CHARS)
+    reply["reply"], reply["runStatus"] = reply.pop("result"), reply["status"]
+    if outcomes[0].status is Status.SUCCESS:
+        return reply | {"status": "ok"}
+    return reply | {"status": "error", "error": reply.pop("notes")}
+
+
+async def _host_session(engine: Engine, caller: Caller, written: str) -> Caller | None:
+    """The host's own session with this key, if there is one and the caller may see it."""
+    written = f"agent:{caller.agent_id}:main" if written.strip() == "main" else written
+    try:
+        key, agent_id = session_keys.parse(engine.config, written)
+    except InvalidRequest:
+        return None
+    if session_keys.is_child(key) or not can_see(engine, caller, key, agent_id, None):
+        return None
+    if key == caller.key:
+        return caller
+    if key in engine.sessions:
+        return engine.sessions[key][0]
+    spawned = await engine.actor.read(queries.listed, wall_time(), 1, key, 0, True)
+    if not spawned:
+        return None
+    return Caller(key, agent_id, None if spawned[0].spec.thread else spawned[0].spec.route)

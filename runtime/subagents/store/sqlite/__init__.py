@@ -1,0 +1,1 @@
+"""The store on SQLite. No SQL appears outside this package."""
