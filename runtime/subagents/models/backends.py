@@ -10,7 +10,7 @@ import trio
 from subagents.config.settings import Config
 from subagents.domain.text import one_line
 from subagents.domain.transcript import AssistantTurn
-from subagents.errors import describe
+from subagents.models.classify import classify_exception
 from subagents.models.prices import Prices
 from subagents.models.protocol import Model, ModelError, ModelRequest
 from subagents.models.quirks import Target, find_target, is_local
@@ -57,10 +57,16 @@ class Backends:
                 backend = self._http or await self._load_http(on_text)
             return await backend.complete(request, self._target(request.model), on_text)
         except Exception as error:
-            cause = error if isinstance(error, ModelError) else ModelError(describe(error))
+            cause = error if isinstance(error, ModelError) else classify_exception(error)
         # Raised out here so that it isn't chained to an error that holds the request's headers.
         message = one_line(self._config.redact(str(cause)), _MAX_ERROR_CHARS)
-        raise ModelError(message, cause.kind, retry_after=cause.retry_after, usage=cause.usage)
+        raise ModelError(
+            message,
+            cause.kind,
+            retry_after=cause.retry_after,
+            usage=cause.usage,
+            transient=cause.transient,
+        )
 
     def takes_tools(self, name: str) -> bool:
         try:

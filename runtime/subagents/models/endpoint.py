@@ -13,7 +13,7 @@ import trio
 from subagents.config.schema import Provider
 from subagents.domain.failures import Failure
 from subagents.errors import describe
-from subagents.models.classify import classify
+from subagents.models.classify import classify, lacks_descriptors
 from subagents.models.protocol import ModelError
 from subagents.models.reply import Reply
 
@@ -77,7 +77,8 @@ class Endpoint:
             raise classify(error.body, error.status_code, error.response.headers) from None
         except self._lost as error:
             message = f"no answer from {self._shown} ({_root_cause(error)})"
-            raise ModelError(message, Failure.UNAVAILABLE) from None
+            passing = lacks_descriptors(error)
+            raise ModelError(message, Failure.UNAVAILABLE, transient=passing) from None
         finally:
             self._free.append(client)
 

@@ -21,6 +21,7 @@ from subagents.config.files import user_path
 from subagents.domain.failures import Failure
 from subagents.domain.transcript import AssistantTurn
 from subagents.models import chat
+from subagents.models.classify import lacks_descriptors
 from subagents.models.protocol import ModelError, ModelRequest
 from subagents.models.quirks import Target
 from subagents.models.reply import signs_of_life
@@ -123,7 +124,9 @@ class _Worker:
             turn = reply.finish()
             # The engine may stream a call's opening tag as text, before it sees what follows.
             return replace(turn, text=turn.text.partition(_CALL_TAG)[0]) if turn.calls else turn
-        except (OSError, trio.BrokenResourceError):
+        except (OSError, trio.BrokenResourceError) as error:
+            if lacks_descriptors(error):
+                raise
             raise self._stopped() from None
         except ModelError as error:
             error.usage = reply.usage

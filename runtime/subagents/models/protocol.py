@@ -31,6 +31,7 @@ class ModelError(SubagentsError):
     """A model call failed. `kind` decides whether it is retried, and what cools down.
 
     `retry_after` is in seconds. `usage` is what the failed call was billed for, if anything.
+    `transient` says that the trouble passes, so even a model that has never answered is waited for.
     """
 
     def __init__(
@@ -40,11 +41,13 @@ class ModelError(SubagentsError):
         *,
         retry_after: float | None = None,
         usage: Usage | None = None,
+        transient: bool = False,
     ) -> None:
         super().__init__(message)
         self.kind = kind
         self.retry_after = retry_after
         self.usage = usage
+        self.transient = transient
 
 
 class Model(Protocol):
