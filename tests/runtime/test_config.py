@@ -156,8 +156,8 @@ async def test_bad_arguments_to_open(options, cause, autojump_clock):
             pass
 
 
-async def test_an_ignored_key_has_no_effect(autojump_clock):
+async def test_the_defaults_turn_no_tool_on(autojump_clock):
     async with host(config={"agents": {"defaults": {"tools": {"profile": "full"}}}}) as h:
-        assert h.supervisor.config.ignored == ("agents.defaults.tools",)
+        assert "only takes tools away" in h.supervisor.config.warnings[0]
         await (await h.me.spawn("task")).wait()
     assert "exec" not in [tool.name for tool in h.model.requests[0].tools]

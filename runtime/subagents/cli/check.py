@@ -19,6 +19,7 @@ from subagents.errors import InvalidRequest, StoreError
 from subagents.models.backends import has_local_engine
 from subagents.policy import agents as agent_policy
 from subagents.policy.models import ModelCatalog
+from subagents.policy.tools import list_warnings
 from subagents.store import queries
 from subagents.store.sqlite.database import DATABASE_NAME, open_for_reading
 
@@ -62,7 +63,7 @@ def _check_task(file: Path, content: str | dict[str, Any]) -> tuple[bool, list[s
 
 def _check_config(file: Path | None, state_dir: Path | None) -> list[str]:
     config = load_config(file)
-    warnings = [*config.warnings]
+    warnings = [*config.warnings, *list_warnings(config)]
     warnings += [f"the variable {name} is not set" for name in sorted(config.unset_variables)]
     stale = _stale_agents(config, state_dir, warnings)
     catalog, rows = ModelCatalog(config, (), has_local_engine()), []

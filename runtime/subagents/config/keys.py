@@ -1,6 +1,7 @@
 """Checks a config against the schema key by key, so that each fault has its full key path."""
 
 import difflib
+from collections.abc import Iterable
 from typing import Any
 
 import attrs
@@ -16,17 +17,26 @@ _ACCEPTED_WITHOUT_EFFECT = {
     "delegationMode": "the tools' descriptions say when to delegate",
     "announceTimeoutMs": "an announce is retried until it is acknowledged",
 }
+# Ignoring a misspelling of one of these would leave a child with more than was meant.
+_RESTRICTING = frozenset(
+    {"allow", "deny", "profile", "tools", "exec", "enabled", "toolFilter", "include", "exclude"}
+    | {"sandbox", "mode", "workspace", "workspaceAccess", "subagents", "visibility"}
+)
+# OpenClaw's own keys that are a letter away from one of ours, and mean something else.
+_NOT_MISSPELT = ("model", "models")
 
 
 @attrs.define
 class KeyReport:
+    """What checking one config found: the keys that have no effect, and what to warn of."""
+
     source: str
     ignored: list[str] = attrs.Factory(list)
     warnings: list[str] = attrs.Factory(list)
 
-    def check(self, raw: Any) -> None:
+    def check(self, raw: Any, kind: Any = Document, path: str = "") -> None:
         """Note the keys that we ignore, and raise for a bad value or a mistyped key of ours."""
-        self._walk(raw, inspect.type_info(Document), "", strict=False)
+        self._walk(raw, inspect.type_info(kind), path and f".{path}", strict=False)
 
     def error(self, path: str, problem: str) -> ConfigError:
         return ConfigError(f"{self.source}: {path.lstrip('.') or 'top level'}: {problem}")
@@ -51,7 +61,7 @@ class KeyReport:
             if key in fields:
                 self._walk(value, fields[key], here, strict or key == "subagents")
             elif not strict:
-                self.ignored.append(here[1:])
+                self._ignore(here, str(key), fields.keys() - section.keys())
             elif key in _ACCEPTED_WITHOUT_EFFECT:
                 self.warnings.append(f"{here[1:]} has no effect: {_ACCEPTED_WITHOUT_EFFECT[key]}")
             else:
@@ -68,6 +78,20 @@ class KeyReport:
             elif choices := _choices(fields.get(where[1:])):
                 problem += f" (use {', '.join(choices)})"
             raise self.error(path + where, problem) from None
+
+    def _ignore(self, path: str, key: str, unset: Iterable[str]) -> None:
+        spellings = {folded_key(name): name for name in unset}
+        nearest = difflib.get_close_matches(folded_key(key), spellings, n=1, cutoff=0.85)
+        if nearest and key not in _NOT_MISSPELT:
+            meant = spellings[nearest[0]]
+            if meant in _RESTRICTING:
+                raise self.error(path, f'unknown key; did you mean "{meant}"?')
+            self.warnings.append(f'{path[1:]} is ignored; did you mean "{meant}"?')
+        self.ignored.append(path[1:])
+
+
+def folded_key(key: str) -> str:
+    return key.strip().lower().replace("_", "").replace("-", "")
 
 
 def _choices(kind: inspect.Type | None) -> list[str]:

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import attrs
 import msgspec
 from msgspec.structs import replace
 
+from subagents.config import restrictions
 from subagents.config.files import Includes, merge, substitute, user_path
 from subagents.config.keys import KeyReport
 from subagents.config.schema import AgentBase, AgentEntry, Document, ModelChoice, Provider
@@ -38,19 +40,30 @@ def load_config(source: ConfigSource = None) -> Config:
     environ = _own_variables(raw.pop("env", None)) | {k: v for k, v in os.environ.items() if v}
     unset: set[str] = set()
     raw = substitute(raw, environ, unset)
+    KeyReport(report.source).check(raw)  # what follows relies on its shape
+    section = raw.get("agents", {})
+    entries = _agent_entries(section, report) or {"main": restrictions.Block({}, "", report)}
+    top = restrictions.Block(raw, "", report)
+    shared = restrictions.Block(section.get("defaults", {}), "agents.defaults", report)
+    inherited = [
+        restrictions.take_top_level(top),
+        restrictions.take_agent_level(shared, top, is_defaults=True),
+    ]
+    levels = {name: restrictions.take_agent_level(entry, top) for name, entry in entries.items()}
     report.check(raw)
     document = msgspec.convert(raw, Document, strict=False)
 
-    section = raw.get("agents", {})
     defaults = merge({"subagents": section.get("subagents", {})}, section.get("defaults", {}))
     defaults = {key: defaults[key] for key in AgentBase.__struct_encode_fields__ if key in defaults}
-    entries = _agent_entries(section, report) or {"main": {}}
-    agents = {name: _agent(name, entry, defaults, folder) for name, entry in entries.items()}
+    agents = {
+        name: _restricted(_agent(name, e.raw, defaults, folder), [*inherited, levels[name]], report)
+        for name, e in entries.items()
+    }
     default_agent = next(
-        (name for name, entry in entries.items() if entry.get("default")),
+        (name for name, entry in entries.items() if entry.raw.get("default")),
         "main" if "main" in entries else next(iter(entries)),
     )
-    fallback_agent = _agent("", {}, defaults, folder)
+    fallback_agent = _restricted(_agent("", {}, defaults, folder), inherited, report)
     _check_allowlists([fallback_agent, *agents.values()], report)
     _check_aliases(document, report)
     providers = _providers(document, environ)
@@ -77,19 +90,19 @@ def _own_variables(section: object) -> dict[str, str]:
     return own | _own_variables(section.get("vars"))
 
 
-def _agent_entries(section: dict[str, Any], report: KeyReport) -> dict[str, dict[str, Any]]:
+def _agent_entries(section: dict[str, Any], report: KeyReport) -> dict[str, restrictions.Block]:
     written = [
         (f"agents.list[{i}]", e.get("id", ""), e) for i, e in enumerate(section.get("list", []))
     ]
     written += [(f"agents.entries.{k}", k, e) for k, e in section.get("entries", {}).items()]
-    entries: dict[str, dict[str, Any]] = {}
+    entries: dict[str, restrictions.Block] = {}
     for path, name, entry in written:
         agent_id = name.strip().lower()
         if not AGENT_ID.fullmatch(agent_id):
             raise report.error(path, f'the id "{name}" must match {AGENT_ID.pattern}')
         if agent_id in entries:
             raise report.error(path, f'the agent "{agent_id}" is defined twice')
-        entries[agent_id] = entry
+        entries[agent_id] = restrictions.Block(entry, path, report)
         report.warnings += [
             f"{path}.subagents.{key} has no effect: set it under agents.defaults.subagents"
             for key in _HOST_WIDE
@@ -115,7 +128,13 @@ def _agent(name: str, own: dict[str, Any], defaults: dict[str, Any], folder: Pat
         subagents=subagents,
         child_models=(_choice(own.get("subagents", {})), _choice(defaults["subagents"])),
         own_models=(_choice(own), _choice(defaults)),
+        read_paths=tuple(os.path.realpath(folder / user_path(p)) for p in entry.read_paths if p),
     )
+
+
+def _restricted(agent: Agent, levels: list[restrictions.Level], report: KeyReport) -> Agent:
+    sandboxed = agent.sandbox.mode != "off"
+    return attrs.evolve(agent, restrictions=restrictions.combine(levels, sandboxed, report))
 
 
 def _choice(block: dict[str, Any]) -> ModelChoice:

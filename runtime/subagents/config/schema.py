@@ -140,6 +140,7 @@ class AgentTools(ToolLists, frozen=True):
 class AgentBase(Section, frozen=True):
     model: str | ModelChoice | None = None
     workspace: str | None = None
+    read_paths: tuple[str, ...] = ()
     instructions: str | None = None
     sandbox: Sandbox = Sandbox()
     subagents: Subagents = field(default_factory=Subagents)
@@ -207,6 +208,13 @@ class Tools(AgentTools, frozen=True):
     web: Web = Web()
 
 
+class ToolFilter(Section, frozen=True):
+    """Which of a server's tools are used: globs on the server's own names for them."""
+
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+
+
 class McpServer(Section, frozen=True):
     enabled: bool = True
     command: str | None = None
@@ -217,6 +225,7 @@ class McpServer(Section, frozen=True):
     transport: str | None = None
     connection_timeout_ms: Duration = 30_000
     request_timeout_ms: Duration = 600_000
+    tool_filter: ToolFilter = ToolFilter()
     headers: dict[str, Secret] = {}
 
     def __repr__(self) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from typing import Literal
 
 import attrs
 
@@ -31,6 +32,36 @@ def thinking_level(setting: ThinkingSetting | None) -> Thinking | None:
     return "xhigh" if setting == "max" else setting
 
 
+@attrs.frozen
+class ToolLimit:
+    """The lists of one block of the config, at `path`, as far as they take tools away.
+
+    With `model`, a provider or a `provider/model`, it binds only the children that may use it.
+    """
+
+    path: str
+    allow: tuple[str, ...] = ()
+    deny: tuple[str, ...] = ()
+    profile: str | None = None
+    also_allow: tuple[str, ...] = ()
+    binds: Literal["all", "parent", "children", "sandboxed"] = "all"
+    model: str | None = None
+
+
+@attrs.frozen
+class Restrictions:
+    """What the keys in `config/restrictions.py` come to for one agent.
+
+    `refusal` says why it can't be spawned, and `threads_off_by` is the key that forbids threads.
+    """
+
+    tool_limits: tuple[ToolLimit, ...] = ()
+    exec_seconds: float | None = None
+    allowed_models: tuple[str, ...] | None = None
+    refusal: str | None = None
+    threads_off_by: str | None = None
+
+
 @attrs.frozen(eq=False)
 class Agent:
     """One agent's settings, defaults applied."""
@@ -45,6 +76,8 @@ class Agent:
     # Each pair is (the agent's own, the default): fallbacks are inherited apart from the primary.
     child_models: tuple[ModelChoice, ModelChoice]
     own_models: tuple[ModelChoice, ModelChoice]
+    read_paths: tuple[str, ...] = ()
+    restrictions: Restrictions = Restrictions()
 
 
 @attrs.frozen

@@ -70,6 +70,8 @@ def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: floa
         )
     if options.thread and (problem := policy.thread_problem(caller.route)):
         raise InvalidRequest(f"thread can't be used: {problem}. Leave thread out")
+    if options.thread and (key := agent.restrictions.threads_off_by):
+        raise Forbidden(f"{key} is false. Leave thread out")
 
     inherited_model = caller.model if agent_id == caller.agent_id else None
     model, task_type = (
@@ -77,6 +79,9 @@ def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: floa
         checked_name("taskType", options.task_type),
     )
     chain = policy.models.chain(agent, model, task_type, inherited_model)
+    allowed = agent.restrictions.allowed_models
+    if model and allowed and not (matches(model, allowed) or matches(chain.models[0], allowed)):
+        raise Forbidden(f'modelPolicy.allow lacks "{model}" (use {", ".join(allowed)})')
     limits = config.document.tools.sessions_spawn.attachments
     files = attachments.decode(options.attachments, limits) if options.attachments else ()
     warnings = [*chain.warnings, *task_warnings(task)]
@@ -174,8 +179,9 @@ def _check_caller(config: Config, caller: Caller, counts: Counts) -> None:
 
 def _under_current_rules(policy: Policy, spec: RunSpec) -> RunSpec:
     agent = policy.config.agent(spec.agent_id)
-    if unresolved := policy.config.unresolved(agent.workspace, agent.instructions):
-        raise InvalidRequest(f'agent "{spec.agent_id}" can\'t be used: {unresolved}')
+    unresolved = policy.config.unresolved(agent.workspace, agent.instructions, *agent.read_paths)
+    if problem := unresolved or agent.restrictions.refusal:
+        raise InvalidRequest(f'agent "{spec.agent_id}" can\'t be used: {problem}')
     sandboxed = agent.sandbox.mode != "off"
     if sandboxed and (problem := policy.sandbox_problem()):
         raise Forbidden(f'agent "{spec.agent_id}" must be sandboxed: {problem}')
@@ -216,8 +222,10 @@ def _check_tools(policy: Policy, agent: Agent, only: tuple[str, ...]) -> list[st
     """Refuse a name that is no tool at all, and warn of one that the config withholds."""
     if len(only) > _MAX_NAME:
         raise InvalidRequest(f"tools lists more than {_MAX_NAME} names")
-    rules = tool_policy(policy.config, agent, None)
-    allowed = [name for name, origin in policy.tools.items() if rules.permits(name, origin)]
+    rules = tool_policy(policy.config, agent, None, ())
+    allowed = [
+        name for name, origin in policy.tools.items() if rules.permits(name, origin, policy.tools)
+    ]
     servers = policy.config.document.mcp.servers
     choices = ", ".join([*allowed, *(f"{server}{MCP_SEPARATOR}*" for server in servers)])
     choices = one_line(choices, 1000) or "none"

@@ -1,27 +1,37 @@
-"""Which tools a child may call."""
+"""Which tools a child, or a parent's model, may call."""
 
-from fnmatch import fnmatchcase
+import re
+from collections.abc import Collection, Iterator
 from functools import lru_cache
-from typing import Literal
 
 from msgspec import Struct
 
-from subagents.config.settings import Agent, Config
+from subagents.config.settings import Agent, Config, ToolLimit
+from subagents.policy.tool_names import (
+    BUILTIN_TOOLS,
+    FILE_TOOLS,
+    GRANTABLE_SESSION_TOOLS,
+    MCP_SEPARATOR,
+    PARENT_ONLY_TOOLS,
+    SESSION_TOOLS,
+    ToolOrigin,
+    denies,
+    matches,
+    server_prefix,
+)
 
-ToolOrigin = Literal["builtin", "host", "mcp", "session"]
+__all__ = [
+    "BUILTIN_TOOLS",
+    "MCP_SEPARATOR",
+    "ToolOrigin",
+    "ToolPolicy",
+    "list_warnings",
+    "matches",
+    "may_match",
+    "tool_policy",
+    "withheld_from_parent",
+]
 
-FILE_TOOLS = ("read", "write", "edit", "glob", "grep")
-BUILTIN_TOOLS = (*FILE_TOOLS, "exec", "web_fetch")
-GRANTABLE_SESSION_TOOLS = ("sessions_list", "sessions_history", "sessions_send")
-PARENT_ONLY_TOOLS = ("sessions_spawn", "subagents", "agents_list")
-MCP_SEPARATOR = "__"
-
-_GROUPS = {
-    "group:fs": FILE_TOOLS,
-    "group:runtime": ("exec",),
-    "group:web": ("web_fetch",),
-    "group:sessions": GRANTABLE_SESSION_TOOLS,
-}
 _PROFILES = {
     None: FILE_TOOLS,
     "minimal": (),
@@ -29,16 +39,6 @@ _PROFILES = {
     "coding": BUILTIN_TOOLS,
     "full": BUILTIN_TOOLS,
 }
-
-
-def matches(name: str, patterns: tuple[str, ...]) -> bool:
-    """Whether a name, a glob or a group among `patterns` covers this tool, ignoring case."""
-    name = name.lower()
-    for written in patterns:
-        pattern = written.strip().lower()
-        if name in _GROUPS.get(pattern, ()) or fnmatchcase(name, pattern):
-            return True
-    return False
 
 
 class ToolPolicy(Struct, frozen=True, cache_hash=True):
@@ -52,8 +52,9 @@ class ToolPolicy(Struct, frozen=True, cache_hash=True):
     sandboxed: bool
     only: tuple[str, ...] | None
 
-    def permits(self, name: str, origin: ToolOrigin) -> bool:
-        if name in PARENT_ONLY_TOOLS or matches(name, self.deny):
+    def permits(self, name: str, origin: ToolOrigin, known: Collection[str] = ()) -> bool:
+        """`known` are the host's tools, whose names don't stand for any other tool."""
+        if name in PARENT_ONLY_TOOLS or denies(name, origin, self.deny, known):
             return False
         if self.only is not None and not matches(name, self.only):
             return False
@@ -68,8 +69,16 @@ class ToolPolicy(Struct, frozen=True, cache_hash=True):
 
 
 @lru_cache(maxsize=256)
-def tool_policy(config: Config, agent: Agent, only: tuple[str, ...] | None) -> ToolPolicy:
-    """Join `tools`, the agent's `tools` and `tools.subagents.tools`. Every level can take away."""
+def tool_policy(
+    config: Config,
+    agent: Agent,
+    only: tuple[str, ...] | None,
+    models: tuple[str, ...] | None = None,
+) -> ToolPolicy:
+    """Join `tools`, the agent's `tools` and `tools.subagents.tools`. Every level can take away.
+
+    A limit for one provider binds a run with any of its `models`, or every run if those are None.
+    """
     tools = config.document.tools
     for_children = tools.subagents.tools
     levels = (tools, agent.tools, for_children)
@@ -78,19 +87,113 @@ def tool_policy(config: Config, agent: Agent, only: tuple[str, ...] | None) -> T
     # `tools.allow` is written for the parent, so only the children's own list grants these.
     granted = {name.strip().lower() for name in (*for_children.allow, *for_children.also_allow)}
     sandboxed = agent.sandbox.mode != "off"
+    limits = [
+        limit
+        for limit in _limits(config, agent)
+        if limit.binds != "parent" and _is_for(limit, models)
+    ]
 
     profile = _PROFILES[agent.tools.profile or tools.profile]
     builtins = {name for name in BUILTIN_TOOLS if name in profile or matches(name, named)}
+    for limit in limits:
+        if limit.profile:
+            kept = (*_PROFILES[limit.profile], *limit.allow, *limit.also_allow)
+            builtins = {name for name in builtins if matches(name, kept)}
     if not tools.web.fetch.enabled or (sandboxed and not matches("web_fetch", named)):
         builtins.discard("web_fetch")
     if sandboxed and agent.sandbox.workspace_access != "rw":
         builtins -= {"write", "edit"}
     return ToolPolicy(
         builtins=tuple(name for name in BUILTIN_TOOLS if name in builtins),
-        allowlists=tuple(level.allow + level.also_allow for level in levels if level.allow),
-        deny=tuple(name for level in levels for name in level.deny),
+        allowlists=tuple(limit.allow + limit.also_allow for limit in limits if limit.allow),
+        deny=tuple(name for limit in limits for name in limit.deny),
         named=named,
         session_tools=tuple(n for n in GRANTABLE_SESSION_TOOLS if {n, "group:sessions"} & granted),
         sandboxed=sandboxed,
         only=only,
     )
+
+
+@lru_cache(maxsize=256)
+def withheld_from_parent(config: Config, agent: Agent) -> dict[str, str]:
+    """The session tools that this agent's model may not call, each with the key that says so."""
+    withheld: dict[str, str] = {}
+    for limit in _limits(config, agent):
+        if limit.binds == "children":
+            continue
+        allowed = limit.allow and limit.allow + limit.also_allow
+        # A list that names no tool of the parent's was written for the children.
+        is_for_parent = any(matches(name, allowed) for name in PARENT_ONLY_TOOLS)
+        for name in SESSION_TOOLS:
+            if denies(name, "session", limit.deny, ()) or (
+                is_for_parent and not matches(name, allowed)
+            ):
+                withheld.setdefault(name, limit.path)
+    return withheld
+
+
+def list_warnings(config: Config, host_tools: Collection[str] = ()) -> list[str]:
+    """The entries of tool lists that don't do what they seem to."""
+    agents = (config.defaults, *config.agents.values())
+    limits = dict.fromkeys(limit for agent in agents for limit in _limits(config, agent))
+    return [warning for limit in limits for warning in _warnings(config, limit, host_tools)]
+
+
+def _warnings(config: Config, limit: ToolLimit, host_tools: Collection[str]) -> Iterator[str]:
+    known: dict[str, ToolOrigin] = dict.fromkeys(BUILTIN_TOOLS, "builtin")
+    known |= dict.fromkeys(SESSION_TOOLS, "session")
+    known |= dict.fromkeys(host_tools, "host")
+    prefixes = [server_prefix(server).lower() for server in config.document.mcp.servers]
+    for key, entries in (
+        ("allow", limit.allow),
+        ("alsoAllow", limit.also_allow),
+        ("deny", limit.deny),
+    ):
+        idle = []
+        for entry in entries:
+            if any(matches(name, (entry,)) for name in known):
+                continue
+            if any(may_match(entry, prefix) for prefix in prefixes):
+                continue
+            meant = [name for name, origin in known.items() if denies(name, origin, (entry,), ())]
+            # Any tool of a server's, or the one that the entry ends with.
+            endings = ("x", entry.rpartition(MCP_SEPARATOR)[2])
+            meant += [
+                f"{p}*" for p in prefixes for e in endings if denies(p + e, "mcp", (entry,), ())
+            ]
+            if not meant:
+                idle.append(f'"{entry}"')
+            elif key != "deny":
+                yield f'{limit.path}.{key}: "{entry}" allows nothing; did you mean "{meant[0]}"?'
+            elif "(" in entry:
+                yield f'{limit.path}.deny: "{entry}" can\'t be applied here, so {meant[0]} is off'
+        if idle:
+            yield f"{limit.path}.{key}: no tool here matches {', '.join(idle)}"
+
+
+def may_match(pattern: str, prefix: str) -> bool:
+    """Whether `pattern` could cover a name that starts with this lower-case prefix."""
+    head, *wild = re.split(r"[*?\[]", pattern.strip().lower())
+    return head.startswith(prefix) or (bool(wild) and prefix.startswith(head))
+
+
+def _limits(config: Config, agent: Agent) -> list[ToolLimit]:
+    tools, own, children = config.document.tools, agent.tools, config.document.tools.subagents.tools
+    return [
+        ToolLimit("tools", tools.allow, tools.deny, also_allow=tools.also_allow),
+        ToolLimit(f"agents.{agent.id}.tools", own.allow, own.deny, also_allow=own.also_allow),
+        ToolLimit(
+            "tools.subagents.tools",
+            children.allow,
+            children.deny,
+            also_allow=children.also_allow,
+            binds="children",
+        ),
+        *agent.restrictions.tool_limits,
+    ]
+
+
+def _is_for(limit: ToolLimit, models: tuple[str, ...] | None) -> bool:
+    if limit.model is None or models is None:
+        return True
+    return any(limit.model in (name.lower(), name.lower().partition("/")[0]) for name in models)

@@ -17,7 +17,8 @@ from subagents.config.settings import Config
 from subagents.domain.schemas import ToolSchema
 from subagents.domain.text import one_line
 from subagents.errors import SubagentsError, ToolError, describe, missing_extra
-from subagents.policy.tools import MCP_SEPARATOR, ToolPolicy, matches
+from subagents.policy.tool_names import matches, server_prefix
+from subagents.policy.tools import ToolPolicy, may_match
 from subagents.tools.processes import Output
 from subagents.tools.threads import in_thread
 from subagents.tools.tool import Tool, ToolContext, ToolOutput
@@ -32,7 +33,6 @@ logger = logging.getLogger("subagents.mcp")
 RETRY_SECONDS = 30
 
 _MAX_NAME = 64
-_MAX_PREFIX = 30
 
 
 @attrs.define(eq=False)
@@ -51,7 +51,7 @@ class McpSource:
 
     def __init__(self, name: str, config: Config, on_listed: Callable[[], None]) -> None:
         self.name = name
-        self.prefix = _valid(name)[:_MAX_PREFIX] + MCP_SEPARATOR
+        self.prefix = server_prefix(name)
         self.tools: list[Tool] | None = None
         self._config = config
         self._settings = config.document.mcp.servers[name]
@@ -63,15 +63,11 @@ class McpSource:
         """False if `policy` rules out the server's tools whatever they are called."""
         prefix = self.prefix.lower()
 
-        def may_match(pattern: str) -> bool:
-            head, *wild = re.split(r"[*?\[]", pattern.strip().lower())
-            return head.startswith(prefix) or (bool(wild) and prefix.startswith(head))
-
         needed = [*policy.allowlists]
         needed += [policy.named] if policy.sandboxed else []
         needed += [] if policy.only is None else [policy.only]
         denied = matches(prefix, tuple(pattern for pattern in policy.deny if pattern.endswith("*")))
-        return not denied and all(any(map(may_match, patterns)) for patterns in needed)
+        return not denied and all(any(may_match(p, prefix) for p in listed) for listed in needed)
 
     def start(self) -> None:
         """Start the server, unless it has listed its tools or has just failed to."""
@@ -139,6 +135,13 @@ class McpSource:
             raise SubagentsError(f"it didn't start within {seconds:g} s (connectionTimeoutMs)")
 
     def _wrap(self, listed: "list[types.Tool]") -> list[Tool]:
+        wanted = self._settings.tool_filter
+        listed = [
+            each
+            for each in listed
+            if matches(each.name, wanted.include or ("*",))
+            and not matches(each.name, wanted.exclude)
+        ]
         # Where calls change the server's state, as in a browser, reading it has an order too.
         ordered = not all(each.annotations and each.annotations.read_only_hint for each in listed)
         tools: dict[str, Tool] = {}

@@ -50,7 +50,8 @@ class Shell:
         """
         if not command.strip() or "\0" in command:
             raise ToolError("command must be a shell command, with no NUL character.")
-        ceiling = self.config.document.tools.exec.timeout_sec
+        own = self.config.agent(context.agent_id).restrictions.exec_seconds
+        ceiling = own or self.config.document.tools.exec.timeout_sec
         seconds = min(timeout or ceiling, ceiling)
         output = Output(result_room(self.config, context))
         with explained("run the command in", workdir or "the workspace"):

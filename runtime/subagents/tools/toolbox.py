@@ -53,7 +53,9 @@ class Toolbox:
             await source.wait_first_start()
         served = (tool for source in sources for tool in source.tools or ())
         tools = [*self._tools.values(), *(tool for tool in served if tool.name not in self._tools)]
-        offer = {tool.name: tool for tool in tools if policy.permits(tool.name, tool.origin)}
+        offer = {
+            tool.name: tool for tool in tools if policy.permits(tool.name, tool.origin, self._tools)
+        }
         if all(source.tools is not None for source in sources):
             if len(self._offers) >= _MAX_OFFERS:
                 self._offers.clear()
