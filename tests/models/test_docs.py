@@ -15,7 +15,7 @@ from tests.support.provider_calls import run_task
 
 PAGE = (Path(__file__).parents[2] / "docs/models.md").read_text(encoding="utf-8")
 PROVIDER, ROUTING = re.findall(r"```json5\n(.*?)```", PAGE, re.DOTALL)
-SONNET, OPUS = "claude-sonnet-4-5", "claude-opus-4-6"
+SONNET, OPUS = "claude-sonnet-5-5", "claude-opus-5-5"
 
 
 def aimed_at(server, example, monkeypatch):
@@ -30,12 +30,12 @@ def aimed_at(server, example, monkeypatch):
 @pytest.mark.parametrize(
     ("route", "alias", "chain"),
     [
-        ("browser", "gpt54", ["gpt-5.4", SONNET, OPUS]),
-        ("code", "codex", ["gpt-5.3-codex", SONNET, OPUS]),
-        ("quick-code", "spark", ["gpt-5.3-codex-spark", SONNET, OPUS]),
-        ("research", "gpt5", ["gpt-5.2", SONNET, OPUS]),
+        ("browser", "astra", ["gpt-6.3-astra", SONNET, OPUS]),
+        ("code", "sol", ["gpt-6.2-sol", SONNET, OPUS]),
+        ("quick-code", "luna", ["gpt-6-luna", SONNET, OPUS]),
+        ("research", "terra", ["gpt-6.1-terra", SONNET, OPUS]),
         ("reasoning", "opus", [OPUS]),
-        ("huge-context", "sonnet", [SONNET, "gpt-5.2", OPUS]),
+        ("huge-context", "sonnet", [SONNET, "gpt-6.1-terra", OPUS]),
     ],
 )
 async def test_each_route_walks_its_chain(server, monkeypatch, route, alias, chain):
@@ -52,7 +52,7 @@ async def test_each_route_walks_its_chain(server, monkeypatch, route, alias, cha
         assert request.api == (MESSAGES if claude else RESPONSES)
         assert ("ANTHROPIC" if claude else "OPENAI") in request.headers["authorization"]
         thinks = request.body.get("reasoning") or request.body.get("thinking")
-        assert thinks == ({"effort": "high"} if request.model == "gpt-5.4" else None)
+        assert thinks == ({"effort": "high"} if request.model == "gpt-6.3-astra" else None)
 
 
 async def test_the_provider_example_runs(server, monkeypatch):

@@ -11,8 +11,8 @@ from subagents.testing import ScriptedModel, hang
 @pytest.mark.parametrize(
     ("variables", "has_engine", "expected"),
     [
-        (["ANTHROPIC_API_KEY", "OPENAI_API_KEY"], True, "anthropic/claude-sonnet-4-5"),
-        (["OPENAI_API_KEY"], True, "openai/gpt-5.2"),
+        (["ANTHROPIC_API_KEY", "OPENAI_API_KEY"], True, "anthropic/claude-sonnet-5-5"),
+        (["OPENAI_API_KEY"], True, "openai/gpt-6.2-sol"),
         ([], True, "local/Qwen/Qwen3-1.7B"),
         ([], False, "Set ANTHROPIC_API_KEY or OPENAI_API_KEY"),
         ([], False, "pip install '.[local]'"),

@@ -67,6 +67,7 @@ def _check_config(file: Path | None, state_dir: Path | None) -> list[str]:
     warnings += [f"the variable {name} is not set" for name in sorted(config.unset_variables)]
     stale = _stale_agents(config, state_dir, warnings)
     catalog, rows = ModelCatalog(config, (), has_local_engine()), []
+    warnings += catalog.retirements(catalog.known())
     for agent in config.agents.values():
         name = f"{agent.id} (default)" if agent.id == config.default_agent else agent.id
         rows.append((name, _may_spawn(config, agent), _chain(catalog, agent, None, warnings)))

@@ -1,8 +1,11 @@
 """`subagents models`."""
 
 from collections.abc import Iterator, Sequence
+from typing import Annotated
 
-from subagents.cli.exits import run_async
+from cyclopts import Parameter
+
+from subagents.cli.exits import FAILED, OK, run_async
 from subagents.cli.flags import ConfigFlag
 from subagents.cli.table import plain_table, print_table
 from subagents.cli.terminal import say
@@ -12,6 +15,7 @@ from subagents.domain.announce import count
 from subagents.errors import InvalidRequest
 from subagents.models.backends import has_local_engine
 from subagents.models.prices import Prices
+from subagents.models.probe import Step, probe_model
 from subagents.policy.models import ModelCatalog
 
 _Row = Sequence[str]
@@ -24,8 +28,50 @@ class _AsWritten(ModelCatalog):
         return None
 
 
-def models(*, config: ConfigFlag = None) -> None:
-    loaded = load_config(config)
+def models(
+    model: Annotated[
+        str | None, Parameter(help="The model to probe. Default: the one that a run would get.")
+    ] = None,
+    /,
+    *,
+    probe: Annotated[
+        bool, Parameter(help="Make one small round trip with a tool call, and report on it.")
+    ] = False,
+    config: ConfigFlag = None,
+) -> int:
+    if probe:
+        return _probe(load_config(config), model)
+    if model:
+        raise InvalidRequest("a model can be named only with --probe")
+    _list(load_config(config))
+    return OK
+
+
+def _probe(config: Config, written: str | None) -> int:
+    catalog = ModelCatalog(config, (), has_local_engine())
+    model = catalog.chain(config.agent(config.default_agent), written).models[0]
+    found = run_async(probe_model, config, model)
+    if found.steps:
+        headers = ("Request", "Seconds", "Tokens in", "Tokens out", "Cost")
+        print_table(plain_table(headers, map(_step_row, found.steps)))
+        say()
+    if found.problem:
+        say(config.redact(f"{model} failed: {found.problem}"))
+    else:
+        say(f"{model} works{', with tools' if found.used_tools else '; it takes no tools'}")
+    for warning in catalog.retirements([model]):
+        say(warning)
+    return FAILED if found.problem else OK
+
+
+def _step_row(step: Step) -> _Row:
+    usage = step.usage
+    tokens = (str(usage.input), str(usage.output)) if usage else ("unknown", "unknown")
+    cost = "unknown" if step.cost is None else f"${step.cost:.6f}"
+    return step.name, f"{step.seconds:.2f}", *tokens, cost
+
+
+def _list(loaded: Config) -> None:
     prices = Prices(loaded)
     run_async(prices.load)
     catalog, written = ModelCatalog(loaded, (), has_local_engine()), _AsWritten(loaded, (), True)
@@ -41,7 +87,7 @@ def models(*, config: ConfigFlag = None) -> None:
         ],
         ("Route", "Chain"): [(name, " > ".join(chain)) for name, chain in routes.items()],
         ("Named model", "Falls back to"): [(c[0], " > ".join(c[1:])) for c in own if c[1:]],
-        ("Provider", "API", "Key"): list(_provider_rows(loaded)),
+        ("Provider", "API", "Key"): list(_provider_rows(loaded, names)),
         ("Can't be used", "Because"): problems,
     }
     for place, (headers, rows) in enumerate(tables.items()):
@@ -77,7 +123,10 @@ def _model_row(name: str, catalog: ModelCatalog, prices: Prices) -> _Row:
     return name, ", ".join(aliases), *cost, count(window) if window else ""
 
 
-def _provider_rows(config: Config) -> Iterator[_Row]:
+def _provider_rows(config: Config, models: list[str]) -> Iterator[_Row]:
+    named = {"openai", *config.document.models.providers, *(m.partition("/")[0] for m in models)}
     for name, provider in config.providers.items():
+        if not (name in named or provider.api_key or provider.base_url):
+            continue  # a preset that isn't in use
         key = config.unresolved(provider.api_key) or ("set" if provider.api_key else "none")
         yield name, provider.api or "", key

@@ -12,12 +12,13 @@ from msgspec.structs import replace
 from subagents.config import restrictions
 from subagents.config.files import Includes, merge, substitute, user_path
 from subagents.config.keys import KeyReport
+from subagents.config.presets import KEY_VARIABLES, with_presets
 from subagents.config.schema import AgentBase, AgentEntry, Document, ModelChoice, Provider
 from subagents.config.settings import AGENT_ID, Agent, Config
 
 ConfigSource: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | Config | None"
 
-_SECRET_VARIABLES = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "SUBAGENTS_TOKEN")
+_SECRET_VARIABLES = (*KEY_VARIABLES, "SUBAGENTS_TOKEN")
 _SECRET_WORDS = ("auth", "key", "token", "secret", "cookie", "password")
 _HOST_WIDE = ("maxConcurrent", "retainDays")
 
@@ -66,7 +67,7 @@ def load_config(source: ConfigSource = None) -> Config:
     fallback_agent = _restricted(_agent("", {}, defaults, folder), inherited, report)
     _check_allowlists([fallback_agent, *agents.values()], report)
     _check_aliases(document, report)
-    providers = _providers(document, environ)
+    providers = with_presets(document.models.providers, environ)
     return Config(
         document=document,
         agents=agents,
@@ -163,37 +164,6 @@ def _check_aliases(document: Document, report: KeyReport) -> None:
         if entry.alias and (owner := owners.setdefault(entry.alias.lower(), name)) != name:
             path = f"agents.defaults.models.{name}.alias"
             raise report.error(path, f'"{entry.alias}" is already the alias of {owner}')
-
-
-def _providers(document: Document, environ: Mapping[str, str]) -> dict[str, Provider]:
-    """The configured providers, and the two that the environment alone can supply."""
-    providers = dict(document.models.providers)
-    for name in ("openai", "anthropic"):
-        provider = providers.get(name) or Provider()
-        base_url = provider.base_url or environ.get(f"{name.upper()}_BASE_URL")
-        key = provider.api_key or environ.get(f"{name.upper()}_API_KEY")
-        providers[name] = replace(provider, base_url=base_url, api_key=key)
-    return {
-        name: replace(
-            provider,
-            api=provider.api or _default_api(name, provider.base_url),
-            api_key=key.strip() if isinstance(key := provider.api_key, str) else key,
-        )
-        for name, provider in providers.items()
-    }
-
-
-def _default_api(name: str, base_url: str | None) -> str:
-    on_anthropic = (
-        base_url.startswith("https://api.anthropic.com")
-        if base_url
-        else name.startswith("anthropic")
-    )
-    if name == "anthropic" or on_anthropic:
-        return "anthropic-messages"
-    # OpenAI's recent models refuse tools with reasoning on Chat; other servers may have only Chat.
-    official = base_url is None or base_url.startswith("https://api.openai.com/")
-    return "openai-responses" if official else "openai-completions"
 
 
 def _secrets(

@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from subagents.caching import BoundedCache
 from subagents.config.settings import Config
 from subagents.domain.text import one_line
 from subagents.domain.transcript import AssistantTurn
+from subagents.models import text_tools
 from subagents.models.classify import classify_exception
 from subagents.models.prices import Prices
 from subagents.models.protocol import Model, ModelError, ModelRequest
@@ -36,7 +38,7 @@ class Backends:
         self.prices = Prices(config)
         self._config = config
         self._host_models = host_models
-        self._targets: dict[str, Target] = {}
+        self._targets = BoundedCache[str, Target]()
         self._http: HttpModels | None = None
         self._local: LocalEngines | None = None
 
@@ -55,7 +57,12 @@ class Backends:
                 backend = self._local or await self._load_local(on_text)
             else:
                 backend = self._http or await self._load_http(on_text)
-            return await backend.complete(request, self._target(request.model), on_text)
+            target = self._target(request.model)
+            if target.quirks.tool_call_format == "native" or not target.quirks.supports_tools:
+                return await backend.complete(request, target, on_text)
+            plain = text_tools.as_plain_chat(request, target.quirks)
+            turn = await backend.complete(plain, target, text_tools.hiding_calls(on_text))
+            return text_tools.with_calls_read(turn)
         except Exception as error:
             cause = error if isinstance(error, ModelError) else classify_exception(error)
         # Raised out here so that it isn't chained to an error that holds the request's headers.

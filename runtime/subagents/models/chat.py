@@ -1,19 +1,13 @@
-"""OpenAI's Chat Completions protocol, which most other servers speak too."""
+"""Requests in OpenAI's Chat Completions protocol, which most other servers speak too."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
 
-import attrs
-import msgspec
-from msgspec import Struct
-
-from subagents.domain.failures import Failure
-from subagents.domain.transcript import AssistantTurn, Image, Message, ToolCall, Usage, UserTurn
-from subagents.models.classify import classify
-from subagents.models.protocol import ModelError, ModelRequest
+from subagents.config.schema import Thinking
+from subagents.domain.transcript import AssistantTurn, Image, Message, UserTurn
+from subagents.models.protocol import ModelRequest
 from subagents.models.quirks import Quirks, Target
-from subagents.models.replay import Json, data_url, keep, kept, marked, sendable
-from subagents.models.reply import CUT_SHORT, REFUSED, Reply
+from subagents.models.replay import CACHE_HERE, Json, data_url, kept, marked, sendable
+from subagents.models.tool_schemas import declared
 
 API = "openai-completions"
 
@@ -22,21 +16,43 @@ def build_body(request: ModelRequest, target: Target) -> Json:
     quirks = target.quirks
     system = [{"role": "system", "content": request.system}] if request.system else []
     body: Json = {"messages": system + _messages(sendable(request, quirks), quirks)}
+    if quirks.cache_control_format == "anthropic" and quirks.supports_cache_control:
+        _mark_for_caching(body["messages"])
     if quirks.supports_usage_in_streaming:
         body["stream_options"] = {"include_usage": True}
     if request.tools and quirks.supports_tools:
-        body["tools"] = [tool.styled("openai") for tool in request.tools]
+        body["tools"] = declared(request.tools, "openai")
     if target.info.max_tokens:
         body[quirks.max_tokens_field] = target.info.max_tokens
     if target.temperature is not None:
         body["temperature"] = target.temperature
     if quirks.supports_prompt_cache_key and request.session_key:
         body["prompt_cache_key"] = request.session_key[-64:]
-    if request.thinking and quirks.thinking_format == "qwen-chat-template":
-        body["chat_template_kwargs"] = {"enable_thinking": request.thinking != "off"}
-    elif effort := quirks.effort(request.thinking):
-        body["reasoning_effort"] = effort
-    return body
+    return body | _thinking(request.thinking, quirks)
+
+
+def _thinking(level: Thinking | None, quirks: Quirks) -> Json:
+    if level is None:
+        return {}
+    if quirks.thinking_format == "qwen-chat-template":
+        return {"chat_template_kwargs": {"enable_thinking": level != "off"}}
+    effort = quirks.effort(level)
+    asked = {"reasoning_effort": effort} if effort else {}
+    if quirks.thinking_format not in ("zai", "deepseek") or not quirks.supports_reasoning_effort:
+        return asked
+    if level == "off" and not quirks.always_thinks:
+        return {"thinking": {"type": "disabled"}}
+    return {"thinking": {"type": "enabled"}, **asked}
+
+
+def _mark_for_caching(sent: list[Json]) -> None:
+    """Mark the system prompt, the end of this request, and the end of the one before it."""
+    replies = [at for at, message in enumerate(sent) if message["role"] == "assistant"]
+    for at in {0, len(sent) - 1, *(reply - 1 for reply in replies[-1:])}:
+        if sent and sent[at]["role"] != "assistant":
+            content = sent[at]["content"]
+            parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+            sent[at]["content"] = [*parts[:-1], parts[-1] | CACHE_HERE]
 
 
 def _messages(messages: Iterable[Message], quirks: Quirks) -> list[Json]:
@@ -90,144 +106,3 @@ def _assistant(turn: AssistantTurn, quirks: Quirks) -> Json:
             for call, fields in zip(turn.calls, own_call_fields, strict=True)
         ]
     return sent
-
-
-class _Function(Struct, gc=False):
-    name: str | None = None
-    arguments: str | Json | None = None
-
-
-class _CallDelta(Struct, gc=False):
-    index: int | None = None
-    id: str | None = None
-    function: _Function | None = None
-    extra_content: Json | None = None
-
-
-class _Delta(Struct, gc=False):
-    content: str | None = None
-    refusal: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    reasoning_details: list[Json] | None = None
-    tool_calls: list[_CallDelta] | None = None
-
-
-class _Choice(Struct, gc=False):
-    delta: _Delta | None = None
-    finish_reason: str | None = None
-
-
-class CacheCounts(Struct, gc=False):
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
-
-
-class _Usage(Struct, gc=False):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    prompt_tokens_details: CacheCounts | None = None
-
-
-class _Chunk(Struct, gc=False):
-    choices: list[_Choice] | None = None
-    usage: _Usage | None = None
-    error: Any = None
-
-
-_decode_chunk = msgspec.json.Decoder(_Chunk).decode
-
-
-def openai_usage(read: int | None, written: int | None, cache: CacheCounts | None) -> Usage | None:
-    if read is None or written is None:
-        return None
-    cache = cache or CacheCounts()
-    return Usage(read, written, cache.cached_tokens or 0, cache.cache_write_tokens or 0)
-
-
-@attrs.define
-class _Call:
-    id: str = ""
-    name: str = ""
-    arguments: list[str] = attrs.Factory(list)
-    fields: Json = attrs.Factory(dict)
-
-
-class ChatReply(Reply):
-    def __init__(self, on_text: Callable[[str], None], limit: int) -> None:
-        super().__init__(on_text, limit)
-        self._calls: list[_Call] = []
-        self._call_at: dict[int | None, _Call] = {}
-        self._reasoning: dict[str, list[str]] = {}
-        self._reasoning_details: list[Json] = []
-        self._refusal: list[str] = []
-
-    def read_event(self, data: bytes) -> None:
-        if data == b"[DONE]":
-            self.over = True
-            return
-        chunk = _decode_chunk(data)
-        if usage := chunk.usage:
-            counts = usage.prompt_tokens, usage.completion_tokens, usage.prompt_tokens_details
-            self.usage = openai_usage(*counts) or self.usage
-        if chunk.error:
-            raise classify(chunk.error)
-        if chunk.choices:
-            choice = chunk.choices[0]
-            if choice.delta:
-                self._read_delta(choice.delta)
-            if choice.finish_reason:
-                self._read_finish(choice.finish_reason)
-
-    def _read_delta(self, delta: _Delta) -> None:
-        if delta.content:
-            self.add_text(delta.content)
-        if thought := delta.reasoning_content or delta.reasoning:
-            field = "reasoning_content" if delta.reasoning_content else "reasoning"
-            self._reasoning.setdefault(field, []).append(thought)
-            self.add_other(thought)
-        if delta.reasoning_details:
-            self._reasoning_details += delta.reasoning_details
-            self.add_other(str(delta.reasoning_details))
-        if delta.refusal:
-            self._refusal.append(delta.refusal)
-            self.add_other(delta.refusal)
-        for piece in delta.tool_calls or ():
-            self._read_call(piece)
-
-    def _read_call(self, piece: _CallDelta) -> None:
-        function = piece.function or _Function()
-        call = self._call_at.get(piece.index)
-        # Some servers give every call the same index, or none. A new id then starts a new call.
-        if call is None or (function.name and piece.id and call.id and piece.id != call.id):
-            call = self._call_at[piece.index] = _Call()
-            self._calls.append(call)
-            self.add_other(f"{piece.id}{function.name}")
-        call.id = call.id or piece.id or ""
-        call.name = call.name or function.name or ""
-        if piece.extra_content:
-            call.fields["extra_content"] = piece.extra_content
-        if arguments := function.arguments:
-            if not isinstance(arguments, str):
-                arguments = msgspec.json.encode(arguments).decode()
-            call.arguments.append(arguments)
-            self.add_other(arguments)
-
-    def _read_finish(self, reason: str) -> None:
-        self.whole = True
-        if reason in ("length", "model_length"):
-            self.rejection = CUT_SHORT
-        elif reason == "content_filter" or self._refusal:
-            self.rejection = f"{REFUSED}. {''.join(self._refusal)}".rstrip(". ")
-        elif reason in ("error", "abort", "insufficient_system_resource"):
-            raise ModelError(f'the server gave up on the reply ("{reason}")', Failure.UNAVAILABLE)
-
-    def assemble(self) -> AssistantTurn:
-        calls = tuple(ToolCall(c.id, c.name, "".join(c.arguments) or "{}") for c in self._calls)
-        fields: Json = {name: "".join(pieces) for name, pieces in self._reasoning.items()}
-        if self._reasoning_details:
-            fields["reasoning_details"] = self._reasoning_details
-        own = [fields, *(call.fields for call in self._calls)]
-        return AssistantTurn(
-            self.text, calls, self.usage, reasoning=keep(API, own if any(own) else [])
-        )

@@ -26,9 +26,9 @@ _OVER_A_MINUTES_WORTH = re.compile(r"request too large for|tokens must be reduce
 _LIMIT_AND_REQUESTED = re.compile(r"limit:? ([1-9]\d{0,12}),.{0,30}requested:? ~?(\d{1,13})")
 # "Billing" alone won't do: rate limit messages link to the page where one can pay for more.
 _BILLING = re.compile(
-    r"insufficient[ _](quota|credit|balance|funds)|credit balance|billing_(error|hard|not)"
+    r"insufficient[ _](quota|credit|balance|funds)|credit[ _]balance|billing_(error|hard|not)"
     r"|api usage limits|spend(ing)?[ _](limit|cap)|key limit exceeded|exceeded_current_quota"
-    r"|(all available|have any|out of) credits"
+    r"|(all available|have any|out of) credits|usage_limit_exceeded"
 )
 _BAD_KEY = re.compile(
     r"api[ _]key (is )?(not valid|expired)|(invalid|incorrect)[ _]api[ _]key|api_key_invalid"
@@ -67,6 +67,14 @@ def classify(
     models_fault = kind in (Failure.RATE_LIMIT, Failure.UNAVAILABLE)
     transient = models_fault and (code in _PASSING_STATUSES or wait is not None)
     return ModelError(f"{cause} ({where}){detail}", kind, retry_after=wait, transient=transient)
+
+
+def error_body(data: bytes) -> object:
+    """An error's body as JSON, or else as text."""
+    try:
+        return msgspec.json.decode(data)
+    except (ValueError, RecursionError):
+        return data.decode(errors="replace").strip()
 
 
 def classify_exception(error: Exception) -> ModelError:
@@ -131,9 +139,8 @@ def _read(body: object) -> tuple[str, str, int | None]:
         names.append(details.get("error_code"))
     # OpenRouter says "Provider returned error", and keeps what that provider said in here.
     if isinstance(metadata := body.get("metadata"), dict) and (raw := metadata.get("raw")):
-        with suppress(ValueError, TypeError, RecursionError):
-            raw = msgspec.json.decode(raw)
-        real_message, real_names, real_status = _read(raw)
+        real = error_body(raw.encode()) if isinstance(raw, str) else raw
+        real_message, real_names, real_status = _read(real)
         message, status = f"{message}: {real_message}", status or real_status
         names.append(real_names)
     return message, " ".join(map(str, names)).lower(), status

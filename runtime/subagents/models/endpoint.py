@@ -3,6 +3,7 @@
 import importlib
 import ssl
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,7 +14,7 @@ import trio
 from subagents.config.schema import Provider
 from subagents.domain.failures import Failure
 from subagents.errors import describe
-from subagents.models.classify import classify, lacks_descriptors
+from subagents.models.classify import classify, error_body, lacks_descriptors
 from subagents.models.protocol import ModelError
 from subagents.models.reply import Reply
 
@@ -22,6 +23,8 @@ _STREAMS_PER_CLIENT = 16
 _CONNECT_SECONDS = 15
 _IDLE_SECONDS = 30
 _DRAIN_SECONDS = 1
+_ERROR_BODY_BYTES = 65_536
+_ERROR_BODY_SECONDS = 5
 _PROTOCOL_HEADERS = ("accept", "content-type", "user-agent")
 # We write the bodies, so an upgrade of the SDK mustn't change their meaning. Compatible servers
 # know this version too.
@@ -30,6 +33,8 @@ _ANTHROPIC_VERSION = "2023-06-01"
 
 @attrs.frozen
 class Sdk:
+    """An official SDK: its module, its client class and that client's options."""
+
     module: str
     client: str
     options: dict[str, Any] = attrs.Factory(dict)
@@ -39,8 +44,16 @@ OPENAI = Sdk("openai", "AsyncOpenAI")
 ANTHROPIC = Sdk("anthropic", "AsyncAnthropic", {"open_telemetry": False})
 
 
+class _BadStatus(Exception):
+    """Carries an error through the SDK, which logs an exception's text. That may quote a key."""
+
+    def __init__(self, verdict: ModelError) -> None:
+        super().__init__()
+        self.verdict = verdict
+
+
 class Endpoint:
-    """Making one imports the SDK and loads certificates, so do that in a thread."""
+    """The connections to one provider. Make it in a thread: it imports an SDK and certificates."""
 
     def __init__(self, name: str, provider: Provider, url: str, sdk: Sdk) -> None:
         self._http = importlib.import_module("httpx2")
@@ -73,9 +86,11 @@ class Endpoint:
                 path, cast_to=self._http.Response, content=body, options=self._options, stream=True
             )
             await self._read(response, reply)
-        except self._module.APIStatusError as error:
-            raise classify(error.body, error.status_code, error.response.headers) from None
+        except _BadStatus as bad:
+            raise bad.verdict from None
         except self._lost as error:
+            if isinstance(error.__cause__, _BadStatus):  # Anthropic's SDK wraps what a hook raises
+                raise error.__cause__.verdict from None
             message = f"no answer from {self._shown} ({_root_cause(error)})"
             passing = lacks_descriptors(error)
             raise ModelError(message, Failure.UNAVAILABLE, transient=passing) from None
@@ -85,6 +100,18 @@ class Endpoint:
     async def aclose(self) -> None:
         for client in self._clients:
             await client.close()
+
+    async def _raise_for_status(self, response: Any) -> None:
+        """A hook that gets to an error's body before the SDK, which would read all of it."""
+        if response.is_success:
+            return
+        body = b""
+        with suppress(*self._lost), trio.move_on_after(_ERROR_BODY_SECONDS) as reading:
+            async for chunk in response.aiter_bytes():
+                body += chunk[: _ERROR_BODY_BYTES - len(body)]
+                if len(body) == _ERROR_BODY_BYTES:
+                    reading.cancel()  # see `_read` for why this isn't a break
+        raise _BadStatus(classify(error_body(body), response.status_code, response.headers))
 
     async def _read(self, response: Any, reply: Reply) -> None:
         # The SDKs' nested generators close only when an exception starts in the innermost.
@@ -130,7 +157,9 @@ class Endpoint:
             max_retries=0,
             timeout=self._http.Timeout(None, connect=_CONNECT_SECONDS),
             # Unlike the SDKs' own, this client follows no redirect, which could carry a key away.
-            http_client=self._http.AsyncClient(verify=self._tls, limits=limits),
+            http_client=self._http.AsyncClient(
+                verify=self._tls, limits=limits, event_hooks={"response": [self._raise_for_status]}
+            ),
             **self._sdk.options,
         )
         self._clients.append(client)

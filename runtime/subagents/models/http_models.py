@@ -9,8 +9,10 @@ from msgspec.structs import replace
 
 from subagents.config.settings import Config
 from subagents.domain.transcript import AssistantTurn, Usage
-from subagents.models import chat, messages, responses
+from subagents.models import chat, messages, refused_history, responses
+from subagents.models.chat_reply import ChatReply
 from subagents.models.endpoint import ANTHROPIC, OPENAI, Endpoint, Sdk
+from subagents.models.images import ImageFitter, has_images
 from subagents.models.prices import Prices
 from subagents.models.protocol import ModelError, ModelRequest
 from subagents.models.quirks import Target, base_url
@@ -22,6 +24,8 @@ _MAX_PAUSES = 8
 
 @attrs.frozen
 class _Protocol:
+    """Where one protocol's requests go, how they are written, and how its replies are read."""
+
     sdk: Sdk
     path: str
     build_body: Callable[[ModelRequest, Target], Json]
@@ -29,7 +33,7 @@ class _Protocol:
 
 
 _PROTOCOLS = {
-    chat.API: _Protocol(OPENAI, "/chat/completions", chat.build_body, chat.ChatReply),
+    chat.API: _Protocol(OPENAI, "/chat/completions", chat.build_body, ChatReply),
     responses.API: _Protocol(OPENAI, "/responses", responses.build_body, responses.ResponsesReply),
     messages.API: _Protocol(ANTHROPIC, "/v1/messages", messages.build_body, messages.MessagesReply),
 }
@@ -43,10 +47,31 @@ class HttpModels:
         self._prices = prices
         self._endpoints: dict[tuple[str, str], Endpoint] = {}
         self._setting_up = trio.Lock()
+        self._images = ImageFitter()
 
     async def complete(
         self, request: ModelRequest, target: Target, on_text: Callable[[str], None]
     ) -> AssistantTurn:
+        request = refused_history.as_last_accepted(request)
+        if target.quirks.supports_images and has_images(request):
+            async with signs_of_life(on_text):
+                request = await self._images.fitted(request, target.quirks.max_image_side)
+        omitted: list[refused_history.Omission] = []
+        while True:
+            try:
+                turn = await self._exchange(request, target, on_text)
+            except ModelError as error:
+                if not (omission := refused_history.remedy_for(error, request)):
+                    raise
+                omitted.append(omission)
+                request = refused_history.without(omission, request)
+            else:
+                return refused_history.with_marks(turn, omitted) if omitted else turn
+
+    async def _exchange(
+        self, request: ModelRequest, target: Target, on_text: Callable[[str], None]
+    ) -> AssistantTurn:
+        """One turn, which takes several requests if the model pauses."""
         protocol = _PROTOCOLS.get(target.info.api or "")
         if protocol is None:
             raise ModelError("it has no configured provider with a supported api")

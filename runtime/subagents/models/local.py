@@ -21,15 +21,16 @@ from subagents.config.files import user_path
 from subagents.domain.failures import Failure
 from subagents.domain.transcript import AssistantTurn
 from subagents.models import chat
+from subagents.models.chat_reply import ChatReply
 from subagents.models.classify import lacks_descriptors
 from subagents.models.protocol import ModelError, ModelRequest
 from subagents.models.quirks import Target
 from subagents.models.reply import signs_of_life
+from subagents.models.text_tools import CALL_TAG
 
 _WORKER = Path(__file__).with_name("local_worker.py")
 _FAULT = re.compile(r"(?:Error|Exception): .*|panicked at .*\n.*")
 _BAR_CELLS = 20
-_CALL_TAG = "<tool_call>"
 
 
 class _Status(msgspec.Struct):
@@ -42,6 +43,8 @@ class _Status(msgspec.Struct):
 
 
 class LocalEngines:
+    """The worker of each local model that has been called."""
+
     def __init__(self) -> None:
         self._workers: dict[str, _Worker] = {}
 
@@ -78,7 +81,7 @@ def _build_body(request: ModelRequest, target: Target) -> dict[str, Any]:
 def _content(message: dict[str, Any]) -> Any:
     """The engine drops `tool_calls` from a history, so they go as Qwen and its like write them."""
     calls = [
-        f'{_CALL_TAG}\n{{"name": "{f["name"]}", "arguments": {f["arguments"]}}}\n</tool_call>'
+        f'{CALL_TAG}\n{{"name": "{f["name"]}", "arguments": {f["arguments"]}}}\n</tool_call>'
         for f in (call["function"] for call in message.get("tool_calls", ()))
     ]
     return "\n".join(filter(None, [message["content"], *calls])) if calls else message["content"]
@@ -111,7 +114,7 @@ class _Worker:
     async def complete(
         self, body: dict[str, Any], request: ModelRequest, on_text: Callable[[str], None]
     ) -> AssistantTurn:
-        reply = chat.ChatReply(on_text, request.max_reply_bytes)
+        reply = ChatReply(on_text, request.max_reply_bytes)
         try:
             async with await trio.open_unix_socket(self._address) as stream:
                 async with signs_of_life(on_text):
@@ -123,7 +126,7 @@ class _Worker:
                 raise self._stopped()
             turn = reply.finish()
             # The engine may stream a call's opening tag as text, before it sees what follows.
-            return replace(turn, text=turn.text.partition(_CALL_TAG)[0]) if turn.calls else turn
+            return replace(turn, text=turn.text.partition(CALL_TAG)[0]) if turn.calls else turn
         except (OSError, trio.BrokenResourceError) as error:
             if lacks_descriptors(error):
                 raise

@@ -7,20 +7,28 @@ import attrs
 import msgspec
 from msgspec import Raw, Struct
 
-from subagents.domain.failures import Failure
 from subagents.domain.transcript import AssistantTurn, Image, Message, ToolCall, Usage, UserTurn
 from subagents.models.classify import classify
-from subagents.models.protocol import ModelError, ModelRequest
+from subagents.models.protocol import ModelRequest
 from subagents.models.quirks import Target
-from subagents.models.replay import Json, encoded, keep, kept, sendable, with_calls
-from subagents.models.reply import CUT_SHORT, REFUSED, Reply
+from subagents.models.replay import (
+    CACHE_HERE,
+    Json,
+    encoded,
+    keep,
+    kept,
+    sendable,
+    valid_arguments,
+    with_calls,
+)
+from subagents.models.reply import Reply
+from subagents.models.tool_schemas import declared
 
 API = "anthropic-messages"
 
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16_384, "xhigh": 24_576}
 _LEAST_BUDGET = 1024
 _THOUGHTS = ("thinking", "redacted_thinking")
-_CACHE_HERE = {"cache_control": {"type": "ephemeral"}}
 
 
 def build_body(request: ModelRequest, target: Target) -> Json:
@@ -33,7 +41,7 @@ def build_body(request: ModelRequest, target: Target) -> Json:
         messages[-1]["content"] += _blocks(message)
     max_tokens = target.info.max_tokens or quirks.default_max_tokens
     body: Json = {"max_tokens": max_tokens, "messages": messages}
-    cache = _CACHE_HERE if quirks.supports_cache_control else {}
+    cache = CACHE_HERE if quirks.supports_cache_control else {}
     # One mark covers what runs share. Two more cover this request and the one before it, which
     # a large batch of calls would otherwise put beyond the provider's search for a cached prefix.
     if request.system:
@@ -41,7 +49,7 @@ def build_body(request: ModelRequest, target: Target) -> Json:
     for sent in [m for m in messages[-4:] if m["role"] == "user"]:
         sent["content"][-1] |= cache
     if request.tools and quirks.supports_tools:
-        body["tools"] = [tool.styled("anthropic") for tool in request.tools]
+        body["tools"] = declared(request.tools, "anthropic")
     body |= _thinking(request, target, max_tokens, messages)
     if target.temperature is not None and "thinking" not in body:
         body["temperature"] = target.temperature
@@ -49,6 +57,8 @@ def build_body(request: ModelRequest, target: Target) -> Json:
 
 
 def _thinking(request: ModelRequest, target: Target, max_tokens: int, sent: list[Json]) -> Json:
+    if request.thinking == "off" and target.quirks.thinking_off_type:
+        return {"thinking": {"type": target.quirks.thinking_off_type}}
     effort = target.quirks.effort(request.thinking)
     if effort is None:
         return {}
@@ -103,6 +113,8 @@ class _Usage(Struct, gc=False):
 
 class _Start(Struct, gc=False):
     usage: _Usage | None = None
+    content: list[Raw] | None = None
+    stop_reason: str | None = None
 
 
 class _Delta(Struct, gc=False):
@@ -142,6 +154,8 @@ _decode_usage = msgspec.json.Decoder[_Usage | None](_Usage | None).decode
 
 @attrs.define
 class _Block:
+    """One content block, as much of it as has come."""
+
     start: _BlockStart
     raw: Raw
     pieces: list[str] = attrs.Factory(list)
@@ -157,30 +171,32 @@ class _Block:
             block["thinking"] = (block.get("thinking") or "") + streamed
             block["signature"] = self.signature or block.get("signature") or ""
         elif streamed:
-            block["input"] = msgspec.json.decode(streamed)
+            block["input"] = msgspec.json.decode(valid_arguments(streamed))
         return block
 
 
 class MessagesReply(Reply):
+    """A reply ends properly with `message_stop`."""
+
     def __init__(self, on_text: Callable[[str], None], limit: int) -> None:
         super().__init__(on_text, limit)
-        self._blocks: dict[int, _Block] = {}
+        self._blocks: list[_Block] = []
+        self._block_at: dict[int, _Block] = {}
         self._counts = [0, 0, 0, 0]
 
-    def read_event(self, data: bytes) -> None:
+    def read_event(self, name: bytes, data: bytes) -> None:
         event = _decode_event(data)
-        match event.type:
+        match event.type or name.decode():
             case "content_block_delta":
                 self._read_delta(event.index, _decode_delta(event.delta))
             case "content_block_start":
-                start = _decode_block(event.content_block)
-                self._blocks[event.index] = _Block(start, event.content_block)
-                if start.text:
-                    self._read_delta(event.index, _Delta(text=start.text))
-                elif start.type != "text":
-                    self.add_other(str(event.content_block, "utf-8"))
+                self._start_block(event.index, event.content_block)
             case "message_start":
-                self._read_usage(_decode_start(event.message).usage)
+                message = _decode_start(event.message)
+                self._read_usage(message.usage)
+                for index, block in enumerate(message.content or ()):
+                    self._start_block(index, block)
+                self._read_stop(message.stop_reason)
             case "message_delta":
                 self._read_usage(_decode_usage(event.usage))
                 self._read_stop(_decode_delta(event.delta).stop_reason)
@@ -189,8 +205,20 @@ class MessagesReply(Reply):
             case _ if event.type == "error" or event.error:
                 raise classify(msgspec.json.decode(data))
 
+    def _start_block(self, index: int, raw: Raw) -> None:
+        start = _decode_block(raw)
+        # A gateway may give every block the same index.
+        self._blocks.append(block := _Block(start, raw))
+        self._block_at[index] = block
+        if start.text:
+            self._read_delta(index, _Delta(text=start.text))
+        elif start.type != "text":
+            self.add_other(str(raw, "utf-8"))
+        else:
+            self.count(start.type)
+
     def _read_delta(self, index: int, delta: _Delta) -> None:
-        block = self._blocks.get(index)
+        block = self._block_at.get(index)
         if block is None:
             raise msgspec.DecodeError(f"block {index} never started")
         if delta.text:
@@ -206,6 +234,10 @@ class MessagesReply(Reply):
     def _read_usage(self, usage: _Usage | None) -> None:
         if usage is None:
             return
+        if not (
+            usage.input_tokens or usage.cache_read_input_tokens or usage.cache_creation_input_tokens
+        ):
+            usage = _Usage(output_tokens=usage.output_tokens)  # gateways fill the rest with zeros
         # Counts are running totals, and a later event may leave some out.
         latest = zip(msgspec.structs.astuple(usage), self._counts, strict=True)
         self._counts = [old if new is None else new for new, old in latest]
@@ -213,20 +245,15 @@ class MessagesReply(Reply):
         self.usage = Usage(fresh + cache_read + cache_write, output, cache_read, cache_write)
 
     def _read_stop(self, reason: str | None) -> None:
-        if reason == "max_tokens":
-            self.rejection = CUT_SHORT
-        elif reason == "refusal":
-            self.rejection = REFUSED
-        elif reason == "model_context_window_exceeded":
-            raise ModelError("the reply filled the model's context window", Failure.OVERFLOW)
-        elif reason == "pause_turn":
-            self.paused = True
+        if reason:
+            self.paused = reason == "pause_turn"
+            self.judge_stop(reason)
 
     def assemble(self) -> AssistantTurn:
         calls: list[ToolCall] = []
         own: list[Json] = []
-        needed = self.paused or any(b.start.type in _THOUGHTS for b in self._blocks.values())
-        for block in self._blocks.values():
+        needed = self.paused or any(b.start.type in _THOUGHTS for b in self._blocks)
+        for block in self._blocks:
             start, streamed = block.start, "".join(block.pieces)
             if start.type == "tool_use":
                 arguments = streamed or msgspec.json.encode(start.input or {}).decode()

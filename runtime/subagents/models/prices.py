@@ -8,6 +8,7 @@ import attrs
 import msgspec
 import trio
 
+from subagents.caching import BoundedCache
 from subagents.config.schema import Cost
 from subagents.config.settings import Config
 from subagents.domain.transcript import Usage
@@ -50,7 +51,7 @@ class Prices:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._table: DataSnapshot | None = None
-        self._listings: dict[str, _Listing] = {}
+        self._listings = BoundedCache[str, _Listing]()
         self._loading = trio.Lock()
 
     async def load(self) -> None:

@@ -25,6 +25,8 @@ from subagents.models.quirks import Quirks
 
 Json = dict[str, Any]
 
+CACHE_HERE = {"cache_control": {"type": "ephemeral"}}
+
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _NOT_IN_A_NAME = re.compile("[^A-Za-z0-9_-]")
 _decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -95,7 +97,7 @@ def _output(turn: AssistantTurn, model: str, quirks: Quirks) -> AssistantTurn:
         ToolCall(
             _call_id(call.id, quirks),
             _NOT_IN_A_NAME.sub("_", call.name[:64]) or "unnamed",
-            _arguments(call.arguments),
+            valid_arguments(call.arguments),
         )
         for call in turn.calls
     )
@@ -109,10 +111,16 @@ def _call_id(written: str, quirks: Quirks) -> str:
     return base64.b32encode(hashlib.sha256(written.encode()).digest())[:9].decode()
 
 
-def _arguments(written: str) -> str:
+def valid_arguments(written: str) -> str:
+    """A call's arguments as a JSON object, whatever the model wrote."""
+    if is_json_object(written):
+        return written
+    return msgspec.json.encode({"malformed_arguments": written} if written.strip() else {}).decode()
+
+
+def is_json_object(text: str) -> bool:
     try:
-        _decode_object(written)
+        _decode_object(text)
     except (msgspec.DecodeError, RecursionError):
-        malformed = {"malformed_arguments": written} if written.strip() else {}
-        return msgspec.json.encode(malformed).decode()
-    return written
+        return False
+    return True

@@ -1,20 +1,50 @@
 """A streamed reply: bytes in, one whole turn out. Each protocol supplies the meaning of events."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 import msgspec
 import trio
+from msgspec.structs import replace
 
 from subagents.config.schema import MIB
 from subagents.domain.failures import Failure
 from subagents.domain.transcript import AssistantTurn, Usage
+from subagents.models import surrogates
+from subagents.models.classify import classify, error_body
 from subagents.models.protocol import ModelError
+from subagents.models.sse import EventDecoder
 from subagents.runloop import open_plain_nursery
 
 CUT_SHORT = "the reply reached the model's output cap; raise the model's maxTokens"
 REFUSED = "the model refused, or a content filter stopped it"
+BAD_CALL = "the model wrote a tool call that its server couldn't read"
+# The stop reasons, of any protocol, that mean a reply didn't end well. Others are a proper end.
+_BAD_STOPS = {
+    re.compile("context_(window|length)"): (
+        Failure.OVERFLOW,
+        "the reply filled the context window",
+    ),
+    re.compile(r"length|max_\w*tokens|token_limit"): (Failure.REJECTED, CUT_SHORT),
+    re.compile("malformed_(function|tool)|unexpected_tool|too_many_tool|schema_enforcement"): (
+        Failure.REJECTED,
+        BAD_CALL,
+    ),
+    re.compile(
+        "filter|sensitive|safety|refus|recitation|blocklist|prohibited|spii|guardrail|moderat"
+    ): (Failure.REJECTED, REFUSED),
+    re.compile("repetition"): (Failure.REJECTED, "the server stopped a reply that was looping"),
+    re.compile(
+        "error|abort|cancel|fail|time_?out|interrupt|insufficient|overload|malformed|^other$"
+    ): (
+        Failure.UNAVAILABLE,
+        "the server gave up on the reply",
+    ),
+}
+_GOOD_STOPS = frozenset({"stop", "tool_calls", "end_turn", "tool_use", "none", "completed"})
+_KEEP_ALIVES = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
 _START_BYTES = 4096
 _PULSE_SECONDS = 0.1
 
@@ -36,27 +66,30 @@ async def signs_of_life(on_text: Callable[[str], None]) -> AsyncIterator[None]:
 
 
 class Reply(ABC):
-    """`whole` is set by the protocol's proper end, and `over` when nothing more is to come.
+    """One reply as it streams in.
 
-    `paused` means that the model wants the turn sent back, to carry on with it.
+    `whole` is set by the protocol's proper end, and `over` when nothing more is to come. `paused`
+    means that the model wants the turn sent back, to carry on with it. `failure` is raised only
+    at the end, so that the usage which follows a bad stop is still counted.
     """
 
     def __init__(self, on_text: Callable[[str], None], limit: int) -> None:
         self.usage: Usage | None = None
         self.whole = self.over = self.paused = False
-        self.rejection = ""
+        self.failure: ModelError | None = None
         self._text: list[str] = []
         self._on_text = on_text
         self._limit = self._room = limit
-        self._unread = bytearray()
-        self._data: list[bytes] = []
-        self._after_cr = False
-        self._pending_bytes = 0
+        self._events = EventDecoder()
+        self._has_stand_ins = False
         self.start: bytes | None = b""
         """The first bytes, while no event has come: it may be no event stream at all."""
 
     @abstractmethod
-    def read_event(self, data: bytes) -> None: ...
+    def read_event(self, name: bytes, data: bytes) -> None: ...
+
+    def read_done(self) -> None:  # noqa: B027
+        """Take note of `[DONE]`, which in most protocols proves nothing."""
 
     @abstractmethod
     def assemble(self) -> AssistantTurn: ...
@@ -65,38 +98,45 @@ class Reply(ABC):
         """Take the next bytes of a stream of server-sent events."""
         if self.start is not None and len(self.start) < _START_BYTES:
             self.start += chunk[:_START_BYTES]
-        if self._after_cr:
-            chunk = chunk.removeprefix(b"\n")
-        self._after_cr = chunk.endswith(b"\r")
         # An event may repeat the request and the whole reply, with each byte escaped as six.
-        self._pending_bytes += len(chunk)
-        if self._pending_bytes > 6 * self._limit + 4 * MIB:
+        if self._events.pending_bytes + len(chunk) > 6 * self._limit + 4 * MIB:
             raise self._too_long()
-        # Unlike text, bytes are split at CR and LF alone.
-        for line in chunk.splitlines(keepends=True):
-            if line[-1] not in b"\r\n":
-                self._unread += line
-                continue
-            if self._unread:
-                line = bytes(self._unread) + line
-                self._unread.clear()
-            if line.startswith(b"data:"):
-                self._data.append(line[5:])
-            elif line[0] in b"\r\n":
-                self._end_event()
+        for name, data in self._events.feed(chunk):
+            if not self.over:
+                self.start = None
+                self._take_event(name, data)
 
     def finish(self) -> AssistantTurn:
         """The turn, once the stream has ended. Raises `ModelError` unless it is whole."""
-        if self.rejection:
-            raise ModelError(self.rejection)
+        if self.failure:
+            raise self.failure
         if not self.whole:
             raise ModelError("the stream ended before the reply did", Failure.UNAVAILABLE)
-        return self.assemble()
+        turn = self.assemble()
+        if not self._has_stand_ins:
+            return turn
+        return replace(
+            turn,
+            text=surrogates.rejoined(turn.text),
+            calls=tuple(replace(c, arguments=surrogates.rejoined(c.arguments)) for c in turn.calls),
+            reasoning=tuple(map(surrogates.rejoined, turn.reasoning)),
+        )
 
-    def add_text(self, piece: str) -> None:
+    def judge_stop(self, reason: str) -> None:
+        """Fail the reply if the reason that the server gave for its end is a bad one."""
+        if (word := reason[:100].lower()) in _GOOD_STOPS:
+            return
+        for pattern, (kind, cause) in _BAD_STOPS.items():
+            if pattern.search(word):
+                self.failure = self.failure or ModelError(f'{cause} ("{reason[:100]}")', kind)
+                return
+
+    def add_text(self, piece: str, shown: str | None = None) -> None:
+        """Add to the reply's text. `shown` is what to stream, if not the piece itself."""
         self.count(piece)
         self._text.append(piece)
-        self._on_text(piece)
+        shown = piece if shown is None else shown
+        self._on_text(surrogates.without_stand_ins(shown) if self._has_stand_ins else shown)
 
     def add_other(self, piece: str) -> None:
         """Note content that isn't the reply's text, which shows that the model is at work."""
@@ -112,14 +152,17 @@ class Reply(ABC):
         if self._room < 0:
             raise self._too_long()
 
-    def _end_event(self) -> None:
-        data = b"".join(self._data).strip()
-        self._data.clear()
-        self._pending_bytes = 0
-        if data and not self.over:
-            self.start = None
+    def _take_event(self, name: bytes, data: bytes) -> None:
+        if data.startswith(b"[DONE]"):
+            self.over = True
+            self.read_done()
+        elif name == b"error":
+            raise classify(error_body(data))
+        elif name not in _KEEP_ALIVES:
+            readable = surrogates.with_stand_ins(data)
+            self._has_stand_ins |= readable != data
             try:
-                self.read_event(data)
+                self.read_event(name, readable)
             except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
                 raise ModelError(f"the reply is malformed: {error}", Failure.UNAVAILABLE) from None
 

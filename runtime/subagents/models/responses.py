@@ -7,12 +7,13 @@ import msgspec
 from msgspec import Raw, Struct
 
 from subagents.domain.transcript import AssistantTurn, Image, Message, ToolCall, UserTurn
-from subagents.models.chat import CacheCounts, openai_usage
+from subagents.models.chat_reply import TokenDetails, openai_usage
 from subagents.models.classify import classify
-from subagents.models.protocol import ModelRequest
+from subagents.models.protocol import ModelError, ModelRequest
 from subagents.models.quirks import Target
 from subagents.models.replay import Json, data_url, keep, kept, marked, sendable, with_calls
 from subagents.models.reply import CUT_SHORT, REFUSED, Reply
+from subagents.models.tool_schemas import declared
 
 API = "openai-responses"
 
@@ -24,7 +25,7 @@ def build_body(request: ModelRequest, target: Target) -> Json:
     if request.system:
         body["instructions"] = request.system
     if request.tools and quirks.supports_tools:
-        body["tools"] = [tool.styled("openai-responses") for tool in request.tools]
+        body["tools"] = declared(request.tools, "openai-responses")
     if target.info.max_tokens:
         body["max_output_tokens"] = target.info.max_tokens
     if target.temperature is not None:
@@ -88,7 +89,9 @@ class _Item(Struct, gc=False):
 class _Usage(Struct, gc=False):
     input_tokens: int | None = None
     output_tokens: int | None = None
-    input_tokens_details: CacheCounts | None = None
+    total_tokens: int | None = None
+    input_tokens_details: TokenDetails | None = None
+    output_tokens_details: TokenDetails | None = None
 
 
 class _Response(Struct, gc=False):
@@ -102,7 +105,8 @@ class _Response(Struct, gc=False):
 _decode_event = msgspec.json.Decoder(_Event).decode
 _decode_item = msgspec.json.Decoder(_Item).decode
 _decode_response = msgspec.json.Decoder(_Response).decode
-_ENDINGS = ("response.completed", "response.incomplete", "response.failed")
+_ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.done")
+_ITEMS_THAT_WE_READ = ("message", "function_call", "reasoning")
 
 
 class ResponsesReply(Reply):
@@ -113,42 +117,46 @@ class ResponsesReply(Reply):
         self._items: list[tuple[_Item, Raw]] = []
         self._has_deltas = False
 
-    def read_event(self, data: bytes) -> None:
+    def read_event(self, name: bytes, data: bytes) -> None:
         event = _decode_event(data)
+        kind = event.type or name.decode()
         if isinstance(event.delta, str) and event.delta:
             self._has_deltas = True
-            if event.type == "response.output_text.delta":
+            if kind == "response.output_text.delta":
                 self.add_text(event.delta)
             else:
                 self.add_other(event.delta)
-        elif event.type == "response.output_item.done":
+        elif kind == "response.output_item.done":
             self._read_item(event.item)
-        elif event.type in _ENDINGS:
-            self._read_ending(event.type, _decode_response(event.response))
-        elif event.type == "error" or event.error:
+        elif kind in _ENDINGS:
+            self._read_ending(kind, _decode_response(event.response))
+        elif kind in ("error", "response.error") or event.error:
             raise classify(msgspec.json.decode(data))
 
     def _read_item(self, raw: Raw) -> None:
-        item = _decode_item(raw)
+        kind = _decode_event(raw).type
+        item = _decode_item(raw) if kind in _ITEMS_THAT_WE_READ else _Item(kind)
         self._items.append((item, raw))
         # Whatever came as deltas has been counted already.
         self.add_other(item.encrypted_content or "" if self._has_deltas else str(raw, "utf-8"))
         self._has_deltas = False
         if refusal := "".join(part.refusal or "" for part in item.content or ()):
-            self.rejection = f"{REFUSED}. {refusal}"
+            self.failure = ModelError(f"{REFUSED}. {refusal}")
 
     def _read_ending(self, ending: str, response: _Response) -> None:
         self.whole = self.over = True
-        if usage := response.usage:
-            counts = usage.input_tokens, usage.output_tokens, usage.input_tokens_details
-            self.usage = openai_usage(*counts)
-        if ending == "response.failed":
+        if response.usage:
+            self.usage = openai_usage(*msgspec.structs.astuple(response.usage))
+        if ending == "response.failed" or response.error:
             raise classify(response.error)
+        self.judge_stop(response.status or "")
         if ending == "response.incomplete" or response.status == "incomplete":
-            filtered = (response.incomplete_details or {}).get("reason") == "content_filter"
-            self.rejection = REFUSED if filtered else CUT_SHORT
-        if not self._items:
-            for raw in response.output or ():
+            self.judge_stop(str((response.incomplete_details or {}).get("reason")))
+            self.failure = self.failure or ModelError(CUT_SHORT)
+        # Some servers announce only some of the items, or none, before the end.
+        if response.output and len(response.output) > len(self._items):
+            self._items.clear()
+            for raw in response.output:
                 self._read_item(raw)
 
     def assemble(self) -> AssistantTurn:

@@ -1,9 +1,12 @@
 """From the names that users write to a chain of usable `provider/model` names."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 
 import attrs
 
+from subagents.caching import BoundedCache
+from subagents.config.presets import PRESETS, address, preset_behind
 from subagents.config.schema import ModelChoice
 from subagents.config.settings import Agent, Config
 from subagents.domain.text import one_line
@@ -11,16 +14,23 @@ from subagents.errors import InvalidRequest, missing_extra
 
 LOCAL_PROVIDER = "local"
 TINY_MODEL = "local/HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL_MODEL = "local/HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_LOCAL_MODEL = "local/Qwen/Qwen3-1.7B"
 APIS = ("openai-completions", "openai-responses", "anthropic-messages")
 
-_MAX_CHAINS = 256
-_HOSTED_DEFAULTS = {"anthropic": "anthropic/claude-sonnet-4-5", "openai": "openai/gpt-5.2"}
+_HOSTED_DEFAULTS = {"anthropic": "anthropic/claude-sonnet-5-5", "openai": "openai/gpt-6.2-sol"}
 _BUILTIN_ALIASES = {
     "tiny": TINY_MODEL,
+    "small": SMALL_MODEL,
     "local": DEFAULT_LOCAL_MODEL,
-    "sonnet": "anthropic/claude-sonnet-4-5",
-    "opus": "anthropic/claude-opus-4-6",
+    "sonnet": "anthropic/claude-sonnet-5-5",
+    "opus": "anthropic/claude-opus-5-5",
+    "haiku": "anthropic/claude-haiku-5-5",
+}
+# The ids that each preset's server no longer answers to.
+_RETIRED = {
+    "anthropic": re.compile(r"claude-(instant|[123]\b|(sonnet|opus)-4-([01]\b|2025)|sonnet-4-5)"),
+    "openai": re.compile(r"gpt-5-codex|gpt-4\.5|gpt-4-32k|o1-(mini|preview)"),
 }
 _NO_MODEL = (
     "no model is configured. Set ANTHROPIC_API_KEY or OPENAI_API_KEY; or set OPENAI_BASE_URL and "
@@ -30,7 +40,7 @@ _NO_MODEL = (
 
 @attrs.frozen
 class Chain:
-    """The models to try, in order, and why any configured fallback was left out."""
+    """The models to try, in order, and warnings of those that are retired or were left out."""
 
     models: tuple[str, ...]
     warnings: tuple[str, ...] = ()
@@ -43,7 +53,7 @@ class ModelCatalog:
     config: Config
     host_models: tuple[str, ...]
     has_local_engine: bool
-    _chains: dict[tuple[object, ...], Chain] = attrs.field(factory=dict, init=False)
+    _chains: BoundedCache[tuple[object, ...], Chain] = attrs.field(factory=BoundedCache, init=False)
 
     def aliases(self) -> dict[str, str]:
         entries = self.config.document.agents.defaults.models
@@ -71,7 +81,11 @@ class ModelCatalog:
         provider = self.config.providers.get(prefix)
         if provider is None and prefix == LOCAL_PROVIDER and model_id:
             return None if self.has_local_engine else missing_extra("it", "local")
-        open_ended = provider and (not provider.models or prefix in _HOSTED_DEFAULTS)
+        if provider is None and prefix and model_id and name in self.known():
+            return f"models.providers.{prefix} is not configured, and there is no such preset"
+        preset = PRESETS.get(prefix)
+        hosted = prefix in _HOSTED_DEFAULTS or (preset and provider and not provider.base_url)
+        open_ended = provider and (not provider.models or hosted)
         if provider is None or not model_id or not (open_ended or name in self.known()):
             return f"it is unknown (choose from: {self._choices()})"
         path = f"models.providers.{prefix}"
@@ -80,16 +94,25 @@ class ModelCatalog:
             return f"{path}: {unresolved}"
         if (api := self.config.model(name).api) not in APIS:
             return f'{path}.api is "{api}", which is not supported (use {", ".join(APIS)})'
-        if not provider.base_url and not provider.api_key:
-            wanted = (
-                f"{prefix.upper()}_API_KEY" if prefix in _HOSTED_DEFAULTS else f"{path}.baseUrl"
-            )
-            return f"{wanted} is not set"
-        if not provider.base_url and not prefix.startswith(tuple(_HOSTED_DEFAULTS)):
+        if not address(prefix, provider):
             return f"{path}.baseUrl is not set"
+        if not provider.base_url and not provider.api_key and (not preset or preset.needs_key):
+            return f"{preset.key_variables[0] if preset else f'{path}.apiKey'} is not set"
         if provider.base_url and not provider.base_url.startswith(("http://", "https://")):
             return f"{path}.baseUrl must start with http:// or https://"
         return None
+
+    def retirements(self, names: Iterable[str]) -> list[str]:
+        """A warning for each of these models that its provider has retired."""
+        warnings = []
+        for name in names:
+            prefix, _, model_id = name.partition("/")
+            provider = None if name in self.host_models else self.config.providers.get(prefix)
+            preset = preset_behind(prefix, provider) if provider else None
+            if preset and preset.id in _RETIRED and _RETIRED[preset.id].match(model_id):
+                current = _HOSTED_DEFAULTS[preset.id]
+                warnings.append(f'model "{name}" has been retired; a current one is {current}')
+        return warnings
 
     def chain(
         self,
@@ -101,8 +124,6 @@ class ModelCatalog:
         """Apply the order of precedence, then find the chosen model's fallbacks."""
         key = (agent, model, task_type, requester_model)
         if (chain := self._chains.get(key)) is None:
-            if len(self._chains) >= _MAX_CHAINS:
-                self._chains.clear()
             chain = self._chains[key] = self._choose(*key)
         return chain
 
@@ -130,7 +151,7 @@ class ModelCatalog:
                 models.append(self.resolve(fallback))
             except InvalidRequest as error:
                 warnings.append(f"fallback {error}")
-        return Chain(tuple(dict.fromkeys(models)), tuple(warnings))
+        return Chain(tuple(dict.fromkeys(models)), (*warnings, *self.retirements(models)))
 
     def _route(self, agent: Agent, task_type: str) -> ModelChoice:
         routes = agent.subagents.routes
@@ -174,7 +195,8 @@ class ModelCatalog:
             if not provider.models and self._has_provider(name)
         ]
         local = ["local/<hub id or folder>"] if self.has_local_engine else []
-        choices = [*sorted(aliases), *self.known(), *open_ended, *local]
+        known = [name for name in self.known() if self._has_provider(name)]
+        choices = [*sorted(aliases), *known, *open_ended, *local]
         return one_line(", ".join(choices), 1000) or f"none, as {_NO_MODEL}"
 
     def _has_provider(self, name: str) -> bool:
