@@ -20,7 +20,7 @@ async def test_the_default_tools_are_the_five_file_tools_and_are_brief():
     async with open_desk() as desk:
         schemas = await desk.offered()
     assert list(schemas) == ["read", "write", "edit", "glob", "grep"]
-    assert len(json.dumps([schema.styled("openai") for schema in schemas.values()])) < 2600
+    assert len(json.dumps([schema.styled("openai") for schema in schemas.values()])) < 3100
 
 
 async def test_one_batch_writes_edits_and_reads_in_order_in_a_new_workspace(tmp_path):
@@ -39,11 +39,11 @@ async def test_one_batch_writes_edits_and_reads_in_order_in_a_new_workspace(tmp_
 
 
 async def test_read_gives_the_lines_asked_for(workspace):
-    (workspace / "f").write_bytes(b"\xef\xbb\xbfone\r\ntwo\r\nthr\xe9e\r\n")
+    (workspace / "f").write_bytes(b"\xef\xbb\xbfone\r\ntwo\r\nthree\r\n")
     (workspace / "empty").touch()
     async with open_desk(workspace=workspace) as desk:
-        assert await desk.ok("read", path="f") == "one\ntwo\nthr\ufffde\n"
-        assert await desk.ok("read", path="f", offset=3, limit=1) == "thr\ufffde\n"
+        assert await desk.ok("read", path="f") == "one\ntwo\nthree\n"
+        assert await desk.ok("read", path="f", offset=3, limit=1) == "three\n"
         assert await desk.ok("read", path="f", offset="2", limit=1) == (
             "two\n[There is more. Continue with offset=3.]"
         )
@@ -97,7 +97,11 @@ async def test_images_are_read_and_other_odd_files_are_refused(workspace):
             assert reason in await desk.error("edit", path=name, old_text="a", new_text="b")
         for name, reason in {**reasons, "new/": "a folder", "a\0b": "NUL"}.items():
             assert reason in await desk.error("write", path=name, content="")
-        assert await desk.ok("grep", pattern="a") == "No matches."
+        assert (await desk.ok("grep", pattern="a")).splitlines() == [
+            "No matches.",
+            "[Not UTF-8, so not fully searched: wide. Set encoding.]",
+            "[Skipped as binary: chart, program.]",
+        ]
     assert (workspace / "pipe").is_fifo()
 
 
@@ -187,7 +191,7 @@ async def test_a_workspace_below_the_state_directory_reaches_only_itself(tmp_pat
         (b"a\r\nb\r\nc", "\nb\n", "\n", b"a\r\nc"),
         (b"a\nb\n", "a\r\nb", "x\r\ny", b"x\ny\n"),
         (b"a\r\nb\nc\r\nd\ne\n", "b\nc\nd", "x", b"a\r\nx\ne\n"),
-        (b"\xef\xbb\xbfa caf\xe9\rb", "a c", "é", b"\xef\xbb\xbf\xc3\xa9af\xe9\rb"),
+        (b"\xef\xbb\xbfa cafe\rb", "a c", "é", b"\xef\xbb\xbf\xc3\xa9afe\rb"),
     ],
 )
 async def test_an_edit_keeps_line_endings_and_every_other_byte(workspace, before, old, new, after):

@@ -1,7 +1,10 @@
 import os
+import re
+import shutil
 
 import psutil
 import pytest
+import trio
 
 from tests.tools.desk import open_desk, until
 
@@ -55,7 +58,7 @@ async def test_glob(tree, arguments, found):
         ),
         (
             {"pattern": "o", "limit": 1},
-            ["a.py:1:import os", "[Stopped after 1 lines. Narrow the search, or raise limit.]"],
+            ["a.py:1:import os", "[There is more. Narrow the search, or continue with offset=1.]"],
         ),
     ],
 )
@@ -102,3 +105,67 @@ async def test_a_kill_stops_a_long_search(workspace, call):
         await until(is_open)
         await run.kill()
         await until(lambda: not is_open())
+
+
+IGNORING = {
+    ".gitignore": "\ufeff*.log\r\n/build/\r\n!keep.log\r\n[\r\nbad\\\r\ndocs/**/*.tmp\r\n",
+    "src/.gitignore": "!debug.log\ngenerated/\n",
+    **dict.fromkeys(["a.log", "keep.log", "build/out.js", "build/x.log", "docs/a/b.tmp"], "hit"),
+    **dict.fromkeys(["src/debug.log", "src/b.log", "src/build/c", "src/generated/d"], "hit"),
+}
+
+
+@pytest.fixture
+def project(workspace):
+    for name, content in IGNORING.items():
+        (workspace / name).parent.mkdir(parents=True, exist_ok=True)
+        (workspace / name).write_text(content)
+    return workspace
+
+
+async def test_what_git_ignores_is_skipped_with_a_word_unless_it_is_named(project):
+    async with open_desk(workspace=project) as desk:
+
+        async def found(**arguments):
+            return (await desk.ok("grep", pattern="hit", files_only=True, **arguments)).splitlines()
+
+        assert await found() == [
+            *("keep.log", "src/debug.log", "src/build/c"),
+            "[Ignored: a.log, build/, src/b.log and 2 more. To search there, set include_ignored.]",
+        ]
+        assert len(await found(include_ignored=True)) == 9
+        assert await found(path="build") == ["build/out.js", "build/x.log"]
+        assert await found(path="a.log") == ["a.log"]
+        assert (await found(path="src"))[:-1] == ["src/debug.log", "src/build/c"]
+        assert await desk.ok("glob", pattern="src/b.log") == "src/b.log"
+        assert await desk.ok("glob", pattern="build/*.js") == "build/out.js"
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+async def test_glob_lists_the_files_that_git_would_add(project):
+    script = "git init -q && git -c core.excludesFile= ls-files --others --exclude-standard"
+    listed = await trio.run_process(script, shell=True, cwd=project, capture_stdout=True)
+    async with open_desk(workspace=project) as desk:
+        lines = (await desk.ok("glob", pattern="**")).splitlines()
+    assert {line for line in lines if line[-1] not in "/]"} == set(listed.stdout.decode().split())
+
+
+async def test_finding_nothing_names_the_folders_that_were_passed_over(tree):
+    async with open_desk(workspace=tree) as desk:
+        assert "Ignored: node_modules/" in await desk.ok("glob", pattern="**/e.py")
+        assert (
+            await desk.ok("glob", pattern="**/e.py", include_ignored=True) == "node_modules/d/e.py"
+        )
+
+
+async def test_following_the_offsets_shows_every_match(workspace):
+    (workspace / "f").write_text("match\n" * 100)
+    config = {"agents": {"defaults": {"subagents": {"maxToolResultChars": 600}}}}
+    seen = []
+    async with open_desk(config, workspace=workspace) as desk:
+        more = [None, 0]
+        while more:
+            text = await desk.ok("grep", pattern="match", offset=more[1])
+            seen += re.findall(r"^f:(\d+):", text, re.M)
+            more = re.search(r"offset=(\d+)", text)
+    assert seen == [str(number) for number in range(1, 101)]

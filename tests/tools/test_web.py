@@ -1,4 +1,5 @@
 import gzip
+import re
 import ssl
 from contextlib import suppress
 from functools import partial
@@ -10,7 +11,7 @@ import trio
 import trustme
 
 from subagents import ConfigError
-from subagents.config.schema import WebFetch
+from subagents.config.loading import load_config
 from subagents.tools import web
 from tests.tools.desk import open_desk
 
@@ -55,6 +56,10 @@ async def site(nursery):
     site = Site()
     site.url = f"http://127.0.0.1:{await site.listen()}"
     return site
+
+
+def allowing(*networks):
+    return load_config({"tools": {"web": {"fetch": {"allowNetworks": networks}}}})
 
 
 def open_loopback_desk(**settings):
@@ -137,7 +142,7 @@ async def test_the_certificate_is_checked_for_the_name(site, monkeypatch):
     async def resolve(host):
         return [ip_address("127.0.0.1")]
 
-    tools = web.Web(WebFetch(allow_networks=("127.0.0.1",)), resolve).tools()
+    tools = web.Web(allowing("127.0.0.1"), resolve).tools()
     async with open_desk({"tools": {"profile": "full"}}, tools=tools) as desk:
         assert (await desk.ok("web_fetch", url=f"https://right.test:{port}")).endswith("hello")
         assert "wrong.test" in await desk.error("web_fetch", url=f"https://wrong.test:{port}")
@@ -155,9 +160,7 @@ class Internet:
     def __init__(self, names, answer=None, allowed=()):
         self.names, self.lookups, self.requests = names, [], []
         self.answer = answer or (lambda _: hello())
-        fetcher = web.Web(
-            WebFetch(allow_networks=allowed), self.resolve, httpx2.MockTransport(self.send)
-        )
+        fetcher = web.Web(allowing(*allowed), self.resolve, httpx2.MockTransport(self.send))
         self.open_desk = partial(open_desk, {"tools": {"profile": "full"}}, tools=fetcher.tools())
 
     async def resolve(self, host):
@@ -225,3 +228,33 @@ async def test_a_mistyped_network_is_a_config_error():
     with pytest.raises(ConfigError, match=r"allowNetworks.*intranet"):
         async with open_loopback_desk(allowNetworks=["intranet"]):
             pass
+
+
+async def test_following_the_offsets_shows_every_line_of_a_long_page(site):
+    page, path = "".join(f"row {number}\n" for number in range(15_000)), "/" + "long" * 100
+    site.pages[path] = ("200 OK", {"Content-Type": "text/plain"}, page.encode())
+    seen, offset = "", 0
+    async with open_loopback_desk() as desk:
+        while offset is not None:
+            text = (await desk.ok("web_fetch", url=site.url + path, offset=offset)).split("\n", 1)[
+                1
+            ]
+            note = re.search(r"\n\[There is more. Continue with offset=(\d+).]$", text)
+            seen, offset = seen + text[: note and note.start()], note and note[1]
+    assert seen == page
+
+
+@pytest.mark.parametrize(
+    ("kind", "body", "text"),
+    [
+        ("text/html; charset=iso-8859-1", "<p>Zürich".encode("utf-8-sig"), "Zürich"),
+        ("text/plain; charset=utf-8", "Zürich".encode("utf-16"), "Zürich"),
+        ("text/plain; charset=iso-8859-1", "“5 €”".encode("cp1252"), "“5 €”"),
+        ("text/html", "<meta charset=gb2312><p>喆堃".encode("gbk"), "喆堃"),
+        ("text/html; charset=utf-8", "<meta charset=koi8-r><p>Привет".encode(), "Привет"),
+    ],
+)
+async def test_a_page_is_decoded_as_a_browser_does(site, kind, body, text):
+    site.pages["/"] = ("200 OK", {"Content-Type": kind}, body)
+    async with open_loopback_desk() as desk:
+        assert (await desk.ok("web_fetch", url=site.url)).split("\n", 1)[1] == text

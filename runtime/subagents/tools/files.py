@@ -1,11 +1,7 @@
 """`read`, `write` and `edit`. Each is a plain function, and so runs in a thread."""
 
-import codecs
 import os
-import re
-import secrets
 import threading
-from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,16 +11,20 @@ import attrs
 import msgspec
 from trio.from_thread import check_cancelled
 
-from subagents.config.schema import KIB, MIB
+from subagents.config.schema import MIB
 from subagents.config.settings import Config
 from subagents.domain.attachments import image_type
 from subagents.domain.transcript import Image
 from subagents.errors import ToolError
+from subagents.tools import file_pages, text_files
 from subagents.tools.decorator import builtin_tool
+from subagents.tools.edits import MAX_EDIT_BYTES, Replacement, substitute
+from subagents.tools.file_pages import Position
+from subagents.tools.seen_files import Seen, SeenFiles, SessionFiles, digest
+from subagents.tools.text_files import BOM, PLACEHOLDER, UTF8, codec_named, display_for
 from subagents.tools.tool import Tool, ToolContext, ToolOutput
-from subagents.tools.workspace import Workspace, explained, open_file, open_folder, regular_file
+from subagents.tools.workspace import Workspace, explained, open_file, open_folder, replace_file
 
-MAX_EDIT_BYTES = 8 * MIB
 MAX_IMAGE_BYTES = 3 * MIB  # as base64, it stays under every provider's limit
 
 Natural = Annotated[int, msgspec.Meta(ge=0)]
@@ -35,14 +35,10 @@ _ALIASES = {
     "text": "content",
     "old_string": "old_text",
     "new_string": "new_text",
+    "line_numbers": "numbered",
 }
 # Children share a workspace, and two edits of one file must not lose each other's change.
 _LOCKS = tuple(threading.Lock() for _ in range(64))
-
-
-class Replacement(msgspec.Struct, rename="camel"):
-    old_text: str
-    new_text: str
 
 
 def result_room(config: Config, context: ToolContext) -> int:
@@ -51,14 +47,13 @@ def result_room(config: Config, context: ToolContext) -> int:
     return max(limit - 200, limit // 2, 4)
 
 
-def is_binary(file: BinaryIO) -> bool:
-    return b"\0" in os.pread(file.fileno(), 8 * KIB, 0)
-
-
 @attrs.frozen
 class Files:
+    """The tools that read and change one file."""
+
     config: Config
     protected: Sequence[Path]
+    seen: SeenFiles
 
     def tools(self) -> list[Tool]:
         return [
@@ -74,40 +69,74 @@ class Files:
         offset: Natural | None = None,
         limit: Natural | None = None,
         column: Natural | None = None,
+        numbered: bool | None = None,
+        encoding: str = "",
     ) -> str | ToolOutput:
         """Read a text file or an image. Paths are relative to the workspace.
 
         Args:
             offset: First line, from 1.
             limit: Most lines.
-            column: Bytes to skip in the first line.
+            numbered: Show line numbers.
+            encoding: Only if not UTF-8.
         """
-        real = Workspace.of(context, self.protected).resolve(path)
+        real = Workspace.of(self.config, context, self.protected).resolve(path)
+        session, room = self.seen.of(context.session_key), result_room(self.config, context)
         with (
             explained("read", path),
             open_folder(real.parent) as folder,
             open_file(folder, real.name) as file,
         ):
-            if kind := image_type(os.pread(file.fileno(), 12, 0)):
+            first_bytes = os.pread(file.fileno(), 12, 0)
+            if not encoding and (kind := image_type(first_bytes)):
                 data = _read_whole(file, MAX_IMAGE_BYTES)
                 return ToolOutput(f"Image {path}", (Image(kind, data),))
-            _require_text(file)
-            room = result_room(self.config, context)
-            return _page(file, offset or 1, limit or room, column or 0, room)
+            # Taken first, so that a change during the read counts as one after it.
+            version, _ = _snapshot(file)
+            codec = _codec(encoding, session.files.get(real), version)
+            start = Position(offset or 1, column or 0)
+            with text_files.text_stream(file, codec) as stream:
+                display = display_for(self.config)
+                page = file_pages.read_page(
+                    stream, display, start, limit or room, room, bool(numbered)
+                )
+            text_files.require_text(page.text, codec, first_bytes, start.line)
+        session.add_page(real, version, codec, page)
+        return page.render(bool(numbered), f', encoding="{codec}"' * (codec != UTF8))
 
-    def write(self, context: ToolContext, path: str, content: str) -> str:
+    def write(
+        self,
+        context: ToolContext,
+        path: str,
+        content: str,
+        encoding: str = "",
+        discard_unread: bool | None = None,
+    ) -> str:
         """Create or overwrite a file, and any missing folders."""
-        real = Workspace.of(context, self.protected).resolve(path, writing=True)
+        workspace = Workspace.of(self.config, context, self.protected)
+        real, session = workspace.resolve(path, writing=True), self.seen.of(context.session_key)
         if path.endswith("/"):
             raise ToolError(f"{path} names a folder; give a file's path.")
-        data = content.encode()
         with (
             _lock(real),
             explained("write", path),
             open_folder(real.parent, create=True) as folder,
         ):
-            _replace_file(folder, real.name, data)
-        return f"Wrote {len(data)} bytes to {path}."
+            try:
+                with open_file(folder, real.name) as file:
+                    version, old = _snapshot(file)
+            except FileNotFoundError:
+                old, codec = None, codec_named(encoding or UTF8)
+                data = _encode(content, codec, codec)
+            else:
+                seen = session.files.get(real) or self._recalled(session, workspace, real, old)
+                _require_seen(seen, version, bool(discard_unread))
+                codec = _codec(encoding, seen, version)
+                data = self._rewritten(old, content, seen.codec if seen else codec, codec, encoding)
+            if data != old:
+                replace_file(folder, real.name, data)
+            session.files[real] = Seen(_version(folder, real.name, data), codec)
+        return f"Wrote {len(data)} bytes to {path}.{self._placeholder_note(data, old)}"
 
     def edit(
         self,
@@ -117,6 +146,7 @@ class Files:
         new_text: str | None = None,
         replace_all: bool = False,
         edits: Sequence[Replacement] = (),
+        encoding: str = "",
     ) -> str:
         """Replace old_text with new_text in a file.
 
@@ -124,32 +154,134 @@ class Files:
             old_text: Exact text that occurs once, unless replace_all.
             edits: Or several replacements, in order.
         """
-        real = Workspace.of(context, self.protected).resolve(path, writing=True)
+        real = Workspace.of(self.config, context, self.protected).resolve(path, writing=True)
         if old_text and new_text is not None:
             edits = [Replacement(old_text, new_text), *edits]
         elif old_text or new_text or not edits:
             raise ToolError("Give both old_text and new_text. To create a file, use write.")
-        total = 0
+        session, total = self.seen.of(context.session_key), 0
         with _lock(real), explained("edit", path), open_folder(real.parent) as folder:
             with open_file(folder, real.name) as file:
-                _require_text(file)
-                data = _read_whole(file, MAX_EDIT_BYTES)
+                old = _read_whole(file, MAX_EDIT_BYTES)
+            seen, version = session.files.get(real), digest(old)
+            codec = _codec(encoding, seen, version)
+            bom, text = _decode_exactly(old, codec)
             for number, edit in enumerate(edits, 1):
                 check_cancelled()
                 which = f"The oldText of edit {number}" if len(edits) > 1 else "old_text"
-                data, count = _substitute(data, edit, replace_all, which)
+                text, count = substitute(display_for(self.config), text, edit, replace_all, which)
                 total += count
-            _replace_file(folder, real.name, data)
-        return f"Made {total} replacement{'s' * (total > 1)} in {path}."
+            data = _encode(bom + text, text_files.exact_codec(codec, old), codec)
+            replace_file(folder, real.name, data)
+            # If someone else had changed it too, this child still hasn't seen that.
+            if seen and seen.version == version:
+                spans = frozenset() if seen.first_unread else seen.spans
+                session.files[real] = Seen(digest(data), codec, spans)
+        note = self._placeholder_note(data, old)
+        return f"Made {total} replacement{'s' * (total > 1)} in {path}.{note}"
+
+    def _rewritten(
+        self, old: bytes | None, content: str, old_codec: str, codec: str, named: str
+    ) -> bytes:
+        """The bytes for `content` in place of `old`, which is None for a file too large to load."""
+        if old is None:
+            return _encode(content, codec, codec)
+        try:
+            bom, stored = _decode_exactly(old, old_codec)
+        except OSError:
+            if not named:
+                raise
+            bom, stored = (
+                "",
+                text_files.decode(old, codec).replace(text_files.UNDECODABLE, "\ufffd"),
+            )
+            old_codec = ""  # the call names an encoding that the file isn't in, to replace it whole
+        if not stored and content == file_pages.EMPTY:
+            return old
+        _refuse_our_markup(content, stored)
+        if bom and not stored.startswith(BOM):
+            content = content.removeprefix(BOM)
+        text = display_for(self.config).restore(stored, content, text_files.usual_newline(stored))
+        if codec != old_codec or not old:
+            return _encode(text, codec, codec)
+        return _encode(bom + text, text_files.exact_codec(codec, old), codec)
+
+    def _recalled(
+        self, session: SessionFiles, workspace: Workspace, real: Path, data: bytes | None
+    ) -> Seen | None:
+        """What a resumed session has seen: all of the file if its transcript holds just that."""
+        texts: set[bytes] = set()
+        for written, digests in session.earlier.items():
+            with suppress(ToolError):
+                texts |= digests if workspace.resolve(written) == real else set()
+        if not texts:
+            return None
+        if data is not None:
+            shown = display_for(self.config).show(data.decode("utf-8-sig", "replace"))
+            if digest(shown.encode()) in texts or not shown:
+                return Seen(digest(data), UTF8)
+        raise OSError("it may have changed since you read it. Read it again, then write or edit")
+
+    def _placeholder_note(self, data: bytes, old: bytes | None) -> str:
+        mark = PLACEHOLDER.encode()
+        if display_for(self.config).secrets and data.count(mark) > (old or b"").count(mark):
+            return (
+                f" It has the word {PLACEHOLDER} itself, not any secret that was hidden from you."
+            )
+        return ""
 
 
 def _lock(path: Path) -> threading.Lock:
     return _LOCKS[hash(path) % len(_LOCKS)]
 
 
-def _require_text(file: BinaryIO) -> None:
-    if is_binary(file):
-        raise OSError(f"it is binary, or not UTF-8 ({os.fstat(file.fileno()).st_size} bytes)")
+def _codec(named: str, seen: Seen | None, version: bytes) -> str:
+    """The encoding that the call names, or else that the child used for this very content."""
+    if named.strip():
+        return codec_named(named)
+    return seen.codec if seen and seen.version == version else UTF8
+
+
+def _snapshot(file: BinaryIO) -> tuple[bytes, bytes | None]:
+    """What identifies the file's content, and that content unless it is large."""
+    status = os.fstat(file.fileno())
+    if status.st_size > MAX_EDIT_BYTES:
+        return f"{status.st_ino} {status.st_size} {status.st_mtime_ns}".encode(), None
+    data = _read_whole(file, 2 * MAX_EDIT_BYTES)
+    file.seek(0)
+    return digest(data), data
+
+
+def _version(folder: int, name: str, data: bytes) -> bytes:
+    if len(data) <= MAX_EDIT_BYTES:
+        return digest(data)
+    with open_file(folder, name) as file:
+        return _snapshot(file)[0]
+
+
+def _require_seen(seen: Seen | None, version: bytes, discard_unread: bool) -> None:
+    if seen and seen.version != version:
+        raise OSError(
+            "it changed after you read it, and this would undo that change. Read it again, then "
+            "write or edit"
+        )
+    if seen and (unread := seen.first_unread) and not discard_unread:
+        raise OSError(
+            "you have read only part of it, and the rest would be lost. Use edit to change a part, "
+            f"or first read on from offset={unread.line}. To drop the rest, set discard_unread"
+        )
+
+
+def _refuse_our_markup(content: str, stored: str) -> None:
+    """Keep what `read` added to a page out of the file."""
+    if (note := file_pages.NOTE.search(content)) and note[0] not in stored:
+        raise OSError(f"{note[0]} is a note from read, not part of the file. Leave it out")
+    if content.startswith("1\t") and stored and not file_pages.LINE_NUMBER.match(stored):
+        lines = text_files.lines_of(content)
+        bare = {file_pages.LINE_NUMBER.sub("", line).rstrip() for line in lines}
+        is_numbered = 2 * len(file_pages.LINE_NUMBER.findall(content)) > len(lines)
+        if is_numbered and any(line.rstrip() in bare for line in text_files.lines_of(stored)):
+            raise OSError("the line numbers are from read, not part of the file. Leave them out")
 
 
 def _read_whole(file: BinaryIO, limit: int) -> bytes:
@@ -158,88 +290,19 @@ def _read_whole(file: BinaryIO, limit: int) -> bytes:
     return data
 
 
-def _page(file: BinaryIO, first: int, limit: int, column: int, room: int) -> str:
-    """Whole lines from line `first`, in at most `room` bytes, and how to get the next ones."""
-    _skip_lines(file, first - 1)
-    start = file.seek(column, os.SEEK_CUR)
-    data = file.read(room + 1)
-    if not data:
-        if first > 1 or column:
-            raise OSError("the offset is past its end")
-        return "[The file is empty.]"
-    *lines, rest = data[:room].split(b"\n", limit)
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    if len(data) <= room and (len(lines) < limit or not rest):
-        text = decoder.decode(data, final=True)
-    elif lines:
-        text = decoder.decode(b"\n".join(lines) + b"\n")
-        text += f"[There is more. Continue with offset={first + len(lines)}.]"
-    else:
-        text = decoder.decode(rest)
-        column += len(rest) - len(decoder.getstate()[0])  # a character may straddle the cut
-        text += f"\n[The line goes on. Continue with offset={first}, column={column}.]"
-    return (text if start else text.removeprefix("\ufeff")).replace("\r\n", "\n")
+def _decode_exactly(data: bytes, codec: str) -> tuple[str, str]:
+    """The BOM, if any, and the text, which together encode to just these bytes."""
+    text = text_files.decode(data, codec)
+    text_files.require_text(text, codec, data[:4])
+    if codec != UTF8 and text.encode(text_files.exact_codec(codec, data), "replace") != data:
+        raise OSError(f'saving it as {codec} would change other bytes. Use encoding="latin-1"')
+    return (BOM, text[1:]) if text.startswith(BOM) else ("", text)
 
 
-def _skip_lines(file: BinaryIO, count: int) -> None:
-    while count > 0 and (block := file.read(256 * KIB)):
-        check_cancelled()
-        if (found := block.count(b"\n")) >= count:
-            file.seek(-len(block.split(b"\n", count)[-1]), os.SEEK_CUR)
-        count -= found
-
-
-def _substitute(data: bytes, edit: Replacement, every: bool, which: str) -> tuple[bytes, int]:
-    """Match with line endings ignored, and leave every byte outside a match as it is."""
-    old, new = (text.encode().replace(b"\r\n", b"\n") for text in (edit.old_text, edit.new_text))
-    plain = data.replace(b"\r\n", b"\n")
-    count = plain.count(old) if old else 0
-    if not count:
-        raise ToolError(
-            f"{which} was not found; nothing changed. Read the file and copy it exactly."
-        )
-    if count > 1 and not every:
-        raise ToolError(
-            f"{which} occurs {count} times; nothing changed. Add context, or set replace_all."
-        )
-    if len(data) + count * (len(new) - len(old)) > MAX_EDIT_BYTES:
-        raise OSError(f"it would be larger than {MAX_EDIT_BYTES // MIB} MiB")
-    # Where in `plain` a CR was dropped, which maps its offsets back to those of `data`.
-    dropped = [match.start() - i for i, match in enumerate(re.finditer(b"\r\n", data))]
-    if 2 * len(dropped) > plain.count(b"\n"):
-        new = new.replace(b"\n", b"\r\n")
-    result = bytearray()
-    copied = end = 0
-    for _ in range(count):
-        start = plain.index(old, end)
-        end = start + len(old)
-        result += data[copied : start + bisect_left(dropped, start)] + new
-        copied = end + bisect_left(dropped, end)
-    return bytes(result + data[copied:]), count
-
-
-def _replace_file(folder: int, name: str, data: bytes) -> None:
-    """Swap in the new content at once, so that no reader or crash sees half of it."""
+def _encode(text: str, codec: str, name: str) -> bytes:
     try:
-        before = regular_file(folder, name)
-    except FileNotFoundError:
-        before = None
-    # A rename needs no permission on the file itself.
-    if before and not os.access(name, os.W_OK, dir_fd=folder):
-        raise OSError("it is read-only")
-    draft = f".subagents-{secrets.token_hex(8)}.tmp"
-    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            if before:
-                with suppress(PermissionError):
-                    os.fchown(descriptor, before.st_uid, before.st_gid)
-                os.fchmod(descriptor, before.st_mode & 0o777)
-            file.write(data)
-            file.flush()
-            os.fsync(descriptor)
-        check_cancelled()
-        os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
-    except BaseException:
-        os.unlink(draft, dir_fd=folder)
-        raise
+        return text.encode(codec)
+    except UnicodeEncodeError as error:
+        raise OSError(
+            f"{text[error.start]!a} doesn't exist in {name}. Use another character"
+        ) from None

@@ -6,7 +6,6 @@ from typing import Any
 from urllib.parse import urljoin
 
 from bs4 import BeautifulSoup
-from bs4.dammit import EncodingDetector
 from markdownify import MarkdownConverter
 from trio.from_thread import check_cancelled
 
@@ -25,15 +24,9 @@ class _Converter(MarkdownConverter):
         return super().process_tag(*arguments, **keywords)  # type: ignore[misc]
 
 
-def readable(html: bytes, charset: str | None, url: str) -> str:
+def readable(html: str, url: str) -> str:
     """A page's text, with links that can be fetched as they stand."""
-    encoding = charset or EncodingDetector.find_declared_encoding(html, is_html=True) or "utf-8"
-    # Left to guess, the parser gives up on UTF-8 for a page that was cut inside a character.
-    try:
-        markup = html.decode(encoding, "replace")
-    except LookupError:
-        markup = html.decode(errors="replace")
-    soup = _Soup(markup.removeprefix("\ufeff"), "html.parser")
+    soup = _Soup(html, "html.parser")
     for tag in soup.find_all(_UNREADABLE):
         tag.decompose()
     for tag in soup.find_all("img"):

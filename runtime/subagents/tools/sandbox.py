@@ -65,12 +65,23 @@ def sandboxed(argv: Sequence[str], workspace: Workspace, cwd: Path) -> list[str]
             mounts += ["--symlink", path.readlink(), path]
         else:
             mounts += ["--ro-bind-try", path, path]
-    visible = system
+    inner = [path for path in workspace.read_paths if path.is_relative_to(workspace.root)]
+    outer = [path for path in workspace.read_paths if path not in inner]
+    for path in outer:
+        mounts += ["--ro-bind-try", path, path]
+    visible = [*system, *workspace.read_paths]
+    # A read path may hold the workspace, or the protected folder that the workspace is in.
+    covers = [*workspace.enclosing, *[workspace.root] * (workspace.access == "none")]
+    covered = [path for path in covers if _below(path, outer) and path.is_dir()]
+    for path in sorted(covered)[:1]:
+        mounts += ["--tmpfs", path]
     if workspace.access != "none":
         bind = "--bind" if workspace.access == "rw" else "--ro-bind"
-        for path in (workspace.root, *_folders_above_hidden(workspace)):
+        for path in (workspace.root, *_folders_above(workspace.root, [*workspace.hidden, *inner])):
             mounts += [bind, path, path]
-        visible = [*system, workspace.root]
+        visible.append(workspace.root)
+    for path in inner:
+        mounts += ["--ro-bind-try", path, path]
 
     masked: list[Path] = []
     for path in sorted(workspace.hidden):
@@ -89,7 +100,7 @@ def _below(path: Path, folders: Sequence[Path]) -> bool:
     return any(path.is_relative_to(folder) for folder in folders)
 
 
-def _folders_above_hidden(workspace: Workspace) -> list[Path]:
-    """These become mount points, which can't be renamed to carry a hidden path out of its mask."""
-    above = {folder for path in workspace.hidden if path.exists() for folder in path.parents}
-    return sorted(folder for folder in above if workspace.root in folder.parents)
+def _folders_above(root: Path, guarded: Sequence[Path]) -> list[Path]:
+    """These become mount points, which can't be renamed to carry a path away from its mount."""
+    above = {folder for path in guarded if path.exists() for folder in path.parents}
+    return sorted(folder for folder in above if root in folder.parents)

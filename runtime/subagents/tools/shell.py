@@ -33,6 +33,8 @@ _SHORTEST_SECRET = 6
 
 @attrs.frozen
 class Shell:
+    """The tool that runs commands."""
+
     config: Config
     protected: Sequence[Path]
 
@@ -70,7 +72,7 @@ class Shell:
     def _prepare(
         self, context: ToolContext, command: str, workdir: str
     ) -> tuple[list[str], Path, dict[str, str]]:
-        workspace = Workspace.of(context, self.protected)
+        workspace = Workspace.of(self.config, context, self.protected)
         if workspace.access == "none":
             cwd = Path("/tmp", workdir)
         else:

@@ -9,6 +9,7 @@ from subagents.config.settings import Config
 from subagents.errors import ConfigError
 from subagents.policy.tools import ToolPolicy
 from subagents.runloop import import_off_loop, open_plain_nursery, run_blocking
+from subagents.tools.seen_files import SeenFiles
 from subagents.tools.tool import Tool
 
 if TYPE_CHECKING:
@@ -18,7 +19,10 @@ _MAX_OFFERS = 256  # each spawn can bring its own policy
 
 
 class Toolbox:
-    def __init__(self, tools: Sequence[Tool]) -> None:
+    """The built-in tools, the host's and the MCP servers'."""
+
+    def __init__(self, tools: Sequence[Tool], seen_files: SeenFiles) -> None:
+        self.seen_files = seen_files
         self._tools = {tool.name: tool for tool in tools}
         self._offers: dict[ToolPolicy, Mapping[str, Tool]] = {}
         self.sources: list[McpSource] = []
@@ -71,8 +75,9 @@ async def open_toolbox(
 
     Raises `ConfigError`.
     """
-    builtin = await run_blocking(_builtin_tools, config, [Path(path) for path in protected])
-    toolbox = Toolbox([*builtin, *host_tools])
+    seen = SeenFiles()
+    builtin = await run_blocking(_builtin_tools, config, [Path(path) for path in protected], seen)
+    toolbox = Toolbox([*builtin, *host_tools], seen)
     if config.document.mcp.servers:
         await toolbox.add_servers(config)
     async with open_plain_nursery() as nursery:
@@ -82,7 +87,7 @@ async def open_toolbox(
         nursery.cancel_scope.cancel()
 
 
-def _builtin_tools(config: Config, protected: Sequence[Path]) -> list[Tool]:
+def _builtin_tools(config: Config, protected: Sequence[Path], seen: SeenFiles) -> list[Tool]:
     """Importing them and working out their schemas would hold up the event loop."""
     from subagents.tools.files import Files
     from subagents.tools.search import Search
@@ -90,9 +95,9 @@ def _builtin_tools(config: Config, protected: Sequence[Path]) -> list[Tool]:
     from subagents.tools.web import Web
 
     groups = (
-        Files(config, protected),
+        Files(config, protected, seen),
         Search(config, protected),
         Shell(config, protected),
-        Web(config.document.tools.web.fetch),
+        Web(config),
     )
     return [tool for group in groups for tool in group.tools()]

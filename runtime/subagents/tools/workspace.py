@@ -1,6 +1,7 @@
 """The part of the file system that one child may touch, and safe ways to open it."""
 
 import os
+import secrets
 import stat
 import sys
 from collections.abc import Iterator, Sequence
@@ -9,9 +10,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 import attrs
+from trio.from_thread import check_cancelled
 
 from subagents.config.files import user_path
 from subagents.config.schema import WorkspaceAccess
+from subagents.config.settings import Config
 from subagents.errors import ToolError
 from subagents.tools.tool import ToolContext
 
@@ -21,20 +24,28 @@ _FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
 
 @attrs.frozen
 class Workspace:
-    """All paths are real. `hidden` are the protected paths that the child must be kept from."""
+    """All paths are real. `hidden` are the protected paths that the child must be kept from.
+
+    `read_paths` can be read and never changed, even inside `root`. `enclosing` are the protected
+    folders that hold `root`, of which all else is hidden.
+    """
 
     root: Path
     access: WorkspaceAccess
     attachments: Path | None
     hidden: tuple[Path, ...]
+    read_paths: tuple[Path, ...] = ()
+    enclosing: tuple[Path, ...] = ()
 
     @classmethod
-    def of(cls, context: ToolContext, protected: Sequence[Path]) -> "Workspace":
+    def of(cls, config: Config, context: ToolContext, protected: Sequence[Path]) -> "Workspace":
         root = context.workspace
         attachments = context.attachments and context.attachments.resolve()
-        # A workspace that was put below a protected folder reaches nothing else in that folder.
         hidden = tuple(path for path in protected if path not in root.parents)
-        return cls(root, context.sandbox or "rw", attachments, hidden)
+        listed = map(Path, config.agent(context.agent_id).read_paths)
+        read_paths = tuple(p for p in listed if not any(map(p.is_relative_to, protected)))
+        enclosing = tuple(path for path in protected if path in root.parents)
+        return cls(root, context.sandbox or "rw", attachments, hidden, read_paths, enclosing)
 
     def resolve(self, written: str, *, writing: bool = False) -> Path:
         """The real path for what a model wrote. Raises `ToolError` if the child may not use it."""
@@ -44,12 +55,15 @@ class Workspace:
         if self._is_attachment(path):
             if writing:
                 raise ToolError(f"{written} is among the attachments, which are read-only.")
-        elif self.access == "none":
+        elif self.access == "none" and not self._is_read_only(path):
             raise ToolError("This sandbox has no access to the workspace, only to attachments.")
-        elif not path.is_relative_to(self.root):
-            raise ToolError(f"{written} is outside the workspace, {self.root}.")
+        elif not (path.is_relative_to(self.root) or self._is_read_only(path)):
+            also = "".join(f" You may also read {each}." for each in self.read_paths[:5])
+            raise ToolError(f"{written} is outside the workspace, {self.root}.{also}")
         elif self.hides(path):
             raise ToolError(f"{written} is protected: it is the runtime's state or config.")
+        elif writing and self._is_read_only(path):
+            raise ToolError(f"{written} is read-only. Write in the workspace, {self.root}.")
         elif writing and self.access != "rw":
             raise ToolError("The workspace is read-only in this sandbox.")
         return path
@@ -57,11 +71,21 @@ class Workspace:
     def hides(self, path: Path) -> bool:
         key = _comparable(path)
         inside = any(key.startswith(_comparable(hidden)) for hidden in self.hidden)
+        if self.enclosing and not path.is_relative_to(self.root):
+            inside = inside or any(key.startswith(_comparable(each)) for each in self.enclosing)
         return inside and not self._is_attachment(path)
 
     def show(self, path: Path) -> str:
         """A path as the model should write it."""
         return str(path.relative_to(self.root) if path.is_relative_to(self.root) else path)
+
+    def _is_read_only(self, path: Path) -> bool:
+        """A read path that holds the whole workspace leaves the workspace's own access as it is."""
+        key, in_root = _comparable(path), path.is_relative_to(self.root)
+        return any(
+            key.startswith(_comparable(each)) and not (in_root and each in self.root.parents)
+            for each in self.read_paths
+        )
 
     def _is_attachment(self, path: Path) -> bool:
         return self.attachments is not None and path.is_relative_to(self.attachments)
@@ -112,6 +136,43 @@ def open_file(folder: int, name: str) -> BinaryIO:
     # The flags matter if it has just been swapped for a link or a pipe.
     flags = os.O_NOFOLLOW | os.O_NONBLOCK
     return open(name, "rb", opener=lambda name, mode: os.open(name, mode | flags, dir_fd=folder))
+
+
+def replace_file(folder: int, name: str, data: bytes) -> None:
+    """Swap in the new content at once, so that no reader or crash sees half of it."""
+    try:
+        before = regular_file(folder, name)
+    except FileNotFoundError:
+        before = None
+    # A rename needs no permission on the file itself.
+    if before and not os.access(name, os.W_OK, dir_fd=folder):
+        raise OSError("it is read-only")
+    draft = f".subagents-{secrets.token_hex(8)}.tmp"
+    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder)
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            if before:
+                with suppress(PermissionError):
+                    os.fchown(descriptor, before.st_uid, before.st_gid)
+                os.fchmod(descriptor, before.st_mode & 0o777)
+                _copy_attributes(folder, name, descriptor)
+            file.write(data)
+            file.flush()
+            os.fsync(descriptor)
+        check_cancelled()
+        os.replace(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+    except BaseException:
+        os.unlink(draft, dir_fd=folder)
+        raise
+
+
+def _copy_attributes(folder: int, name: str, descriptor: int) -> None:
+    """Extended attributes hold access lists and users' tags. Not every system has them."""
+    if sys.platform == "linux":
+        with suppress(OSError), open_file(folder, name) as source:
+            for key in os.listxattr(source.fileno()):
+                if key.startswith(("user.", "system.posix_acl")):
+                    os.setxattr(descriptor, key, os.getxattr(source.fileno(), key))
 
 
 @contextmanager
