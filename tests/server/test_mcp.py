@@ -116,3 +116,71 @@ async def test_a_cancelled_call_takes_no_announce(site, connect):
         await until(is_held)
         nursery.cancel_scope.cancel()
     assert [announce.id for announce in await me.announcements(timeout=30)] == [run_id]
+
+
+class PlainClient:
+    """Cancels as the TypeScript SDK does: with a message, leaving the request's connection open."""
+
+    def __init__(self, site):
+        self._site, self._headers = site, {"accept": "application/json, text/event-stream"}
+
+    async def send(self, method, params, **envelope):
+        message = {"jsonrpc": "2.0", "method": method, "params": params, **envelope}
+        return await self._site.http.post("/mcp", json=message, headers=self._headers)
+
+    async def start(self):
+        about = {"name": "plain", "version": "1"}
+        hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": about}
+        response = await self.send("initialize", hello, id=0)
+        self._headers["mcp-session-id"] = response.headers["mcp-session-id"]
+        return self
+
+    async def wait(self, replies, seconds=600):
+        arguments = {"action": "wait", "timeoutSeconds": seconds}
+        response = await self.send(
+            "tools/call", {"name": "subagents", "arguments": arguments}, id=1
+        )
+        replies.append(response.json()["result"]["structuredContent"])
+
+    async def cancel(self):
+        await self.send("notifications/cancelled", {"requestId": 1})
+
+
+async def start_waiting(site, nursery, client, replies):
+    """Returns the id of an announce that the wait holds."""
+    [run_id] = await finished(site, "say early")
+    me = site.supervisor.requester("mcp")
+    await me.spawn("hold a")
+    nursery.start_soon(client.wait, replies)
+
+    async def is_held():
+        return not await me.announcements()
+
+    await until(is_held)
+    return run_id
+
+
+async def test_a_cancel_message_ends_its_wait_and_the_announce_stays(site):
+    client, replies = await PlainClient(site).start(), []
+    async with trio.open_nursery() as nursery:
+        run_id = await start_waiting(site, nursery, client, replies)
+        await client.cancel()
+    assert replies == [{"status": "error", "error": "the client cancelled this call"}]
+    assert [a.id for a in await site.supervisor.requester("mcp").announcements()] == [run_id]
+
+
+async def test_a_cancel_never_reaches_another_clients_call_of_that_number(site):
+    client, other, replies = await PlainClient(site).start(), await PlainClient(site).start(), []
+    async with trio.open_nursery() as nursery:
+        await start_waiting(site, nursery, client, replies)
+        await other.cancel()
+        site.puppet.speak("a", "done", None)
+    assert len(replies[0]["completed"]) == 2
+
+
+async def test_a_cancel_that_overtakes_its_call_still_counts(site):
+    client, replies = await PlainClient(site).start(), []
+    await finished(site, "say early")
+    await client.cancel()
+    await client.wait(replies)
+    assert replies[0]["status"] == "error" and await site.pending() == 1

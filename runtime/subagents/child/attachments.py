@@ -1,5 +1,6 @@
 """A session's attachments as files, for the length of an attempt. The store has the originals."""
 
+import re
 import shutil
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -10,6 +11,11 @@ import trio
 from subagents.domain.runs import File
 from subagents.domain.session_keys import first_run_id
 from subagents.runloop import run_blocking
+
+# What `root` is called in a state directory, which may also hold a user's own files.
+SCRATCH_NAME = "subagents.scratch"
+
+_SESSION_FOLDER = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class AttachmentFolders:
@@ -24,6 +30,8 @@ class AttachmentFolders:
     async def lay_out(self, session_key: str, files: Sequence[File]) -> AsyncIterator[Path]:
         """Write the files, and remove them on leaving, even when cancelled."""
         folder = self._root / first_run_id(session_key)
+        if not _SESSION_FOLDER.fullmatch(folder.name) or folder.parent != self._root:
+            raise ValueError(f"{session_key!r} is not a child's session key")
         owner = self._owners[folder] = object()
         try:
             await run_blocking(_write, folder, files)
@@ -44,11 +52,17 @@ def _write(folder: Path, files: Sequence[File]) -> None:
         (folder / file.name).chmod(0o400)
 
 
+def _clear(root: Path) -> None:
+    with suppress(OSError):
+        for folder in root.iterdir():
+            if _SESSION_FOLDER.fullmatch(folder.name):
+                shutil.rmtree(folder, ignore_errors=True)
+
+
 @asynccontextmanager
 async def open_attachment_folders(root: Path) -> AsyncIterator[AttachmentFolders]:
-    """Clears what a crash left below `root`, and removes `root` on leaving."""
-    if await run_blocking(root.exists):
-        await run_blocking(shutil.rmtree, root, True)
+    """Clears the sessions' folders that a crash left. Leaving removes `root` if it is empty."""
+    await run_blocking(_clear, root)
     try:
         yield AttachmentFolders(root)
     finally:

@@ -28,7 +28,7 @@ _JOURNAL_NAME = "lead.jsonl"
 _NO_LIMIT = -1
 
 
-class Job(Struct, frozen=True):
+class Job(Struct, frozen=True, forbid_unknown_fields=True):
     """How a command was started. Paths are bytes, as they need not be UTF-8."""
 
     cwd: bytes
@@ -79,7 +79,25 @@ class StateDir:
                     raise StateDirInUse(
                         f"the state directory {self.path} is in use by another command"
                     ) from None
+                self._require_own_files()
             yield
+
+    def _require_own_files(self) -> None:
+        """A user's folder may hold files with our names, which a command would overwrite."""
+        try:
+            job = self.read_job()
+        except StoreError:
+            raise self._not_ours(_JOB_NAME) from None
+        if job and not job.cwd.startswith(b"/"):
+            raise self._not_ours(_JOB_NAME)
+        if self.has_lead and not (job and job.lead):
+            raise self._not_ours(_JOURNAL_NAME)
+
+    def _not_ours(self, name: str) -> StoreError:
+        return StoreError(
+            f"{self.path / name} is another program's file, or is damaged. Move it, or choose "
+            "another state directory"
+        )
 
     def read_job(self) -> Job | None:
         """None if the work here is a server's or a Python host's."""
@@ -100,9 +118,10 @@ class StateDir:
         with self._explained():
             data = self._journal.read_bytes() if self.has_lead else b""
             whole = data[: data.rfind(b"\n") + 1]
+            entries: list[Entry] = msgspec.json.Decoder(Entry).decode_lines(whole)
             if whole != data:
                 os.truncate(self._journal, len(whole))
-            return msgspec.json.Decoder(Entry).decode_lines(whole)
+            return entries
 
     def add_to_journal(self, entry: Entry) -> None:
         self._write_line(self._journal, "ab", entry)
@@ -182,6 +201,8 @@ def claim_settled(chosen: Path | None) -> Iterator[StateDir]:
 def _is_reusable(directory: StateDir) -> bool:
     """One that isn't there is, so that a root which can't be used fails at the claim."""
     try:
+        if os.path.lexists(directory.path / _JOB_NAME):
+            directory.read_job()  # a claim would refuse a damaged one
         return directory.is_settled()
     except StoreError:
         return not os.access(directory.path, os.F_OK)

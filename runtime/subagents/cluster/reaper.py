@@ -19,7 +19,12 @@ _PATIENCE_SECONDS = 10
 
 
 def leave_reaper(scratch: Path) -> None:
-    """When this process ends, `scratch` goes, and so does every process started from now on."""
+    """When this process ends, `scratch` goes, and so does every process started from now on.
+
+    `scratch` must be a new name, in a folder that is only for workers' scratch folders.
+    """
+    if os.path.lexists(scratch):
+        raise FileExistsError(f"{scratch} is not this worker's to remove")
     reading, _held_until_exit = os.pipe()
     command = [sys.executable, "-P", __file__, str(scratch)]
     subprocess.run(command, stdin=reading, start_new_session=True, check=True)

@@ -64,6 +64,10 @@ def published(address: Address, state_dir: Path) -> Iterator[None]:
     """Let `find` see this server for the length of the block."""
     path = state_dir / _ADDRESS_NAME
     with _explained(path):
+        if os.path.lexists(path) and not _is_an_address(path):
+            raise StoreError(
+                f"{path} is another program's file. Move it, or choose another state directory"
+            )
         descriptor = _write_locked(path, msgspec.json.encode(address))
     try:
         yield
@@ -85,6 +89,14 @@ def find(state_dir: Path) -> Address | None:
         except BlockingIOError:
             return msgspec.json.decode(file.read(), type=Address)
     return None
+
+
+def _is_an_address(path: Path) -> bool:
+    """Whether this is, to the byte, what a server that was killed would have left."""
+    with suppress(msgspec.DecodeError, UnicodeDecodeError), path.open("rb") as file:
+        data = file.read(64 * 1024)
+        return msgspec.json.encode(msgspec.json.decode(data, type=Address)) == data
+    return False
 
 
 def _write_locked(path: Path, content: bytes) -> int:

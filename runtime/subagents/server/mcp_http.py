@@ -1,5 +1,8 @@
-"""MCP over streamable HTTP, with no sessions of its own: the URL names the requester."""
+"""MCP over streamable HTTP. It keeps no sessions: the URL names the requester."""
 
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import trio
@@ -8,33 +11,76 @@ from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
 
 from subagents.api.supervisor import Supervisor
-from subagents.server.mcp_tools import Context, mcp_server
+from subagents.caching import BoundedCache
+from subagents.server.mcp_tools import Context, Listener, envelope_of, mcp_server
 
 # Not `main`, or replies would carry off the announces of the command line and of HTTP clients.
 _DEFAULT_KEY = "mcp"
+_CLIENT_HEADER = "mcp-session-id"
+
+# The requester's key, the id that we gave its client if it sent that back, and the request's id.
+_CallId = tuple[str, str, str]
 
 
 class McpEndpoint:
-    """An ASGI app, usable inside `async with endpoint.manager.run()`."""
+    """An ASGI app, usable inside `async with endpoint.manager.run()`.
+
+    A cancel comes as a request of its own, which the SDK's stateless server can't match with the
+    call that it names. Clients all count their calls from zero, so each is given an id to send.
+    """
 
     def __init__(self, supervisor: Supervisor, nursery: trio.Nursery, max_bytes: int) -> None:
         self._supervisor = supervisor
-        server = mcp_server(nursery, lambda c: _state(c).requester, lambda c: _state(c).sent)
+        self._calls: dict[_CallId, list[Listener]] = {}
+        self._cancelled_early: BoundedCache[_CallId, bool] = BoundedCache()
+        server = mcp_server(nursery, lambda c: _state(c).requester, lambda c: _state(c).listener)
         self.manager = StreamableHTTPSessionManager(
             server, json_response=True, stateless=True, max_request_body_size=max_bytes
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope)
-        key = request.query_params.get("sessionKey", _DEFAULT_KEY)
-        request.state.requester, request.state.sent = self._supervisor.requester(key), trio.Event()
+        request, listener = Request(scope, receive), Listener()
+        requester = self._supervisor.requester(request.query_params.get("sessionKey", _DEFAULT_KEY))
+        request.state.requester, request.state.listener = requester, listener
+        unread = [await request.body()]
+        envelope = envelope_of(unread[0])
+        client = requester.key, request.headers.get(_CLIENT_HEADER, "")[:64]
+        if envelope.cancels is not None:
+            self._cancel((*client, str(envelope.cancels)[:128]))
+
+        async def replay() -> Message:
+            return {"type": "http.request", "body": unread.pop()} if unread else await receive()
 
         async def send_and_confirm(message: Message) -> None:
+            if message["type"] == "http.response.start" and envelope.method == "initialize":
+                header = _CLIENT_HEADER.encode(), secrets.token_hex(16).encode()
+                message = {**message, "headers": [*message.get("headers", ()), header]}
             await send(message)
             if message["type"] == "http.response.body" and not message.get("more_body"):
-                request.state.sent.set()
+                listener.replied()
 
-        await self.manager.handle_request(scope, receive, send_and_confirm)
+        with self._in_flight((*client, str(envelope.id)[:128]), listener):
+            await self.manager.handle_request(scope, replay, send_and_confirm)
+
+    def _cancel(self, call: _CallId) -> None:
+        for listener in self._calls.get(call, ()):
+            listener.left()
+        # It can overtake its call on another connection. Without a client's id it could name any.
+        if call not in self._calls and call[1]:
+            self._cancelled_early[call] = True
+
+    @contextmanager
+    def _in_flight(self, call: _CallId, listener: Listener) -> Iterator[None]:
+        self._calls.setdefault(call, []).append(listener)
+        if self._cancelled_early.pop(call, False):
+            listener.left()
+        try:
+            yield
+        finally:
+            listener.left()
+            self._calls[call].remove(listener)
+            if not self._calls[call]:
+                del self._calls[call]
 
 
 def _state(context: Context) -> Any:

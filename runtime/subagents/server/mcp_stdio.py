@@ -10,10 +10,12 @@ from mcp.server.stdio import stdio_server
 
 from subagents.api.requester import Requester
 from subagents.runloop import open_plain_nursery
-from subagents.server.mcp_tools import Context, mcp_server
+from subagents.server.mcp_tools import Context, Listener, envelope_of, mcp_server
 
 
 class _Sent(msgspec.Struct):
+    """A message to the client. One with a result answers the request with this id."""
+
     id: int | str | None = None
     result: msgspec.Raw = msgspec.Raw()
 
@@ -23,23 +25,28 @@ class _Wire:
 
     def __init__(self, session: trio.CancelScope) -> None:
         self._session = session
-        self._receipts: WeakValueDictionary[object, trio.Event] = WeakValueDictionary()
+        self._listeners: WeakValueDictionary[object, Listener] = WeakValueDictionary()
         # Never closed, as an abandoned thread may still be blocked on either.
         self._input = os.fdopen(os.dup(0), encoding="utf-8", errors="replace", closefd=False)
         self._output = os.dup(1)
         os.dup2(2, 1)  # a stray print must not reach the client
 
-    def receipt(self, context: Context) -> trio.Event:
-        self._receipts[context.request_id] = receipt = trio.Event()
-        return receipt
+    def listener(self, context: Context) -> Listener:
+        self._listeners[context.request_id] = listener = Listener()
+        return listener
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> str:
-        if line := await trio.to_thread.run_sync(self._input.readline, abandon_on_cancel=True):
-            return line
-        raise StopAsyncIteration
+        if not (
+            line := await trio.to_thread.run_sync(self._input.readline, abandon_on_cancel=True)
+        ):
+            raise StopAsyncIteration
+        # The SDK stops a call that is still running, but not a reply that is waiting to be written.
+        if listener := self._listeners.get(envelope_of(line).cancels):
+            listener.left()
+        return line
 
     async def write(self, line: str) -> None:
         try:
@@ -48,8 +55,8 @@ class _Wire:
             self._session.cancel()
             return
         sent = msgspec.json.decode(line, type=_Sent)
-        if sent.result and (receipt := self._receipts.get(sent.id)) is not None:
-            receipt.set()
+        if sent.result and (listener := self._listeners.get(sent.id)):
+            listener.replied()
 
     async def flush(self) -> None:
         """`write` has done it."""
@@ -64,7 +71,7 @@ async def serve_stdio(requester: Requester) -> None:
     """Serve until the client closes either pipe. This takes over standard output for good."""
     async with open_plain_nursery() as nursery:
         wire = _Wire(nursery.cancel_scope)
-        server = mcp_server(nursery, lambda _: requester, wire.receipt)
+        server = mcp_server(nursery, lambda _: requester, wire.listener)
         async with stdio_server(cast("Any", wire), cast("Any", wire)) as (incoming, outgoing):
             await server.run(incoming, outgoing, server.create_initialization_options())
         nursery.cancel_scope.cancel()

@@ -32,6 +32,48 @@ _INSTRUCTIONS = (
 log = logging.getLogger("subagents.server")
 
 
+class _Params(msgspec.Struct, rename="camel"):
+    request_id: int | str | None = None
+
+
+class Envelope(msgspec.Struct):
+    """The little of a JSON-RPC message that is needed to match a cancel with its call."""
+
+    id: int | str | None = None
+    method: str = ""
+    params: _Params | None = None
+
+    @property
+    def cancels(self) -> int | str | None:
+        is_cancel = self.method == "notifications/cancelled"
+        return self.params.request_id if is_cancel and self.params else None
+
+
+def envelope_of(message: bytes | str) -> Envelope:
+    """An empty one for a malformed message, which the SDK will answer."""
+    try:
+        return msgspec.json.decode(message, type=Envelope)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return Envelope()
+
+
+class Listener:
+    """The client's end of one call. The transport says whichever happens first to it."""
+
+    def __init__(self) -> None:
+        self.has_reply = False
+        self.is_over = trio.Event()
+        self.scope = trio.CancelScope()
+
+    def replied(self) -> None:
+        self.has_reply = self.has_reply or not self.is_over.is_set()
+        self.is_over.set()
+
+    def left(self) -> None:
+        self.scope.cancel()
+        self.is_over.set()
+
+
 class _Courier:
     """Keeps one requester from hearing an announce twice.
 
@@ -44,7 +86,7 @@ class _Courier:
         self._calls = 0
         self._settled: trio.Event | None = None
 
-    async def call(self, name: str, arguments: Any, sent: trio.Event) -> dict[str, Any]:
+    async def call(self, name: str, arguments: Any, listener: Listener) -> dict[str, Any]:
         while self._settled is not None:
             await self._settled.wait()
         self._calls += 1
@@ -64,17 +106,19 @@ class _Courier:
         except SubagentsError as error:
             log.warning("announces can't be read, and stay pending: %s", error)
         finally:
-            self._nursery.start_soon(self._settle, carried, sent, self._settled)
+            self._nursery.start_soon(self._settle, carried, listener, self._settled)
         return reply
 
-    async def _settle(self, carried: list[Announce], sent: trio.Event, settled: trio.Event) -> None:
+    async def _settle(
+        self, carried: list[Announce], listener: Listener, settled: trio.Event
+    ) -> None:
         try:
             if carried:
                 with trio.move_on_after(_SENDING_SECONDS):
-                    await sent.wait()
+                    await listener.is_over.wait()
         finally:
             # Also when cancelled: a client may leave as soon as it has read the reply.
-            if carried and sent.is_set():
+            if carried and listener.has_reply:
                 with trio.move_on_after(_SENDING_SECONDS, shield=True), suppress(SubagentsError):
                     await self._requester.acknowledge(*carried)
             self._settled = None
@@ -90,9 +134,9 @@ def _that_fit(pending: list[Announce]) -> list[Announce]:
 def mcp_server(
     nursery: trio.Nursery,
     requester_of: Callable[[Context], Requester],
-    receipt_of: Callable[[Context], trio.Event],
+    listener_of: Callable[[Context], Listener],
 ) -> Server[Any]:
-    """`receipt_of` gives an event that the transport sets once that request's result is sent."""
+    """The transport keeps each request's `Listener` up to date."""
     couriers: WeakValueDictionary[str, _Courier] = WeakValueDictionary()
 
     async def list_tools(context: Context, _: object) -> types.ListToolsResult:
@@ -104,7 +148,10 @@ def mcp_server(
     ) -> types.CallToolResult:
         requester = requester_of(context)
         courier = couriers.setdefault(requester.key, _Courier(requester, nursery))
-        reply = await courier.call(call.name, call.arguments, receipt_of(context))
+        listener = listener_of(context)
+        reply: dict[str, Any] = {"status": "error", "error": "the client cancelled this call"}
+        with listener.scope:
+            reply = await courier.call(call.name, call.arguments, listener)
         # One object says it all, as some clients show a model only one of these two.
         return types.CallToolResult(
             content=[types.TextContent(text=msgspec.json.encode(reply).decode())],
