@@ -12,17 +12,10 @@ from subagents.domain.failures import Failure
 from subagents.domain.transcript import ToolCall, ToolResult, Usage, UserTurn
 from tests.support.provider import CHAT, MESSAGES, RESPONSES, Reply
 from tests.support.provider_calls import attempt
+from tests.support.provider_events import delta, sse
 
 QUOTA = {"type": "insufficient_quota", "message": "You exceeded your current quota."}
 TOO_LONG = {"code": "context_length_exceeded", "message": "Your input is too big."}
-
-
-def sse(*events):
-    return [f"data: {json.dumps(event)}\n\n".encode() for event in events]
-
-
-def delta(finish=None, **fields):
-    return {"choices": [{"delta": fields, "finish_reason": finish}]}
 
 
 @pytest.mark.parametrize(

@@ -210,7 +210,11 @@ class ChatReply(Reply):
             call = self._call_with_id.get(piece.id, call)
         if call and call.has_whole_arguments and arguments.lstrip().startswith("{"):
             so_far = "".join(call.arguments)
-            restated = (piece.id, name or call.name, arguments) == (call.id, call.name, so_far)
+            restated = piece.id and (piece.id, name or call.name, arguments) == (
+                call.id,
+                call.name,
+                so_far,
+            )
             if restated or (so_far == "{}" and not name):
                 call.arguments.clear()  # a last chunk repeats the call, or {} held its place
             else:
@@ -218,7 +222,7 @@ class ChatReply(Reply):
         if call is None or _starts_another(call, piece, name, arguments):
             self._calls.append(call := _Call())
             self.add_other(repr(call))  # an empty call takes room too
-        self._call_at[piece.index] = call
+        self._call_at[piece.index] = self._call_at[None] = call
         if piece.id and not call.id:
             call.id = piece.id
             self._call_with_id[piece.id] = call

@@ -21,9 +21,10 @@ You have access to the following tools:
 
 To call a tool, reply in exactly this format, with no other text:
 <tool_call>[{{"name": "tool_name", "arguments": {{"argument": "value"}}}}]</tool_call>
-Give only the arguments that you need. The result comes in the next message. Never guess at what \
-a tool would return: call it."""
-_AFTER_RESULTS = "If that is enough, give your final answer in plain words. The task was: {task}"
+Give only the arguments that you need, and copy names and paths exactly as the task gives them. \
+The result comes in the next message. Never guess at what a tool would return: call it."""
+_AFTER_SUCCESS = "If that is enough, give your final answer in plain words."
+_AFTER_FAILURE = "That call failed. If you can correct it, call a tool again."
 _LONGEST_REMINDER = 500
 _NAME = re.compile(r'"name"\s*:\s*"([^"]{1,100})"')
 _JSON_START = re.compile(r"\s*(```(json)?\s*)?")
@@ -102,8 +103,9 @@ def _told(messages: tuple[Message, ...]) -> Iterator[Message]:
             text = f"Result of {message.name}:\n{marked(message)}"
             if not isinstance(following, ToolResult | UserTurn):
                 # A small model that isn't reminded repeats its call, or describes the result.
+                advice = _AFTER_FAILURE if message.is_error else _AFTER_SUCCESS
                 brief = task if len(task) <= _LONGEST_REMINDER else "given above."
-                text += "\n\n" + _AFTER_RESULTS.format(task=brief)
+                text += f"\n\n{advice} The task was: {brief}"
             yield UserTurn(text, message.images)
         else:
             calls = ", ".join(
