@@ -96,6 +96,17 @@ async def test_ollama_is_reached_through_its_chat_endpoint(server, name, api, pa
     assert (await run_task(config, model=f"{name}/small:8b")).result == "ok"
 
 
+def test_googles_own_protocol_becomes_chat_only_at_googles_address():
+    def models(url):
+        api = "google-generative-ai"
+        provider = {"baseUrl": url, "api": api, "models": [{"id": "m", "api": api}]}
+        return catalog({"models": {"providers": {"g": provider}}})
+
+    google = models(PRESETS["google"].url.removesuffix("/openai"))
+    assert (base_url(google.config, "g"), google.problem("g/m")) == (PRESETS["google"].url, None)
+    assert "not supported" in models("http://127.0.0.1:1").problem("g/m")
+
+
 def test_a_hosts_quirks_follow_its_address_or_are_named():
     def ids(**provider):
         config = load_config({"models": {"providers": {"work": provider}}})

@@ -52,9 +52,8 @@ KEY_VARIABLES = tuple(variable for preset in _ALL for variable in preset.key_var
 # These two names also stand for a protocol, so a provider that bears one may be anyone's server.
 _PROTOCOL_OWNERS = ("openai", "anthropic")
 _BY_HOST = {urlsplit(preset.url).netloc: preset for preset in _ALL}
-# Protocols that we don't speak, whose servers also offer Chat Completions at the preset's path.
-_ALSO_SERVES_CHAT = {"ollama": PRESETS["ollama"], "google-generative-ai": PRESETS["google"]}
-_API_PATH = re.compile(r"(/api|/v1|/v1beta(/openai)?)?/*$")
+_OLLAMA, _GOOGLE = PRESETS["ollama"], PRESETS["google"]
+_OLLAMA_PATH = re.compile(r"(/api|/v1)?/*$")
 
 
 def with_presets(
@@ -75,28 +74,36 @@ def address(name: str, provider: Provider) -> str:
 
 def preset_behind(name: str, provider: Provider) -> Preset | None:
     """Whose server answers a provider's requests: its address tells, or else its name."""
-    host = address(name, provider).partition("://")[2].partition("/")[0]
-    return _BY_HOST.get(host) or (None if name in _PROTOCOL_OWNERS else PRESETS.get(name))
+    by_name = None if name in _PROTOCOL_OWNERS else PRESETS.get(name)
+    return _BY_HOST.get(_host(address(name, provider))) or by_name
 
 
 def _filled(name: str, provider: Provider, environ: Mapping[str, str]) -> Provider:
-    url, key, api = provider.base_url, provider.api_key, provider.api
+    url, key = provider.base_url, provider.api_key
     if preset := PRESETS.get(name):
         url = url or environ.get(f"{name.upper().replace('-', '_')}_BASE_URL")
         key = key or next(filter(None, map(environ.get, preset.key_variables)), None)
-    # Ollama's address is usually written without the path of its Chat Completions.
-    if native := _ALSO_SERVES_CHAT.get(api or name):
-        api = _CHAT
-        if url and (provider.api or url.rstrip("/").count("/") == 2):
-            url = _API_PATH.sub(urlsplit(native.url).path, url, count=1)
-        elif not url and native is not preset:
-            url = native.url
     provider = replace(provider, base_url=url, api_key=key.strip() if isinstance(key, str) else key)
-    models = tuple(
-        replace(model, api=_CHAT) if model.api in _ALSO_SERVES_CHAT else model
-        for model in provider.models
-    )
-    return replace(provider, api=api or _default_api(name, provider), models=models)
+    if chat_url := _chat_address(name, provider):
+        own = provider.api
+        models = tuple(replace(m, api=None) if m.api == own else m for m in provider.models)
+        return replace(provider, api=_CHAT, base_url=chat_url, models=models)
+    return replace(provider, api=provider.api or _default_api(name, provider))
+
+
+def _chat_address(name: str, provider: Provider) -> str | None:
+    """We don't speak Ollama's own protocol or Google's, but both also offer Chat Completions."""
+    url = provider.base_url
+    has_no_path = url and url.rstrip("/").count("/") == 2
+    if provider.api == "ollama" or (name == "ollama" and not provider.api and has_no_path):
+        return _OLLAMA_PATH.sub("/v1", url, count=1) if url else _OLLAMA.url
+    if provider.api == "google-generative-ai" and (not url or _host(url) == _host(_GOOGLE.url)):
+        return _GOOGLE.url
+    return None
+
+
+def _host(url: str) -> str:
+    return url.partition("://")[2].partition("/")[0]
 
 
 def _default_api(name: str, provider: Provider) -> str:
