@@ -170,6 +170,7 @@ async def test_what_read_adds_to_a_page_never_gets_into_the_file(workspace):
         assert (workspace / "f").read_text() == "a\nb\n"
         (workspace / "f").write_text("")
         await last_result(desk, READ, rewrite())
+        assert "note from read" in (await last_result(desk, READ, rewrite("]", "]\nnew"))).text
     assert (workspace / "f").read_text() == ""
 
 

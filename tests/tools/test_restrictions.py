@@ -1,3 +1,6 @@
+import shutil
+import sys
+
 import pytest
 
 from subagents import ConfigError, Forbidden, InvalidRequest, tool
@@ -122,3 +125,43 @@ def test_a_mistyped_restriction_is_an_error(config, problem):
 def test_another_spelling_of_a_key_is_warned_of(key, meant):
     config = load_config({"models": {"providers": {"lab": {key: "x"}}}})
     assert config.warnings == (f'models.providers.lab.{key} is ignored; did you mean "{meant}"?',)
+
+
+@pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
+@pytest.mark.parametrize(
+    ("sandbox", "tools", "warning"),
+    [
+        ({}, {"sandbox": {"tools": {"deny": ["exec"]}}}, ""),
+        ({"docker": {"memory": "1g"}}, {}, "sandbox.docker.memory"),
+        ({"backend": "ssh"}, {}, "sandbox.backend"),
+    ],
+)
+async def test_what_restricts_a_sandbox_binds_a_sandboxed_agent(sandbox, tools, warning):
+    config = coding({"sandbox": {"mode": "all", **sandbox}}, **tools)
+    async with open_desk(config) as desk:
+        assert set(await desk.offered()) == ALL - {"exec", "web_fetch"}
+    assert warning in warnings_of(config)
+
+
+SERVER = """
+from mcp.server.mcpserver import MCPServer
+server = MCPServer("wiki")
+for name in ("get_page", "get_secret", "delete_page"):
+    server.tool(name)(lambda: "")
+server.run()
+"""
+
+
+async def test_a_servers_tools_are_filtered_and_denied_by_other_products_names():
+    filtered = {"include": ["get_*"], "exclude": ["*secret"]}
+    wiki = {"command": sys.executable, "args": ["-c", SERVER], "toolFilter": filtered}
+    entries = ("mcp__wiki__get_page", "mcp__wiki", "wiki", "bundle-mcp", "group:plugins")
+    agents = {f"a{n}": {"tools": {"deny": [entry]}} for n, entry in enumerate(entries)}
+    agents["main"] = {"subagents": {"allowAgents": ["*"]}}
+    config = {"mcp": {"servers": {"wiki": wiki}}, "tools": {"profile": "minimal"}}
+    config["agents"] = {"entries": agents}
+    async with open_desk(config) as desk:
+        assert list(await desk.offered()) == ["wiki__get_page"]
+        for number in range(len(entries)):
+            assert not await desk.offered(agent_id=f"a{number}")
+    assert warnings_of(config) == ""

@@ -276,6 +276,8 @@ def _refuse_our_markup(content: str, stored: str) -> None:
     """Keep what `read` added to a page out of the file."""
     if (note := file_pages.NOTE.search(content)) and note[0] not in stored:
         raise OSError(f"{note[0]} is a note from read, not part of the file. Leave it out")
+    if not stored and file_pages.EMPTY in content.split("\n"):
+        raise OSError(f"{file_pages.EMPTY} is a note from read, not part of the file. Leave it out")
     if content.startswith("1\t") and stored and not file_pages.LINE_NUMBER.match(stored):
         lines = text_files.lines_of(content)
         bare = {file_pages.LINE_NUMBER.sub("", line).rstrip() for line in lines}
