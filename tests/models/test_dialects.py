@@ -279,6 +279,14 @@ async def test_each_failure_has_one_owner(server, status, error, kind, transient
     assert (failure.kind, failure.transient) == (kind, transient)
 
 
+async def test_geminis_wait_is_read_from_its_message(server):
+    server.script(
+        Reply(status=429, error="You exceeded your current quota. Please retry in 37.5s.")
+    )
+    failure = await attempt(server.config())
+    assert (failure.kind, failure.retry_after) == (Failure.RATE_LIMIT, 37.5)
+
+
 async def test_a_relayed_error_names_its_real_cause(server):
     server.script(Reply(status=400, error=relayed("tools.0: bad name")))
     assert "tools.0: bad name" in str(await attempt(server.config()))

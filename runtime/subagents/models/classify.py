@@ -40,6 +40,7 @@ _BLAMES_KEY = re.compile(
 )
 _MODERATED = re.compile(r"moderation|flagged|guardrail|content[ _](policy|filter)")
 _NO_SUCH_MODEL = re.compile(r"model_not_found|(not have|not allowed to) access (to )?(the )?model")
+_RETRY_IN = re.compile(r"Please retry in (\d{1,6}(\.\d+)?)s")  # Gemini sends no Retry-After
 _PASSING_STATUSES = (429, 502, 503, 504, 529)
 # An error inside a stream has no status, so its name stands in for one.
 _STATUS_BY_NAME = {
@@ -64,6 +65,8 @@ def classify(
     where = f"HTTP {status}" if status else "in the stream"
     detail = f": {message}" if message else ""
     wait = retry_after(headers or {})
+    if wait is None and (asked := _RETRY_IN.search(message[:2000])):
+        wait = float(asked[1])
     models_fault = kind in (Failure.RATE_LIMIT, Failure.UNAVAILABLE)
     transient = models_fault and (code in _PASSING_STATUSES or wait is not None)
     return ModelError(f"{cause} ({where}){detail}", kind, retry_after=wait, transient=transient)
