@@ -17,13 +17,13 @@ CODING = {"tools": {"profile": "coding"}}
 
 
 class Desk:
-    def __init__(self):
+    def __init__(self, scripts=None):
         self.supervisor = None
         self.model = ScriptedModel(self._reply)
-        self._scripts = {}
+        self.scripts = scripts or {}
 
     def _reply(self, request):
-        turns = self._scripts[request.messages[0].text.partition("\n")[0]]
+        turns = self.scripts[request.messages[0].text.partition("\n")[0]]
         position = sum(isinstance(message, AssistantTurn) for message in request.messages)
         if position == len(turns):
             return "Done."
@@ -32,8 +32,8 @@ class Desk:
 
     async def start_turns(self, turns, **options):
         """Each turn is a list of (tool, arguments), or a function of the request that gives one."""
-        task = f"Task {len(self._scripts)}"
-        self._scripts[task] = turns
+        task = f"Task {len(self.scripts)}"
+        self.scripts[task] = turns
         return await self.supervisor.requester().spawn(task, **options)
 
     async def start(self, *calls, **options):
@@ -71,13 +71,13 @@ class Desk:
 
 
 @asynccontextmanager
-async def open_desk(config=None, *, workspace=None, **options):
+async def open_desk(config=None, *, workspace=None, scripts=None, **options):
     if workspace:
         config = config or {}
         agents = config.get("agents", {})
         defaults = {**agents.get("defaults", {}), "workspace": str(workspace)}
         config = {**config, "agents": {**agents, "defaults": defaults}}
-    desk = Desk()
+    desk = Desk(scripts)
     async with open_supervisor(config, models={"test/m": desk.model}, **options) as desk.supervisor:
         yield desk
 
