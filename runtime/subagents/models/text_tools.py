@@ -15,12 +15,13 @@ from subagents.models.replay import marked, valid_arguments
 
 CALL_TAG, _END_TAG = "<tool_call>", "</tool_call>"
 
+# The example has a path because a small model otherwise makes up a folder for each file.
 _INSTRUCTIONS = """\
 You have access to the following tools:
 <tools>{tools}</tools>
 
 To call a tool, reply in exactly this format, with no other text:
-<tool_call>[{{"name": "tool_name", "arguments": {{"argument": "value"}}}}]</tool_call>
+<tool_call>[{{"name": "tool_name", "arguments": {{"path": "file.txt"}}}}]</tool_call>
 Give only the arguments that you need, and copy names and paths exactly as the task gives them. \
 The result comes in the next message. Never guess at what a tool would return: call it."""
 _AFTER_SUCCESS = "If that is enough, give your final answer in plain words."
