@@ -167,3 +167,21 @@ def test_resume_takes_up_the_lead_where_it_was(shell, provider, number):
     assert (ended.code, ended.out, ended.err) == (0, "ANT + BEE\n", "")
     assert (len(asked), asked[-1].prompts) == (3, ["Go"])
     assert shell.call("resume").err == NOTHING_TO_RESUME
+
+
+def test_a_lead_that_pages_through_a_result_sees_all_of_it(shell, provider):
+    result, pages = '"\\' * 30_000, []
+
+    def read_on(request):
+        reply = json.loads(request.results[-1])
+        pages.append(page := reply.get("completed", [reply])[0])
+        if "nextOffset" not in page:
+            return "Read."
+        asked = {"action": "result", "target": page["runId"], "offset": page["nextOffset"]}
+        return Reply(calls=[("subagents", asked)])
+
+    cast(provider, Reply(calls=spawns("ant")), Reply(calls=[WAIT]), read_on, child=lambda _: result)
+    config = provider.config()
+    config["agents"]["defaults"]["subagents"] = {"maxToolResultChars": 5000}
+    assert shell.call("delegate", write_config(config), "Go").out == "Read.\n"
+    assert "".join(page["result"] for page in pages) == result

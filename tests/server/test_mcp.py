@@ -2,9 +2,11 @@ import json
 
 import pytest
 import trio
+import trio.testing
 from mcp import Client
 from mcp.client.oauth import BearerAuth
 
+from subagents.server import mcp_tools
 from tests.server.site import open_site, until
 
 
@@ -184,3 +186,28 @@ async def test_a_cancel_that_overtakes_its_call_still_counts(site):
     await client.cancel()
     await client.wait(replies)
     assert replies[0]["status"] == "error" and await site.pending() == 1
+
+
+async def test_a_wait_ends_before_a_client_would_give_up(site, monkeypatch):
+    assert mcp_tools.LONGEST_WAIT_SECONDS < 60
+    monkeypatch.setattr(mcp_tools, "LONGEST_WAIT_SECONDS", 0.05)
+    run, replies = await site.supervisor.requester("mcp").spawn("hold a"), []
+    with trio.fail_after(30):
+        await (await PlainClient(site).start()).wait(replies, seconds=600)
+    assert replies[0]["pending"] == [run.run_id]
+
+
+async def test_a_waits_results_stay_if_the_client_goes_while_they_are_written(site, monkeypatch):
+    client, replies = await PlainClient(site).start(), []
+    [run_id] = await finished(site, "say early")
+    replied = mcp_tools.Listener.replied
+
+    def leave_instead(listener):
+        monkeypatch.setattr(mcp_tools.Listener, "replied", replied)
+        listener.left()
+
+    await trio.testing.wait_all_tasks_blocked()
+    monkeypatch.setattr(mcp_tools.Listener, "replied", leave_instead)
+    for _ in range(3):
+        await client.wait(replies)
+    assert [heard(reply) for reply in replies] == [[run_id], [run_id], []]

@@ -13,6 +13,7 @@ LIKE_A_RUN_ID = "0f8fad5b-d9cb-469f-a165-70867728950e"
 async def test_a_supervisor_keeps_every_file_that_it_did_not_make(tmp_path):
     state = tmp_path / "project"
     names = ["attachments/2025/invoice", "subagents.scratch/notes", "token", "tmp/a"]
+    names.append(f"attachments/{LIKE_A_RUN_ID}/scan")
     for name in names:
         (state / name).parent.mkdir(parents=True, exist_ok=True)
         (state / name).write_text(name)

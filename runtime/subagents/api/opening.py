@@ -17,6 +17,7 @@ from subagents.api.engine import Engine
 from subagents.api.supervisor import Supervisor
 from subagents.channels.protocol import Channel
 from subagents.channels.switchboard import Switchboard, open_switchboard
+from subagents.child.attachments import SCRATCH_NAME
 from subagents.child.resources import ResourceSpec
 from subagents.child.worker import open_worker
 from subagents.config.files import user_path
@@ -32,7 +33,7 @@ from subagents.models.prices import Prices
 from subagents.models.protocol import Model
 from subagents.policy.admission import Policy
 from subagents.policy.models import ModelCatalog
-from subagents.policy.tools import BUILTIN_TOOLS, ToolOrigin
+from subagents.policy.tools import BUILTIN_TOOLS, ToolOrigin, list_warnings
 from subagents.protocol import requests
 from subagents.runloop import open_plain_nursery, run_blocking
 from subagents.session_tools import dispatch
@@ -75,10 +76,10 @@ async def open_supervisor(
     Raises `ConfigError`, `StateDirInUse`, or `StoreError`.
     """
     loaded = await run_blocking(load_config, config)
-    for warning in loaded.warnings:
-        log.warning("%s", one_line(loaded.redact(warning), 1000))
     folder = None if state_dir is None else Path(os.path.realpath(user_path(state_dir)))
     kit = _kit_spec(loaded, folder, tools, models or {})
+    for warning in (*loaded.warnings, *list_warnings(loaded, [own.name for own in kit.tools])):
+        log.warning("%s", one_line(loaded.redact(warning), 1000))
     actor = SupervisorActor()
     async with (
         _open_listener(tracer_provider) as listener,
@@ -130,7 +131,7 @@ def _kit_spec(
         if not hasattr(model, "complete"):
             raise ConfigError(f'models: "{name}" is not a Model, as it has no `complete` method')
     if state_dir:
-        scratch, protected = state_dir / "attachments", [*config.files, str(state_dir)]
+        scratch, protected = state_dir / SCRATCH_NAME, [*config.files, str(state_dir)]
     else:
         temporary = Path(os.path.realpath(tempfile.gettempdir()))
         scratch, protected = temporary / f"subagents-{uuid.uuid4().hex}", [*config.files]

@@ -143,7 +143,8 @@ class Requester:
             raise InvalidRequest(f"style must be one of {', '.join(get_args(SchemaStyle))}")
         schemas = [deepcopy(session_tools.schema(name)) for name in session_tools.TOOLS]
         dispatch.add_choices(self._engine, self._caller, schemas[0].parameters["properties"])
-        return [schema.styled(style) for schema in schemas]
+        withheld = dispatch.withheld(self._engine, self._caller)
+        return [schema.styled(style) for schema in schemas if schema.name not in withheld]
 
     async def call_tool(
         self, name: str, arguments: Mapping[str, Any] | str | None = None

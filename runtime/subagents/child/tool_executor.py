@@ -38,6 +38,11 @@ class Caller:
         try:
             output = await self._run(call)
             if isinstance(output, str):
+                tool = self.offer.tools.get(call.name)
+                if tool and tool.origin == "session":  # a page of a result must arrive whole
+                    return ToolResult(
+                        call.id, call.name, self._config.redact(output, _SHORTEST_REAL_SECRET)
+                    )
                 return ToolResult(call.id, call.name, self._fit(output))
             return checked(
                 ToolResult(call.id, call.name, self._fit(output.text), False, output.images)

@@ -70,7 +70,10 @@ class Worker:
                 async with AsyncExitStack() as stack:
                     offer = NO_TOOLS
                     if any(map(kit.backends.takes_tools, spec.models)):
-                        offer = await kit.offer(tool_policy(kit.config, agent, spec.tools))
+                        offer = await kit.offer(
+                            tool_policy(kit.config, agent, spec.tools, spec.models)
+                        )
+                        kit.toolbox.seen_files.recall(spec.session_key, start.history)
                     folder, paths = None, []
                     if start.files:
                         laid_out = self._folders.lay_out(spec.session_key, start.files)

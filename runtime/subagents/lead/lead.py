@@ -247,5 +247,7 @@ def _offer(me: Requester) -> ToolSet:
         ToolSchema(schema["name"], schema["description"], schema["input_schema"])
         for schema in me.tool_schemas("anthropic")
     )
-    tools = {s.name: Tool(s, partial(call, s.name), ordered=True) for s in schemas}
+    tools = {
+        s.name: Tool(s, partial(call, s.name), ordered=True, origin="session") for s in schemas
+    }
     return ToolSet(tools, (), schemas)

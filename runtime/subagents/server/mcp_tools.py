@@ -17,8 +17,11 @@ from mcp.server.lowlevel import Server
 from subagents.api.requester import Requester
 from subagents.domain.announce import Announce
 from subagents.errors import SubagentsError
+from subagents.session_tools.handover import HANDOVER, Handover
 
 Context = ServerRequestContext[Any, Any]
+
+LONGEST_WAIT_SECONDS = 50  # clients give up on a call at 60
 
 _MAX_ANNOUNCES = 20
 _ANNOUNCE_CHARS = 24_000
@@ -75,53 +78,69 @@ class Listener:
 
 
 class _Courier:
-    """Keeps one requester from hearing an announce twice.
+    """Acknowledges what one requester's replies carry once they are sent, and repeats nothing.
 
     Of calls that overlap, only the last to finish carries announces, since another may be a wait
-    that returns the same results. No call starts until those are settled.
+    that returns the same results. No call starts until the replies before it are settled.
     """
 
     def __init__(self, requester: Requester, nursery: trio.Nursery) -> None:
         self._requester, self._nursery = requester, nursery
         self._calls = 0
-        self._settled: trio.Event | None = None
+        self._unsettled: list[trio.Event] = []
 
     async def call(self, name: str, arguments: Any, listener: Listener) -> dict[str, Any]:
-        while self._settled is not None:
-            await self._settled.wait()
+        handover = Handover(trio.current_time() + LONGEST_WAIT_SECONDS)
+        await self._until_settled()
         self._calls += 1
+        token = HANDOVER.set(handover)
         try:
             reply = await self._requester.call_tool(name, arguments)
+        except BaseException:
+            handover.release()
+            raise
         finally:
+            HANDOVER.reset(token)
             self._calls -= 1
-        if self._calls:
-            return reply
-        self._settled, carried = trio.Event(), []
+        self._unsettled.append(settled := trio.Event())
         try:
-            pending = await self._requester.announcements(limit=_MAX_ANNOUNCES + 1)
-            if carried := _that_fit(pending):
-                reply["announces"] = [{"id": a.id, "text": a.text} for a in carried]
-            if len(carried) < len(pending):
-                reply["moreAnnounces"] = "More are pending. They come with your next call."
-        except SubagentsError as error:
-            log.warning("announces can't be read, and stay pending: %s", error)
+            if not self._calls:
+                await self._add_announces(reply, handover)
+        except BaseException:
+            handover.taken.clear()
+            raise
         finally:
-            self._nursery.start_soon(self._settle, carried, listener, self._settled)
+            self._nursery.start_soon(self._settle, handover, listener, settled)
         return reply
 
-    async def _settle(
-        self, carried: list[Announce], listener: Listener, settled: trio.Event
-    ) -> None:
+    async def _until_settled(self) -> None:
+        while self._unsettled:
+            await self._unsettled[0].wait()
+
+    async def _add_announces(self, reply: dict[str, Any], handover: Handover) -> None:
         try:
-            if carried:
+            pending = await self._requester.announcements(limit=_MAX_ANNOUNCES + 1)
+        except SubagentsError as error:
+            log.warning("announces can't be read, and stay pending: %s", error)
+            return
+        if carried := _that_fit(pending):
+            reply["announces"] = [{"id": a.id, "text": a.text} for a in carried]
+            handover.taken += [announce.id for announce in carried]
+        if len(carried) < len(pending):
+            reply["moreAnnounces"] = "More are pending. They come with your next call."
+
+    async def _settle(self, handover: Handover, listener: Listener, settled: trio.Event) -> None:
+        try:
+            if handover.taken:
                 with trio.move_on_after(_SENDING_SECONDS):
                     await listener.is_over.wait()
         finally:
             # Also when cancelled: a client may leave as soon as it has read the reply.
-            if carried and listener.has_reply:
+            if handover.taken and listener.has_reply:
                 with trio.move_on_after(_SENDING_SECONDS, shield=True), suppress(SubagentsError):
-                    await self._requester.acknowledge(*carried)
-            self._settled = None
+                    await self._requester.acknowledge(*handover.taken)
+            handover.release()
+            self._unsettled.remove(settled)
             settled.set()
 
 

@@ -10,12 +10,14 @@ from subagents.domain.options import SpawnOptions
 from subagents.domain.text import one_line
 from subagents.errors import Forbidden, InvalidRequest, SubagentsError
 from subagents.policy import agents as agent_policy
+from subagents.policy.tools import withheld_from_parent
 from subagents.protocol.requests import Caller
 from subagents.session_tools import arguments
 from subagents.session_tools import sessions as sessions_tools
 from subagents.session_tools import subagents as subagents_tool
 from subagents.session_tools.schemas import TOOLS, AgentsCall
 from subagents.session_tools.subagents import Reply
+from subagents.session_tools.unsupported import refuse_unsupported
 
 
 async def call(engine: Engine, caller: Caller, name: str, given: object) -> Reply:
@@ -26,9 +28,12 @@ async def call(engine: Engine, caller: Caller, name: str, given: object) -> Repl
         if tool_name not in TOOLS:
             shown = one_line(str(name), 80)
             raise InvalidRequest(f'there is no tool "{shown}" (use {", ".join(TOOLS)})')
+        if key := withheld(engine, caller).get(tool_name):
+            raise Forbidden(f"{tool_name} is not allowed for this agent ({key})")
         tool, values = TOOLS[tool_name], arguments.as_object(given)
         if tool.call is SpawnOptions:
             _read_completion_flag(values)
+            refuse_unsupported(values)
         parsed, warnings = arguments.parse(tool.call, values, tool.synonyms)
         reply = await _HANDLERS[tool_name](engine, caller, parsed)
     except SubagentsError as error:
@@ -38,6 +43,16 @@ async def call(engine: Engine, caller: Caller, name: str, given: object) -> Repl
     if warnings := warnings + reply.pop("warnings", []):
         reply["warnings"] = warnings
     return reply
+
+
+def withheld(engine: Engine, caller: Caller) -> dict[str, str]:
+    """The tools that the config keeps from this caller, with the key that does so.
+
+    A child's own tool policy has already decided for it.
+    """
+    if caller.inside_child:
+        return {}
+    return withheld_from_parent(engine.config, engine.config.agent(caller.agent_id))
 
 
 def add_choices(engine: Engine, caller: Caller, properties: dict[str, Any]) -> None:

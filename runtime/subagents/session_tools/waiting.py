@@ -1,6 +1,7 @@
 """A tool call's wait for results, which takes their announces so that none is heard twice."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import trio
@@ -12,6 +13,7 @@ from subagents.domain.runs import Outcome
 from subagents.domain.text import one_line
 from subagents.future import wait_for_count
 from subagents.protocol import requests
+from subagents.session_tools.handover import HANDOVER
 from subagents.supervisor.intake import Accepted
 
 MAX_OUTCOMES = 30
@@ -23,6 +25,10 @@ async def collect(
 ) -> list[Outcome]:
     """The outcomes that there are once `count` have ended or the time is up, as many as fit."""
     ids = tuple(run.spec.run_id for run in runs)
+    release = partial(engine.actor.tell, requests.Release(ids))
+    if handover := HANDOVER.get():
+        seconds = min(seconds, max(0, handover.deadline - trio.current_time()))
+        handover.releases.append(release)
     engine.actor.tell(requests.Hold(ids))
     try:
         with trio.move_on_after(seconds):
@@ -30,10 +36,14 @@ async def collect(
         ended = [run for run in runs if run.outcome.done][:MAX_OUTCOMES]
         outcomes = [run.outcome.result() or await stored_outcome(engine, run.spec) for run in ended]
         for run in ended:
-            engine.take(run.spec)
+            if handover:
+                handover.taken.append(run.spec.run_id)
+            else:
+                engine.take(run.spec)
         return outcomes
     finally:
-        engine.actor.tell(requests.Release(ids))
+        if not handover:
+            release()
 
 
 def shares(outcomes: Sequence[Outcome]) -> list[int]:
