@@ -13,7 +13,7 @@ import pytest
 
 from subagents import Reason
 from subagents.config.schema import Subagents
-from subagents.domain.lifecycle import TRANSITIONS
+from subagents.domain.phases import MOVES
 from tests.support.host import host
 from tests.support.provider import Provider, Reply
 
@@ -62,7 +62,7 @@ async def test_the_example_config_resolves(tmp_path, monkeypatch, caplog):
 
 def test_the_lifecycle_diagram_is_the_real_table():
     drawn = set(re.findall(r"(\w+) --> (\w+)", block("docs/design.md", "mermaid")))
-    assert drawn == {(old, new) for old, news in TRANSITIONS.items() for new in news}
+    assert drawn == {(old, new) for old, moves in MOVES.items() for new, _ in moves.values()}
     assert all(f"`{reason}`" in text_of("docs/design.md") for reason in Reason)
 
 

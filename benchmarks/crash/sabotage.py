@@ -4,7 +4,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from subagents.store.sqlite.database import DATABASE_NAME
+from subagents.store.sqlite.connection import DATABASE_NAME
 
 # The host is told that the tool with an effect is safe to run again.
 MISLABEL = "repeat-calls"
@@ -24,13 +24,14 @@ _SCRIPTS = {
     "end-twice": f"""
         DELETE FROM steps
         WHERE number = (SELECT max(number) FROM steps WHERE run = {_NEWEST_DELIVERED});
-        UPDATE runs SET state = 'queued', ended_at = NULL, outcome = NULL, result = NULL
+        UPDATE runs SET state = 'queued', ended_at = NULL, outcome = NULL, result = NULL,
+            lane = '', position = number
         WHERE number = {_NEWEST_DELIVERED}
     """,
     "drop-announces": "DELETE FROM outbox",
     "misroute": """
         UPDATE runs
-        SET spec = CAST(json_set(CAST(spec AS TEXT), '$.requester', 'agent:main:other') AS BLOB)
+        SET spec = CAST(json_set(CAST(spec AS TEXT), '$.route', '"elsewhere"') AS BLOB)
         WHERE ended_at IS NULL
     """,
     "drop-steers": "DELETE FROM steers",

@@ -11,6 +11,7 @@ from subagents.domain.announce import Announce
 from subagents.domain.handoff import Handoff
 from subagents.domain.lifecycle import Reason, Status
 from subagents.domain.options import Attachment, Budget
+from subagents.domain.questions import Question
 from subagents.domain.runs import Outcome, RunInfo
 from subagents.domain.transcript import Usage
 from subagents.errors import (
@@ -25,7 +26,7 @@ from subagents.errors import (
     ToolError,
 )
 from subagents.models.protocol import Model
-from subagents.supervisor.state import ApprovalRequest
+from subagents.supervisor.host_calls import ApprovalRequest
 from subagents.tools.decorator import tool
 from subagents.tools.tool import Tool, ToolContext, ToolOutput
 
@@ -41,6 +42,7 @@ __all__ = [
     "InvalidRequest",
     "Model",
     "Outcome",
+    "Question",
     "Reason",
     "Refused",
     "Requester",

@@ -1,4 +1,4 @@
-"""A reply slot: the part of a request that can't be data."""
+"""A one-shot future: set once, awaited by many tasks."""
 
 from collections.abc import Callable, Sequence
 from copy import copy
@@ -11,46 +11,38 @@ from trio.lowlevel import Task
 T = TypeVar("T")
 
 
-class Slot(Generic[T]):
-    """Filled once, with a value or an error, and awaited by any number of tasks."""
+class Future(Generic[T]):
+    """Holds a value or an error. The first one that is set wins, and later ones are dropped."""
 
-    __slots__ = ("_result", "_waiters", "done")
+    __slots__ = ("__weakref__", "_error", "_value", "_waiters", "done")
 
     def __init__(self) -> None:
         self.done = False
-        self._result: T | Exception | None = None
+        self._value: T | None = None
+        self._error: Exception | None = None
         self._waiters: tuple[Task | Callable[[], None], ...] = ()
 
-    def fill(self, result: T | Exception) -> None:
-        """Later results are dropped: the first one wins."""
-        if self.done:
-            return
-        self.done, self._result = True, result
-        waiters, self._waiters = self._waiters, ()
-        for waiter in waiters:
-            if isinstance(waiter, Task):
-                trio.lowlevel.reschedule(waiter)
-            else:
-                waiter()
+    def succeed(self, value: T) -> None:
+        if not self.done:
+            self._value = value
+            self._wake()
 
-    def then(self, action: Callable[[], None]) -> None:
-        """Call `action` once this is filled, which may be now."""
-        if self.done:
-            action()
-        else:
-            self._waiters += (action,)
+    def fail(self, error: Exception) -> None:
+        if not self.done:
+            self._error = error
+            self._wake()
 
     def result(self) -> T:
-        if isinstance(self._result, Exception):
-            raise copy(self._result)  # one error may fill many slots, and each raise changes it
-        return cast("T", self._result)
+        if self._error:
+            raise copy(self._error)  # one error may fail many futures, and raising it changes it
+        return cast("T", self._value)
 
     async def wait(self, *, cancellable: bool = True) -> T:
         if not self.done:
             task = trio.lowlevel.current_task()
             self._waiters += (task,)
             await trio.lowlevel.wait_task_rescheduled(
-                partial(Slot._abort, self, task) if cancellable else _keep_waiting
+                partial(Future._stop_waiting, self, task) if cancellable else _keep_waiting
             )
         elif cancellable:
             await trio.lowlevel.checkpoint()
@@ -58,7 +50,16 @@ class Slot(Generic[T]):
             await trio.lowlevel.cancel_shielded_checkpoint()
         return self.result()
 
-    def _abort(self, waiter: object, _: object = None) -> trio.lowlevel.Abort:
+    def _wake(self) -> None:
+        self.done = True
+        waiters, self._waiters = self._waiters, ()
+        for waiter in waiters:
+            if isinstance(waiter, Task):
+                trio.lowlevel.reschedule(waiter)
+            else:
+                waiter()
+
+    def _stop_waiting(self, waiter: object, _: object = None) -> trio.lowlevel.Abort:
         self._waiters = tuple(other for other in self._waiters if other is not waiter)
         return trio.lowlevel.Abort.SUCCEEDED
 
@@ -67,23 +68,24 @@ def _keep_waiting(_: object) -> trio.lowlevel.Abort:
     return trio.lowlevel.Abort.FAILED
 
 
-async def wait_for_count(slots: Sequence[Slot[Any]], count: int) -> None:
-    """Return once `count` of the slots are filled."""
-    missing = count
+async def wait_for_count(futures: Sequence[Future[Any]], count: int) -> None:
+    """Return once `count` of the futures are done."""
+    unfinished = [future for future in futures if not future.done]
+    missing = count - (len(futures) - len(unfinished))
     enough = trio.Event()
 
-    def filled() -> None:
+    def one_is_done() -> None:
         nonlocal missing
         missing -= 1
         if missing <= 0:
             enough.set()
 
-    if count <= 0:
+    if missing <= 0:
         enough.set()
-    for slot in slots:
-        slot.then(filled)
+    for future in unfinished:
+        future._waiters += (one_is_done,)
     try:
         await enough.wait()
     finally:
-        for slot in slots:
-            slot._abort(filled)
+        for future in unfinished:
+            future._stop_waiting(one_is_done)

@@ -6,7 +6,7 @@ import pytest
 
 from subagents import open_supervisor
 from subagents.cli.state_dirs import numbered_dirs
-from subagents.lead.lead import Brief, open_lead
+from subagents.lead.agent import Brief, open_lead
 from subagents.session_tools.schemas import TOOLS
 from subagents.testing import ScriptedModel, call, hang
 from tests.cli.shell import finish, until, write_config

@@ -9,8 +9,7 @@ import trio
 
 from subagents import open_supervisor
 from subagents.cli.state_dirs import numbered_dirs
-from subagents.store import queries
-from subagents.store.sqlite.database import open_for_reading
+from subagents.store.sqlite.database import open_reader
 from tests.cli.shell import PATIENCE, finish, read_until, until, write_config
 from tests.support.provider import Reply
 
@@ -73,8 +72,8 @@ def test_a_signal_loses_nothing(shell, provider, monkeypatch, number):
 
 
 def pending(directory):
-    with open_for_reading(directory.path) as database:
-        return queries.pending_count(database)
+    with open_reader(directory.path) as reader:
+        return reader.pending_count()
 
 
 def test_a_closed_pipe_keeps_the_results_for_resume(shell, provider):

@@ -118,12 +118,10 @@ def test_warnings_name_their_task_and_are_not_repeated(shell, provider):
 
 
 def test_a_wait_for_a_rate_limit_is_told_without_a_terminal(shell, provider):
-    provider.script(Reply(status=429, headers={"retry-after": "1"}))
+    provider.script(Reply(status=429, headers={"retry-after": "3"}))
     ended = shell.call("run", write_config(provider.config()), "ant")
-    assert (ended.code, ended.err) == (
-        0,
-        'subagents: warning: "ant" waits: cooling down: lab/big\n',
-    )
+    assert ended.code == 0
+    assert '"ant" waits: cooling down: lab/big (rate limit); next try at 20' in ended.err
 
 
 @pytest.mark.parametrize(

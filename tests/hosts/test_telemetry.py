@@ -14,7 +14,7 @@ from opentelemetry.trace import SpanKind, StatusCode
 from subagents import ConfigError, Status, open_supervisor, telemetry
 from subagents.domain.failures import Failure
 from subagents.models import ModelError
-from subagents.supervisor.runner import Runner
+from subagents.supervisor.runs import Runs
 from subagents.testing import ScriptedModel, call, hang
 from tests.support.host import host, limits, settle
 
@@ -110,7 +110,7 @@ async def test_no_span_is_left_open(tracing, step, ending, autojump_clock):
 
 
 async def test_no_span_is_left_open_when_the_supervisor_fails(tracing, monkeypatch):
-    monkeypatch.setattr(Runner, "exited", lambda *_: 1 / 0)
+    monkeypatch.setattr(Runs, "exited", lambda *_: 1 / 0)
     with pytest.RaisesGroup(ZeroDivisionError, allow_unwrapped=True):
         async with host(tracer_provider=tracing.provider) as h:
             await (await h.me.spawn("Check")).wait()

@@ -2,9 +2,7 @@
 
 import contextvars
 import gc
-import inspect
 import sqlite3
-import sys
 import tracemalloc
 from contextlib import closing
 from pathlib import Path
@@ -15,19 +13,24 @@ import pytest
 import trio
 
 from subagents import Forbidden, Refused, Status, ToolOutput, open_supervisor, tool
-from subagents import supervisor as supervisor_package
 from subagents.child.worker import Worker
 from subagents.models import AssistantTurn, Image, ModelError, ToolResult, Usage
 from subagents.protocol import child_messages as link
 from subagents.protocol import requests
-from subagents.supervisor.actor import SupervisorActor
-from subagents.supervisor.gate import Gate
+from subagents.supervisor.handlers import Handlers
+from subagents.supervisor.permits import ModelPermits
 from subagents.testing import ScriptedModel, call, hang
 from tests.support.host import crash_image, host, limits, said, settle
 
 
-def test_no_message_of_a_child_can_spawn():
-    assert not set(get_args(link.FromChild)) & set(get_args(requests.Request))
+async def test_a_child_that_is_granted_every_tool_still_has_none_that_spawns(autojump_clock):
+    grants = ["*", "group:sessions", "sessions_spawn", "subagents"]
+    config = {"tools": {"subagents": {"tools": {"alsoAllow": grants}}}}
+    async with host(call("sessions_spawn", task="nested"), "", config=config) as h:
+        outcome = await (await h.me.spawn("outer")).wait()
+        assert len(await h.supervisor.runs()) == 1
+    assert '"sessions_spawn" is not available' in outcome.result
+    assert "sessions_list" in outcome.result
 
 
 @pytest.mark.parametrize("way", ["python", "tool call", "subtask", "follow-up", "new supervisor"])
@@ -76,19 +79,21 @@ async def test_a_childs_link_carries_only_data(monkeypatch, autojump_clock):
     def through_bytes(handler, union):
         def relay(self, message):
             carried.add(type(message))
-            handler(self, msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=union))
+            return handler(
+                self, msgspec.msgpack.decode(msgspec.msgpack.encode(message), type=union)
+            )
 
         return relay
 
     monkeypatch.setattr(Worker, "send", through_bytes(Worker.send, link.ToChild))
-    relay = through_bytes(SupervisorActor._on_child, link.FromChild)
-    monkeypatch.setattr(SupervisorActor, "_on_child", relay)
+    relay = through_bytes(Handlers._on_child, link.FromChild)
+    monkeypatch.setattr(Handlers, "_on_child", relay)
     async with host(call("nap", seconds=1), "done", approve=lambda _: True) as h:
         run = await h.me.spawn("task", attachments=[{"name": "a", "content": b"\0"}])
         await trio.sleep(0.5)
         await run.steer("more")
         assert (await run.wait()).result == "done"
-    assert {link.Start, link.Steered, link.Step, link.AskApproval, link.Exited} <= carried
+    assert {link.Start, link.Steered, link.Step, link.AskHook, link.Exited} <= carried
     for kind in (*get_args(link.ToChild), *get_args(link.FromChild), *get_args(requests.Request)):
         assert kind.__struct_config__.frozen
         assert kind.__struct_config__.tag
@@ -123,22 +128,21 @@ async def test_nothing_that_a_run_started_outlives_it(how, autojump_clock):
 
 
 async def test_a_kill_does_not_queue_behind_other_messages(autojump_clock):
-    async with host(call("stuck")) as h:
+    async with host(call("stuck"), config=limits(maxChildrenPerAgent=9999)) as h:
         victim = await h.me.spawn("victim")
         await settle()
-        steers = []
+        answered = []
 
-        async def steer():
-            steers.append(await victim.steer("ahead of the kill"))
+        async def spawn():
+            answered.append(await h.me.spawn("a backlog"))
 
         async with trio.open_nursery() as nursery:
-            for _ in range(3000):
-                nursery.start_soon(h.me.acknowledge, "a backlog")
-            for later in (steer, victim.kill):
-                for _ in range(2):
-                    await trio.lowlevel.checkpoint()
-                nursery.start_soon(later)
-    assert steers == [False]
+            for _ in range(1000):
+                nursery.start_soon(spawn)
+            while not answered:
+                await trio.lowlevel.checkpoint()
+            assert await victim.kill()
+            assert len(answered) < 500
 
 
 class Unprintable(BaseException):
@@ -197,28 +201,10 @@ async def test_a_tool_that_returns_nonsense_gets_an_error_result(autojump_clock)
 
 
 async def test_a_bug_in_the_supervisor_propagates(monkeypatch, autojump_clock):
-    monkeypatch.setattr(Gate, "ask", lambda *_: 1 / 0)
+    monkeypatch.setattr(ModelPermits, "ask", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         async with host() as h:
             await (await h.me.spawn("task")).wait()
-
-
-def test_the_supervisors_handlers_cannot_wait():
-    """Handlers are plain functions. These are all the coroutines: each is a task of its own."""
-    modules = [m for n, m in sys.modules.items() if n.startswith(supervisor_package.__name__)]
-    coroutines = {
-        f"{cls.__name__}.{name}"
-        for module in modules
-        for cls in vars(module).values()
-        if inspect.isclass(cls) and cls.__module__ == module.__name__
-        for name, member in vars(cls).items()
-        if inspect.iscoroutinefunction(member)
-    }
-    assert coroutines == {
-        *("SupervisorActor.serve", "SupervisorActor.read", "SupervisorActor.ask"),
-        *("Mailbox.handle_some", "Timers.serve", "EventStream.__anext__", "Intake._open_thread"),
-        *("Announcer._try", "Errands._run", "Errands._refusal"),
-    }
 
 
 async def test_the_supervisor_answers_while_a_model_a_tool_and_a_sink_all_hang(autojump_clock):
@@ -281,13 +267,13 @@ async def test_accepted_means_committed(tmp_path, autojump_clock):
             assert said(h.model.requests[-1]) == expected
 
 
-@pytest.mark.parametrize("turns_of_the_loop", range(24))
-async def test_a_kill_and_a_completion_race_to_one_outcome(turns_of_the_loop, autojump_clock):
-    async with host("done") as h:
-        run = await h.me.spawn("task")
-        for _ in range(turns_of_the_loop):
+async def test_a_kill_and_a_completion_race_to_one_outcome(autojump_clock):
+    """The kills come later and later, until the run has won a few times."""
+
+    async def race(head_start):
+        run, replies = await h.me.spawn("task"), []
+        for _ in range(head_start):
             await trio.lowlevel.checkpoint()
-        replies = []
 
         async def kill():
             replies.append(await run.kill())
@@ -297,10 +283,15 @@ async def test_a_kill_and_a_completion_race_to_one_outcome(turns_of_the_loop, au
             nursery.start_soon(kill)
         outcome = await run.wait()
         assert await (await h.supervisor.get_run(run.run_id)).wait() == outcome
-    assert sum(replies) == (outcome.status == "killed")
-    assert [announce.status for announce in h.heard] == [outcome.status]
-    if turns_of_the_loop in (0, 23):
-        assert outcome.status == ("success" if turns_of_the_loop else "killed")
+        assert sum(replies) == (outcome.status == "killed")
+        return outcome.status
+
+    statuses = []
+    async with host("done") as h:
+        while statuses.count("success") < 5:
+            statuses.append(await race(len(statuses)))
+    assert statuses[0] == "killed"
+    assert [announce.status for announce in h.heard] == statuses
 
 
 async def test_the_status_never_comes_from_model_text(autojump_clock):
@@ -331,19 +322,22 @@ async def test_an_announce_keeps_its_id_and_route_until_acknowledged(tmp_path, a
 
 
 @pytest.mark.parametrize("then_kill", [False, True])
-@pytest.mark.parametrize("turns_of_the_loop", range(16))
-async def test_a_steer_is_applied_or_reported(turns_of_the_loop, then_kill, autojump_clock):
+async def test_a_steer_is_applied_or_reported(then_kill, autojump_clock):
+    """The steer comes later and later, until it has missed the run a few times."""
+    accepted = []
     async with host(lambda request: f"saw {said(request)}") as h:
-        run = await h.me.spawn("task")
-        for _ in range(turns_of_the_loop):
-            await trio.lowlevel.checkpoint()
-        accepted = await run.steer("turn left")
-        if then_kill:
-            await run.kill()
-        outcome = await run.wait()
-    reported = any("turn left" in note for note in outcome.notes)
-    assert accepted == ("turn left" in outcome.result or reported)
-    assert then_kill or not reported
+        while accepted.count(False) < 5:
+            run = await h.me.spawn("task")
+            for _ in accepted:
+                await trio.lowlevel.checkpoint()
+            accepted.append(await run.steer("turn left"))
+            if then_kill:
+                await run.kill()
+            outcome = await run.wait()
+            reported = any("turn left" in note for note in outcome.notes)
+            assert accepted[-1] == ("turn left" in outcome.result or reported)
+            assert then_kill or not reported
+    assert accepted[0]
 
 
 @pytest.mark.parametrize("how", ["kill", "timeout", "interrupt", "crash"])

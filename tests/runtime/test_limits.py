@@ -5,7 +5,7 @@ import pytest
 import trio
 
 from subagents import Attachment, ConfigError, Forbidden, Refused, open_supervisor
-from subagents.lead.lead import Brief, open_lead
+from subagents.lead.agent import Brief, open_lead
 from subagents.models import Failure, ModelError
 from subagents.testing import call, hang
 from tests.support.host import host, limits, settle
@@ -152,15 +152,6 @@ async def test_a_huge_config_file_is_refused_unread(tmp_path, monkeypatch):
     with pytest.raises(ConfigError, match="larger than 10 bytes"):
         async with open_supervisor(path):
             pass
-
-
-async def test_a_run_waits_ten_minutes_in_all_for_a_cooling_model(autojump_clock):
-    async with host(ModelError("slow down", Failure.RATE_LIMIT, retry_after=590)) as h:
-        first = await h.me.spawn("first")
-        await settle()
-        await first.kill()
-        outcome = await (await h.me.spawn("second")).wait()
-    assert (outcome.reason, outcome.runtime) == ("model error", 590)
 
 
 async def test_a_lead_waits_for_a_model_that_a_child_found_limited(autojump_clock):

@@ -148,8 +148,8 @@ async def test_listing_and_sweeping_cost_no_more_after_a_long_history(visibility
         await trio.sleep(3 * HOUR)
         await (await h.me.spawn("task", label="job")).wait()
         steps = []
-        read = h.supervisor._engine.actor.read
-        await read(lambda db: db.set_progress_handler(lambda: steps.append(1), 10))
+        read = h.supervisor._ref.read
+        await read(lambda reader: reader._db.set_progress_handler(lambda: steps.append(1), 10))
         await h.me.call_tool("sessions_list")
         await h.me.call_tool("subagents", {"recentMinutes": 1e6})
         await h.me.call_tool("subagents", {"action": "wait"})

@@ -16,11 +16,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, rule
 
 from subagents import Forbidden, ToolContext, open_supervisor
-from subagents.domain.lifecycle import TRANSITIONS
 from subagents.events import StateChanged
 from subagents.models import AssistantTurn
 from subagents.testing import ScriptedModel, call
 from tests.support.host import assert_valid, crash_image, limits, said, settle
+from tests.support.phases import TRANSITIONS
 
 SLOTS = 2
 

@@ -46,8 +46,8 @@ async def test_the_store_is_private_durable_and_has_one_thread(tmp_path):
                 nursery.start_soon(h.me.spawn, "task")
         assert store_threads() == 1
         modes = {path.name: stat.S_IMODE(path.stat().st_mode) for path in state_dir.iterdir()}
-        settings = await h.supervisor._engine.actor.read(
-            lambda db: db.execute(
+        settings = await h.supervisor._ref.read(
+            lambda reader: reader._db.execute(
                 "SELECT * FROM pragma_journal_mode, pragma_synchronous"
             ).fetchone()
         )
@@ -61,7 +61,9 @@ async def test_the_store_is_private_durable_and_has_one_thread(tmp_path):
 async def test_a_burst_shares_its_commits(tmp_path):
     statements = []
     async with host(hang, state_dir=tmp_path) as h:
-        await h.supervisor._engine.actor.read(lambda db: db.set_trace_callback(statements.append))
+        await h.supervisor._ref.read(
+            lambda reader: reader._db.set_trace_callback(statements.append)
+        )
         async with trio.open_nursery() as nursery:
             for _ in range(200):
                 nursery.start_soon(h.me.spawn, "task")

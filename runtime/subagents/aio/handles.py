@@ -101,6 +101,10 @@ class Requester(_Handle[TrioRequester]):
     acknowledge = _awaited(TrioRequester.acknowledge, _data)
     tool_schemas = _plain(TrioRequester.tool_schemas, _data)
     call_tool = _awaited(TrioRequester.call_tool, _data)
+    questions = _awaited(TrioRequester.questions, _data)
+    approve = _awaited(TrioRequester.approve, _data)
+    deny = _awaited(TrioRequester.deny, _data)
+    answer = _awaited(TrioRequester.answer, _data)
 
     @property
     def key(self) -> str:
@@ -167,6 +171,10 @@ class Supervisor(_Handle[TrioSupervisor]):
     load = _awaited(TrioSupervisor.load, _data)
     thread_message = _awaited(TrioSupervisor.thread_message, _run_if_any)
     suspend = _awaited(TrioSupervisor.suspend, _data)
+    questions = _awaited(TrioSupervisor.questions, _data)
+    approve = _awaited(TrioSupervisor.approve, _data)
+    deny = _awaited(TrioSupervisor.deny, _data)
+    answer = _awaited(TrioSupervisor.answer, _data)
 
     @property
     def config(self) -> Config:

@@ -17,8 +17,8 @@ from subagents.domain.announce import Announce
 from subagents.domain.transcript import AssistantTurn
 from subagents.errors import SubagentsError
 from subagents.models.protocol import Model, ModelRequest
+from subagents.protocol.child_messages import GRACE_SECONDS
 from subagents.runloop import wait_future
-from subagents.supervisor.runner import GRACE_SECONDS
 from subagents.tools.tool import Tool
 
 

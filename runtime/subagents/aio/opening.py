@@ -13,7 +13,8 @@ from subagents.api import opening
 from subagents.channels.protocol import Channel
 from subagents.config.loading import ConfigSource
 from subagents.models.protocol import Model
-from subagents.supervisor.state import ApprovalRequest, Sink
+from subagents.supervisor.host_calls import ApprovalRequest
+from subagents.supervisor.outbox import Sink
 from subagents.tools.decorator import tool
 from subagents.tools.tool import Tool
 

@@ -5,7 +5,7 @@ import os
 import tempfile
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,6 @@ from typing import Any
 import msgspec
 import trio
 
-from subagents.api.engine import Engine
 from subagents.api.supervisor import Supervisor
 from subagents.channels.protocol import Channel
 from subagents.channels.switchboard import Switchboard, open_switchboard
@@ -26,21 +25,29 @@ from subagents.config.settings import Config
 from subagents.domain.runs import RunSpec
 from subagents.domain.text import one_line
 from subagents.domain.transcript import ToolCall
-from subagents.errors import ConfigError, SupervisorClosed
+from subagents.errors import ConfigError, StoreError, SupervisorClosed
 from subagents.events import Event
 from subagents.models.backends import has_local_engine
 from subagents.models.prices import Prices
 from subagents.models.protocol import Model
 from subagents.policy.admission import Policy
 from subagents.policy.models import ModelCatalog
+from subagents.policy.tool_names import GRANTABLE_SESSION_TOOLS
 from subagents.policy.tools import BUILTIN_TOOLS, ToolOrigin, list_warnings
 from subagents.protocol import requests
+from subagents.protocol.child_messages import FromChild, WatchText
 from subagents.runloop import open_plain_nursery, run_blocking
 from subagents.session_tools import dispatch
-from subagents.session_tools.schemas import TOOLS
-from subagents.store.writer import open_store
-from subagents.supervisor.actor import OpenPlacement, SupervisorActor
-from subagents.supervisor.state import ApprovalRequest, Host, Sink
+from subagents.session_tools.schemas import TOOLS, schema
+from subagents.store.sqlite.database import open_database
+from subagents.store.store import Store, open_store
+from subagents.supervisor.actor import Placement, SupervisorActor, Surroundings
+from subagents.supervisor.broadcast import Broadcast
+from subagents.supervisor.host_calls import ApprovalRequest, HostCode
+from subagents.supervisor.leads import Leads
+from subagents.supervisor.outbox import Outbox, Sink
+from subagents.supervisor.outcomes import Outcomes
+from subagents.supervisor.ref import SupervisorRef
 from subagents.tools.decorator import tool
 from subagents.tools.tool import Tool
 
@@ -77,42 +84,77 @@ async def open_supervisor(
     """
     loaded = await run_blocking(load_config, config)
     folder = None if state_dir is None else Path(os.path.realpath(user_path(state_dir)))
-    kit = _kit_spec(loaded, folder, tools, models or {})
-    for warning in (*loaded.warnings, *list_warnings(loaded, [own.name for own in kit.tools])):
+    resources = _resource_spec(loaded, folder, tools, models or {})
+    for warning in (
+        *loaded.warnings,
+        *list_warnings(loaded, [own.name for own in resources.tools]),
+    ):
         log.warning("%s", one_line(loaded.redact(warning), 1000))
-    actor = SupervisorActor()
+    actor, prices = SupervisorActor(), Prices(loaded)
+
+    async def call_session_tool(spec: RunSpec, call: ToolCall) -> str:
+        caller = requests.Caller(spec.session_key, spec.agent_id, inside_child=True)
+        await has_opened.wait()  # a resumed child may be quicker than the open
+        reply = await dispatch.call(ref, caller, call.name, call.arguments)
+        return msgspec.json.encode(reply).decode()
+
+    has_opened = trio.Event()
     async with (
         _open_listener(tracer_provider) as listener,
         open_switchboard(loaded, channels or {}) as switchboard,
-        open_store(folder, actor.mailbox.post) as store,
+        open_store(open_database(folder), actor.mailbox.post) as store,
         open_plain_nursery() as nursery,
     ):
-        engine = Engine(loaded, folder, actor, Prices(loaded), switchboard)
-        host = Host(
-            sink_for=partial(_sink_for, switchboard, on_announce),
-            has_sinks=bool(on_announce or switchboard.channels),
-            approve=approve,
-            open_thread=switchboard.open_thread,
-            call_session_tool=partial(_call_for_child, engine),
-            listener=listener,
-        )
-        policy = await _policy(kit, engine)
-        await nursery.start(actor.serve, policy, host, store, _placement(kit))
+        host = HostCode(approve, switchboard.open_thread, call_session_tool)
+        has_sinks = bool(on_announce or switchboard.channels)
+        sink_for = partial(_sink_for, switchboard, on_announce) if has_sinks else None
+        policy = await _policy(resources, prices, switchboard, approve is not None)
+        opening = partial(_open_surroundings, resources, actor, store, host, sink_for, listener)
+        around: Surroundings = await nursery.start(actor.serve, policy, opening)
+        ref = SupervisorRef(loaded, folder, prices, around, actor)
+        has_opened.set()
         try:
-            yield Supervisor(engine)
-            await actor.ask(requests.Drain(), cancellable=True)
+            if has_sinks:
+                ref.outbox.restore(await ref.read(lambda reader: reader.pending_ids()))
+            yield Supervisor(ref, switchboard)
+            await ref.drain()
         except SupervisorClosed:
             if not actor.crashed:  # otherwise the nursery is about to raise the cause
                 raise
         finally:
-            try:
-                with trio.CancelScope(shield=True), suppress(SupervisorClosed):
-                    await actor.ask(requests.Suspend())
-            finally:
-                actor.close()
+            await _close(ref, actor)
 
 
-def _kit_spec(
+async def _close(ref: SupervisorRef, actor: SupervisorActor) -> None:
+    try:
+        with trio.CancelScope(shield=True), suppress(SupervisorClosed):
+            await ref.suspend()
+    except StoreError as error:  # raising it would hide why the block was left
+        logging.getLogger("subagents.store").error(
+            "%s; they resume from their last stored step", error
+        )
+    finally:
+        actor.close()
+
+
+@asynccontextmanager
+async def _open_surroundings(
+    resources: ResourceSpec,
+    actor: SupervisorActor,
+    store: Store,
+    host: HostCode,
+    sink_for: Callable[[object], Sink | None] | None,
+    listener: Callable[[Event], None] | None,
+    nursery: trio.Nursery,
+) -> AsyncIterator[Surroundings]:
+    post = actor.mailbox.post
+    async with _open_placement(resources, nursery, post) as placement:
+        watchers = Broadcast(lambda on: placement.send(WatchText(on)), listener)
+        outbox = Outbox(store, nursery, sink_for, resources.config.redact)
+        yield Surroundings(store, placement, Leads(post), outbox, Outcomes(), watchers, host)
+
+
+def _resource_spec(
     config: Config,
     state_dir: Path | None,
     tools: Iterable[Tool | Callable[..., Any]],
@@ -135,11 +177,14 @@ def _kit_spec(
     else:
         temporary = Path(os.path.realpath(tempfile.gettempdir()))
         scratch, protected = temporary / f"subagents-{uuid.uuid4().hex}", [*config.files]
-    return ResourceSpec(config, list(own.values()), dict(models), scratch, protected)
+    granted = [schema(name) for name in GRANTABLE_SESSION_TOOLS]
+    return ResourceSpec(config, list(own.values()), dict(models), scratch, protected, granted)
 
 
-async def _policy(kit: ResourceSpec, engine: Engine) -> Policy:
-    config, prices = kit.config, engine.prices
+async def _policy(
+    resources: ResourceSpec, prices: Prices, switchboard: Switchboard, has_approve_hook: bool
+) -> Policy:
+    config = resources.config
     agents = (config.defaults, *config.agents.values())
     if any(
         (a.subagents.budget.usd, a.subagents.budget.usd_per_day) != (None, None) for a in agents
@@ -147,23 +192,25 @@ async def _policy(kit: ResourceSpec, engine: Engine) -> Policy:
         await prices.load()
     origins: dict[str, ToolOrigin] = dict.fromkeys(BUILTIN_TOOLS, "builtin")
     origins |= dict.fromkeys(TOOLS, "session")
-    origins |= {own.name: own.origin for own in kit.tools}
+    origins |= {own.name: own.origin for own in resources.tools}
     return Policy(
         config=config,
-        models=ModelCatalog(config, tuple(kit.models), has_local_engine()),
+        models=ModelCatalog(config, tuple(resources.models), has_local_engine()),
         tools=origins,
-        sandbox_problem=lambda: engine.actor.state.placement.sandbox_problem,
         has_price=prices.knows,
-        thread_problem=engine.switchboard.thread_problem,
+        thread_problem=switchboard.thread_problem,
+        has_approve_hook=has_approve_hook,
     )
 
 
-def _placement(kit: ResourceSpec) -> OpenPlacement:
-    if kit.config.document.cluster.ray is None:
-        return partial(open_worker, kit)
+def _open_placement(
+    resources: ResourceSpec, nursery: trio.Nursery, post: Callable[[FromChild], None]
+) -> AbstractAsyncContextManager[Placement]:
+    if resources.config.document.cluster.ray is None:
+        return open_worker(resources, nursery, post)
     from subagents.cluster.placement import open_cluster
 
-    return partial(open_cluster, kit)
+    return open_cluster(resources, nursery, post)
 
 
 @asynccontextmanager
@@ -179,9 +226,3 @@ async def _open_listener(tracer_provider: object) -> AsyncIterator[Callable[[Eve
 
 def _sink_for(switchboard: Switchboard, on_announce: Sink | None, route: object) -> Sink | None:
     return switchboard.sink_for(route) or on_announce
-
-
-async def _call_for_child(engine: Engine, spec: RunSpec, call: ToolCall) -> str:
-    caller = requests.Caller(spec.session_key, spec.agent_id, inside_child=True)
-    reply = await dispatch.call(engine, caller, call.name, call.arguments)
-    return msgspec.json.encode(reply).decode()

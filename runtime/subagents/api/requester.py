@@ -7,7 +7,8 @@ from typing import Any, Literal, TypedDict, Unpack, get_args
 
 import trio
 
-from subagents.api.engine import Engine, checked_limit
+from subagents.api.limits import checked_limit
+from subagents.api.questions import QuestionMethods
 from subagents.api.run import Run
 from subagents.config.schema import Thinking
 from subagents.domain.announce import Announce
@@ -22,7 +23,7 @@ from subagents.protocol import requests
 from subagents.session_tools import arguments, dispatch
 from subagents.session_tools import schemas as session_tools
 from subagents.session_tools.targeting import resolve
-from subagents.store import queries
+from subagents.supervisor.ref import SupervisorRef
 
 
 class SpawnKeywords(TypedDict, total=False):
@@ -46,15 +47,15 @@ class SpawnKeywords(TypedDict, total=False):
     idempotency_key: str | None
 
 
-class Requester:
+class Requester(QuestionMethods):
     """One session's view: it spawns children, and sees and controls only its own.
 
     Its methods raise `SupervisorClosed` once the supervisor has stopped, and `StoreError` if the
     store fails; `call_tool` returns both as error replies.
     """
 
-    def __init__(self, engine: Engine, caller: requests.Caller) -> None:
-        self._engine = engine
+    def __init__(self, ref: SupervisorRef, caller: requests.Caller) -> None:
+        super().__init__(ref, caller.key)
         self._caller = caller
 
     def __repr__(self) -> str:
@@ -81,16 +82,16 @@ class Requester:
         for name, kind in (("attachments", Attachment), ("budget", Budget)):
             if name in values:
                 values[name] = _as_plain(values[name], kind)
-        accepted = await self._engine.spawn(self._caller, arguments.convert(values, SpawnOptions))
-        return Run(self._engine, accepted, output_type)
+        ticket = await self._ref.spawn(self._caller, arguments.convert(values, SpawnOptions))
+        return Run(self._ref, ticket, output_type)
 
     async def find(self, target: str) -> Run:
         """One of this session's children, by label, run id or its start, session key or "last".
 
         Raises `InvalidRequest` if none matches, or several do. Cancelling changes nothing.
         """
-        record = await resolve(self._engine, self._caller, storable(target), owned=True)
-        return Run(self._engine, self._engine.handle(record.spec))
+        record = await resolve(self._ref, self._caller, storable(target), owned=True)
+        return Run(self._ref, await self._ref.ticket(record.spec))
 
     async def wait(
         self, runs: Iterable[Run], count: int | None = None, timeout: float | None = None
@@ -101,13 +102,13 @@ class Requester:
         them as `Run.wait` does. Running out of time, or being cancelled, changes nothing.
         """
         runs = list(runs)
-        slots = [run._accepted.outcome for run in runs]
+        futures = [run._ticket.outcome for run in runs]
         with trio.move_on_after(math.inf if timeout is None else max(0, timeout)):
-            await wait_for_count(slots, len(runs) if count is None else min(count, len(runs)))
-        ended = [run for run, slot in zip(runs, slots, strict=True) if slot.done]
+            await wait_for_count(futures, len(runs) if count is None else min(count, len(runs)))
+        ended = [run for run, future in zip(runs, futures, strict=True) if future.done]
         outcomes = [await run._read() for run in ended]
         for run in ended:
-            run._take()
+            run._acknowledge()
         return outcomes
 
     async def announcements(self, *, timeout: float = 0, limit: int = 100) -> list[Announce]:
@@ -117,13 +118,13 @@ class Requester:
         `acknowledge` it, so cancelling loses nothing.
         """
         deadline = trio.current_time() + timeout
-        announcer = self._engine.actor.announcer
+        outbox = self._ref.outbox
         while True:
-            arrival = announcer.next_arrival(self.key)
-            held = set(announcer.holds)  # a wait may take these, and let go, during the read
-            room = checked_limit(limit) + len(held)
-            pending = await self._engine.actor.read(queries.pending, self.key, room)
-            pending = [a for a in pending if a.id not in held and a.id not in announcer.holds]
+            arrival = outbox.next_arrival(self.key)
+            held = outbox.held  # a wait may take these, and let go, during the read
+            pending = await self._pending(checked_limit(limit) + len(held))
+            held |= outbox.held
+            pending = [announce for announce in pending if announce.id not in held]
             if pending or trio.current_time() >= deadline:
                 return pending[:limit]
             with trio.move_on_at(deadline):
@@ -132,18 +133,18 @@ class Requester:
     async def acknowledge(self, *announces: Announce | str) -> None:
         """Settle announces, or their ids, for good. Unknown ids, and others', are ignored.
 
-        If cancelled, nothing was acknowledged.
+        Raises `InvalidRequest` for anything else. If cancelled, nothing was acknowledged.
         """
-        ids = tuple(storable(a) if isinstance(a, str) else a.id for a in announces)
-        await self._engine.actor.ask(requests.Acknowledge(self.key, ids))
+        ids = tuple(map(_id_of, announces))
+        await self._ref.outbox.acknowledge(self.key, ids)
 
     def tool_schemas(self, style: SchemaStyle = "openai") -> list[dict[str, Any]]:
         """The session tools, in that API's form. Raises `InvalidRequest` for other styles."""
         if style not in get_args(SchemaStyle):
             raise InvalidRequest(f"style must be one of {', '.join(get_args(SchemaStyle))}")
         schemas = [deepcopy(session_tools.schema(name)) for name in session_tools.TOOLS]
-        dispatch.add_choices(self._engine, self._caller, schemas[0].parameters["properties"])
-        withheld = dispatch.withheld(self._engine, self._caller)
+        dispatch.add_choices(self._ref, self._caller, schemas[0].parameters["properties"])
+        withheld = dispatch.withheld(self._ref, self._caller)
         return [schema.styled(style) for schema in schemas if schema.name not in withheld]
 
     async def call_tool(
@@ -154,7 +155,17 @@ class Requester:
         It never raises on what a model sends: the reply's `status` is then "error" or
         "forbidden", and its `error` says how to fix the call. A cancelled wait takes no announce.
         """
-        return await dispatch.call(self._engine, self._caller, name, arguments)
+        return await dispatch.call(self._ref, self._caller, name, arguments)
+
+    async def _pending(self, limit: int) -> list[Announce]:
+        return await self._ref.read(lambda reader: reader.pending_announces(self.key, limit))
+
+
+def _id_of(announce: object) -> str:
+    announce_id = announce if isinstance(announce, str) else getattr(announce, "id", None)
+    if not isinstance(announce_id, str):
+        raise InvalidRequest("acknowledge takes announces, or their ids as text")
+    return storable(announce_id)
 
 
 def _schema_for(kind: Any) -> dict[str, Any]:

@@ -5,15 +5,14 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from subagents.api.engine import Engine
 from subagents.domain import session_keys
 from subagents.domain.lifecycle import Status
-from subagents.domain.runs import Outcome, RunInfo, RunSpec
+from subagents.domain.runs import Outcome, RunInfo, route_data
 from subagents.domain.text import one_line
 from subagents.errors import InvalidRequest
 from subagents.protocol import requests
-from subagents.store import queries
-from subagents.supervisor.intake import Accepted
+from subagents.supervisor.outcomes import RunTicket
+from subagents.supervisor.ref import SupervisorRef
 
 
 class Run:
@@ -23,11 +22,11 @@ class Run:
     stopped, and `StoreError` if the store fails.
     """
 
-    __slots__ = ("_accepted", "_engine", "_output_type")
+    __slots__ = ("_output_type", "_ref", "_ticket")
 
-    def __init__(self, engine: Engine, accepted: Accepted, output_type: Any = None) -> None:
-        self._engine = engine
-        self._accepted = accepted
+    def __init__(self, ref: SupervisorRef, ticket: RunTicket, output_type: Any = None) -> None:
+        self._ref = ref
+        self._ticket = ticket
         self._output_type = output_type
 
     def __repr__(self) -> str:
@@ -35,24 +34,24 @@ class Run:
 
     @property
     def run_id(self) -> str:
-        return self._accepted.spec.run_id
+        return self._ticket.spec.run_id
 
     @property
     def session_key(self) -> str:
-        return self._accepted.spec.session_key
+        return self._ticket.spec.session_key
 
     @property
     def label(self) -> str | None:
-        return self._accepted.spec.label
+        return self._ticket.spec.label
 
     @property
     def warnings(self) -> tuple[str, ...]:
         """Advice on the spawn, such as a task that relies on context which the child can't see."""
-        return self._accepted.warnings
+        return self._ticket.warnings
 
     async def info(self) -> RunInfo:
         """The run as it stands now."""
-        return await self._engine.info(await self._engine.find(self.run_id))
+        return (await self._ref.infos([await self._ref.find(self.run_id)]))[0]
 
     async def steer(self, message: str, interrupt: bool = False) -> bool:
         """Add an instruction, which the child reads after its current tool batch.
@@ -62,15 +61,15 @@ class Run:
         or oversized message, and `Forbidden` if too many are waiting. If cancelled, nothing was
         sent.
         """
-        request = requests.Steer(self.run_id, _text(message), interrupt)
-        return bool(await self._engine.actor.ask(request))
+        request = requests.Steer(self._ticket.spec, _text(message), interrupt)
+        return bool(await self._ref.ask(request))
 
     async def kill(self) -> bool:
         """Stop the run, and return once its outcome is stored: within five seconds.
 
         Returns False if something else ended it first. Cancelling doesn't undo the kill.
         """
-        return bool(await self._engine.actor.ask(requests.Kill(self.run_id), cancellable=True))
+        return bool(await self._ref.ask(requests.Kill(self.run_id), cancellable=True))
 
     async def send(self, message: str) -> "Run":
         """Continue the session: steer its live run, or start a new run with the same history.
@@ -78,10 +77,10 @@ class Run:
         Returns the run that will answer. Raises `Forbidden` if the session is archived or erased,
         and otherwise as `Requester.spawn` does. If cancelled, nothing was sent.
         """
-        key, agent_id = session_keys.parse(self._engine.config, self._accepted.spec.requester)
-        caller = requests.Caller(key, agent_id)
-        accepted = await self._engine.send(caller, self.session_key, _text(message))
-        return Run(self._engine, accepted, self._output_type)
+        key, agent_id = session_keys.parse(self._ref.config, self._ticket.spec.requester)
+        caller = requests.Caller(key, agent_id, payer=self._ticket.spec.payer)
+        ticket = await self._ref.continue_session(caller, self.session_key, _text(message))
+        return Run(self._ref, ticket, self._output_type)
 
     async def wait(self) -> Outcome:
         """The outcome, once there is one. A run that fails returns; it doesn't raise.
@@ -89,27 +88,19 @@ class Run:
         If no sink would get the run's announce, this acknowledges it. Cancelling changes nothing.
         """
         outcome = await self._read()
-        self._take()
+        self._acknowledge()
         return outcome
 
     async def _read(self) -> Outcome:
-        outcome = await self._accepted.outcome.wait() or await stored_outcome(
-            self._engine, self._accepted.spec
-        )
+        outcome = await self._ref.outcome_of(self._ticket)
         if self._output_type and outcome.status is Status.SUCCESS:
             return _typed(outcome, self._output_type)
         return outcome
 
-    def _take(self) -> None:
-        spec = self._accepted.spec
-        if not self._engine.actor.state.host.has_sink(spec.route):
-            self._engine.take(spec)
-
-
-async def stored_outcome(engine: Engine, spec: RunSpec) -> Outcome:
-    if (outcome := await engine.actor.read(queries.outcome, spec.run_id)) is None:
-        raise InvalidRequest(f"run {spec.run_id} is past retainDays, and no longer kept")
-    return outcome
+    def _acknowledge(self) -> None:
+        spec = self._ticket.spec
+        if not self._ref.outbox.has_sink(route_data(spec.route)):
+            self._ref.outbox.acknowledge_soon(spec.requester, spec.run_id)
 
 
 def _text(message: object) -> str:

@@ -1,12 +1,21 @@
-"""A child's end of its link."""
+"""A child's end of its link to the supervisor."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection
+from typing import Any
 
 import trio
+from msgspec.structs import replace
 
 from subagents.domain.lifecycle import Reason
-from subagents.future import Slot
-from subagents.protocol.child_messages import Denied, FromChild, Granted, Start, Steered, Stop
+from subagents.domain.questions import QuestionKind
+from subagents.domain.runs import Ending
+from subagents.domain.transcript import Answer, Entry, ToolCall
+from subagents.future import Future
+from subagents.protocol import child_messages as messages
+from subagents.protocol.child_messages import Denied, FromChild, Granted, Leave, WaitsFor
+
+_Response = Granted | Denied | Leave
 
 
 class RunFailed(Exception):
@@ -17,43 +26,144 @@ class RunFailed(Exception):
         self.reason = reason
 
 
+class MustWait(BaseException):
+    """Ends an attempt so that its run can wait as a row. It is no error, so nothing catches it."""
+
+    def __init__(self, waits_for: WaitsFor) -> None:
+        self.waits_for: WaitsFor = waits_for
+
+
 class Link:
-    """Sends messages, and takes them in without a queue: a `Stop` cancels at once."""
+    """All that a driver can say and hear. Messages come in without a queue, so a stop is prompt."""
 
-    __slots__ = ("_answers", "_tickets", "attempt", "run_id", "scope", "send", "steers", "turn")
+    __slots__ = (
+        "_answer_arrived",
+        "_held",
+        "_post",
+        "_responses",
+        "_tickets",
+        "anchors",
+        "answers",
+        "attempt",
+        "run_id",
+        "scope",
+        "steers",
+        "streamed",
+        "turn",
+    )
 
-    def __init__(self, start: Start, send: Callable[[FromChild], None]) -> None:
-        self.run_id, self.attempt, self.send = start.run_id, start.attempt, send
+    def __init__(self, start: messages.Start, post: Callable[[FromChild], None]) -> None:
+        self.run_id, self.attempt, self._post = start.run_id, start.attempt, post
+        # The steers that the driver has yet to take.
         self.steers = start.steers
-        # Around the whole run. Its deadline is the timeout, and a kill cancels it.
+        # The session's answers, by the id of the call that asked.
+        self.answers = {e.call_id: e for e in start.history if isinstance(e, Answer)}
+        # Around the whole attempt. Its deadline is the timeout, and a kill cancels it.
         self.scope = trio.CancelScope()
         if start.seconds_left is not None:
             self.scope.deadline = trio.current_time() + start.seconds_left
         # Inside that, around the work that a steer may interrupt.
         self.turn: trio.CancelScope | None = None
+        # How many things, such as live processes, would be lost if the attempt left to wait.
+        self.anchors = 0
+        # What there is of a reply that hasn't completed. It is the result if the run stops now.
+        self.streamed: list[str] = []
         self._tickets = 0
-        self._answers: dict[int, Slot[Granted | Denied]] = {}
+        self._responses: dict[int, Future[_Response]] = {}
+        self._held: tuple[Entry, ...] = ()
+        self._answer_arrived: trio.Event | None = None
 
-    def ticket(self) -> int:
-        self._tickets += 1
-        return self._tickets
+    def send(self, message: FromChild) -> None:
+        if self._held:
+            held, self._held = self._held, ()
+            self._post(messages.Step(self.run_id, self.attempt, held))
+        self._post(message)
 
-    async def ask(self, ticket: int, question: FromChild) -> Granted | Denied:
-        """The question is sent even if the task is already cancelled."""
-        slot = self._answers[ticket] = Slot()
-        self.send(question)
-        try:
-            return await slot.wait()
-        finally:
-            del self._answers[ticket]
+    def record(self, *entries: Entry) -> None:
+        """Store entries, without waiting for their commit."""
+        self.send(messages.Step(self.run_id, self.attempt, entries))
 
-    def receive(self, message: Steered | Stop | Granted | Denied) -> None:
-        if isinstance(message, Granted | Denied):
-            if slot := self._answers.get(message.ticket):
-                slot.fill(message)
-        elif isinstance(message, Steered):
+    def record_last(self, entry: Entry) -> None:
+        """Store an entry with the next message, as that is likely to be the exit."""
+        self._held += (entry,)
+
+    async def commit(self, *entries: Entry) -> None:
+        """Store entries together, and return once they and all before them have committed."""
+        await self._ask(messages.Step(self.run_id, self.attempt, entries, self._ticket()))
+
+    async def ask_model(self, chain: tuple[str, ...]) -> Granted | Denied:
+        """Wait for leave to call one of these models. Raises `MustWait` if that will take long."""
+        ticket = self._ticket()
+        return await self._ask(
+            messages.AskModel(self.run_id, self.attempt, ticket, chain, not self.anchors)
+        )
+
+    async def ask_whose_failure(self, failure: messages.ModelFailed) -> Granted | Denied:
+        return await self._ask(replace(failure, ticket=self._ticket()))
+
+    async def ask_hook(self, call: ToolCall) -> Granted | Denied:
+        return await self._ask(messages.AskHook(self.run_id, self.attempt, self._ticket(), call))
+
+    async def call_session_tool(self, call: ToolCall) -> Granted | Denied:
+        ticket = self._ticket()
+        return await self._ask(messages.CallSessionTool(self.run_id, self.attempt, ticket, call))
+
+    def open_question(self, call_id: str, kind: QuestionKind, text: str, **details: Any) -> None:
+        """Have a question stored and announced. Its answer will be in `answers`."""
+        self.send(messages.OpenQuestion(self.run_id, self.attempt, call_id, kind, text, **details))
+
+    async def wait_for_answer(self, call_ids: Collection[str]) -> None:
+        """Return once one of these questions is settled. The timeout's clock stops meanwhile.
+
+        Raises `MustWait` instead of waiting, unless something anchors the attempt.
+        """
+        await trio.lowlevel.checkpoint()
+        while not any(call_id in self.answers for call_id in call_ids):
+            if not self.anchors:
+                raise MustWait("answer")
+            seconds_left = self.scope.deadline - trio.current_time()
+            self.scope.deadline, self._answer_arrived = math.inf, trio.Event()
+            self.send(messages.Idle(self.run_id, self.attempt, True))
+            try:
+                await self._answer_arrived.wait()
+            finally:
+                self.scope.deadline = trio.current_time() + seconds_left
+                self.send(messages.Idle(self.run_id, self.attempt, False))
+
+    def exit(self, ending: Ending | None, partial: str, waits_for: WaitsFor | None) -> None:
+        held, self._held = self._held, ()
+        self._post(messages.Exited(self.run_id, self.attempt, ending, partial, waits_for, held))
+
+    def receive(
+        self, message: _Response | messages.Steered | messages.Answered | messages.Stop
+    ) -> None:
+        if isinstance(message, Granted | Denied | Leave):
+            if response := self._responses.get(message.ticket):
+                response.succeed(message)
+        elif isinstance(message, messages.Steered):
             self.steers += (message,)
             if message.interrupt and self.turn:
                 self.turn.cancel()
+        elif isinstance(message, messages.Answered):
+            self.answers[message.answer.call_id] = message.answer
+            if self._answer_arrived is not None:
+                self._answer_arrived.set()
         else:
             self.scope.cancel()
+
+    def _ticket(self) -> int:
+        self._tickets += 1
+        return self._tickets
+
+    async def _ask(self, message: FromChild) -> Granted | Denied:
+        """Send the message that has the latest ticket, even if the task is already cancelled."""
+        ticket = self._tickets
+        future = self._responses[ticket] = Future()
+        self.send(message)
+        try:
+            response = await future.wait()
+        finally:
+            del self._responses[ticket]
+        if isinstance(response, Leave):
+            raise MustWait("model")
+        return response

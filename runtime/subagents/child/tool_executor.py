@@ -1,48 +1,70 @@
-"""Making one tool call. Whatever happens, there is a result for the model."""
+"""Making one tool call. Whatever goes wrong in it becomes a result for the model."""
 
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from subagents.child.link import Link
 from subagents.child.resources import ToolSet
 from subagents.config.settings import Config
-from subagents.domain.runs import RunSpec
 from subagents.domain.text import head_and_tail, one_line, storable
-from subagents.domain.transcript import ToolCall, ToolResult, checked, parse_arguments
+from subagents.domain.transcript import (
+    Answer,
+    Started,
+    ToolCall,
+    ToolResult,
+    checked,
+    parse_arguments,
+)
 from subagents.errors import ToolError, describe
-from subagents.protocol.child_messages import AskApproval, CallSessionTool, Denied
+from subagents.protocol.child_messages import Denied, Start
 from subagents.runloop import must_propagate
+from subagents.tools.text_files import SHORTEST_REAL_SECRET
 from subagents.tools.tool import ToolContext, ToolOutput
 
-# Shorter "secrets" are placeholders such as "not-needed", and hiding them would garble files.
-_SHORTEST_REAL_SECRET = 16
 
+class ToolExecutor:
+    """Checks and runs the tool calls of one attempt."""
 
-class Caller:
-    __slots__ = ("_attachments", "_config", "_link", "_needs_approval", "_spec", "offer")
+    __slots__ = ("_attachments", "_config", "_has_hook", "_link", "_spec", "tool_set")
 
     def __init__(
-        self,
-        spec: RunSpec,
-        link: Link,
-        config: Config,
-        offer: ToolSet,
-        attachments: Path | None,
-        needs_approval: bool,
+        self, start: Start, link: Link, config: Config, tool_set: ToolSet, attachments: Path | None
     ) -> None:
-        self.offer = offer
-        self._spec, self._link, self._config = spec, link, config
-        self._attachments, self._needs_approval = attachments, needs_approval
+        self.tool_set = tool_set
+        self._spec, self._has_hook = start.spec, start.has_approve_hook
+        self._link, self._config, self._attachments = link, config, attachments
 
-    async def call(self, call: ToolCall) -> ToolResult:
+    def is_ordered(self, call: ToolCall) -> bool:
+        tool = self.tool_set.tools.get(call.name)
+        return tool is not None and tool.ordered
+
+    def may_repeat(self, call: ToolCall) -> bool:
+        """Whether a call that a crash cut short can run again. An approval is good for one run."""
+        tool = self.tool_set.tools.get(call.name)
+        return tool is not None and tool.idempotent and call.id not in self._link.answers
+
+    def may_need_permission(self, call: ToolCall) -> bool:
+        return self._has_hook or call.name in self.tool_set.approvals
+
+    async def execute(self, call: ToolCall, deferred: set[str]) -> ToolResult | None:
+        """The call's result, or None if it has opened a question and must wait for the answer.
+
+        A call in `deferred` is recorded as started, and taken out of that set, before it runs.
+        """
         try:
-            output = await self._run(call)
+            arguments = self._arguments_of(call)
+            if not await self._is_permitted(call, arguments):
+                return None
+            if call.id in deferred:
+                deferred.remove(call.id)
+                await self._link.commit(Started(call.id))
+            output = await self._run(call, arguments)
             if isinstance(output, str):
-                tool = self.offer.tools.get(call.name)
-                if tool and tool.origin == "session":  # a page of a result must arrive whole
-                    return ToolResult(
-                        call.id, call.name, self._config.redact(output, _SHORTEST_REAL_SECRET)
-                    )
+                if (tool := self.tool_set.tools.get(call.name)) and tool.origin == "session":
+                    return ToolResult(call.id, call.name, self._hide_secrets(output))  # it is paged
                 return ToolResult(call.id, call.name, self._fit(output))
             return checked(
                 ToolResult(call.id, call.name, self._fit(output.text), False, output.images)
@@ -52,18 +74,39 @@ class Caller:
                 raise
             return ToolResult(call.id, call.name, self._fit(describe(error)), is_error=True)
 
-    async def _run(self, call: ToolCall) -> str | ToolOutput:
-        spec, offer = self._spec, self.offer
-        tool = offer.tools.get(call.name)
-        if tool is None and call.name not in offer.session_tools:
-            names = ", ".join(schema.name for schema in offer.schemas) or "none"
+    def _arguments_of(self, call: ToolCall) -> dict[str, Any]:
+        tool_set = self.tool_set
+        if call.name not in tool_set.tools and call.name not in tool_set.session_tools:
+            names = ", ".join(schema.name for schema in tool_set.schemas) or "none"
             name = one_line(call.name, 80)
             raise ToolError(f'The tool "{name}" is not available to you. Your tools: {names}.')
-        arguments = parse_arguments(call.arguments)
-        if self._needs_approval:
-            await self._ask(AskApproval, call)
-        if tool is None:
-            return await self._ask(CallSessionTool, call)
+        return parse_arguments(call.arguments)
+
+    async def _is_permitted(self, call: ToolCall, arguments: dict[str, Any]) -> bool:
+        """False if that waits for an approval. Raises `ToolError` for a refusal.
+
+        The hook comes first, so nobody is asked about a call that it would refuse. An approved
+        call comes through here again, so the hook has the last word too.
+        """
+        link = self._link
+        if (answer := link.answers.get(call.id)) and answer.verdict != "approved":
+            raise ToolError(f"The call was not run: {_why_not(answer)}")
+        if self._has_hook and isinstance(verdict := await link.ask_hook(call), Denied):
+            raise ToolError(verdict.text)
+        needs_approval = self.tool_set.approvals.get(call.name)
+        if answer or needs_approval is None or not needs_approval(arguments):
+            return True
+        text = f"{call.name} {msgspec.json.encode(arguments).decode()}"
+        link.open_question(call.id, "approval", text, tool=call.name, arguments=arguments)
+        return False
+
+    async def _run(self, call: ToolCall, arguments: dict[str, Any]) -> str | ToolOutput:
+        spec = self._spec
+        if (tool := self.tool_set.tools.get(call.name)) is None:
+            response = await self._link.call_session_tool(call)
+            if isinstance(response, Denied):
+                raise ToolError(response.text)
+            return response.value
         context = ToolContext(
             spec.run_id,
             spec.session_key,
@@ -76,16 +119,18 @@ class Caller:
         )
         return await tool.run(arguments, context)
 
-    async def _ask(self, kind: type[AskApproval | CallSessionTool], call: ToolCall) -> str:
-        link, ticket = self._link, self._link.ticket()
-        answer = await link.ask(ticket, kind(link.run_id, link.attempt, ticket, call))
-        if isinstance(answer, Denied):
-            raise ToolError(answer.text)
-        return answer.value
-
     def _fit(self, text: str) -> str:
         limit = self._config.agent(self._spec.agent_id).subagents.max_tool_result_chars
-        return storable(head_and_tail(self._config.redact(text, _SHORTEST_REAL_SECRET), limit))
+        return storable(head_and_tail(self._hide_secrets(text), limit))
+
+    def _hide_secrets(self, text: str) -> str:
+        return self._config.redact(text, SHORTEST_REAL_SECRET)
+
+
+def _why_not(answer: Answer) -> str:
+    if answer.verdict == "expired":
+        return "nobody approved it in time."
+    return f"it was denied ({answer.text})." if answer.text else "it was denied."
 
 
 _path = lru_cache(maxsize=64)(Path)

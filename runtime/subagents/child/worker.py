@@ -2,25 +2,21 @@
 
 import contextvars
 import logging
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from typing import Protocol
 
 import trio
 
-from subagents.child.attachments import AttachmentFolders, open_attachment_folders
-from subagents.child.drivers.loop import AgentLoop
-from subagents.child.link import Link, RunFailed
-from subagents.child.resources import NO_TOOLS, ChildResources, ResourceSpec, open_resources
-from subagents.child.router import Router
-from subagents.child.tool_executor import Caller
+from subagents.child.drivers.loop import LoopDriver
+from subagents.child.link import Link, MustWait, RunFailed
+from subagents.child.resources import ChildResources, ResourceSpec, open_resources
+from subagents.config.settings import Config
 from subagents.domain.lifecycle import Reason, Status
-from subagents.domain.prompt import system_prompt
 from subagents.domain.runs import TIMED_OUT, Ending
-from subagents.domain.text import one_line
-from subagents.domain.transcript import repair
+from subagents.domain.text import one_line, storable
 from subagents.errors import describe
-from subagents.policy.tools import tool_policy
-from subagents.protocol.child_messages import Exited, FromChild, Start, ToChild, Watch
+from subagents.protocol.child_messages import FromChild, Start, ToChild, WatchText
 from subagents.runloop import must_propagate
 from subagents.tools.sandbox import sandbox_problem
 
@@ -32,74 +28,75 @@ _SUCCEEDED = Ending(Status.SUCCESS)
 log = logging.getLogger("subagents.runs")
 
 
+class Driver(Protocol):
+    """A kind of child. It needn't handle a kill, the timeout or its own exceptions."""
+
+    async def run(self, start: Start, link: Link) -> None:
+        """Do the work, and return once the final reply is recorded. Raise `RunFailed` to fail."""
+
+
 class Worker:
+    """The children on one machine. A run's `runtime` chooses its driver."""
+
     def __init__(
         self,
         nursery: trio.Nursery,
-        kit: ChildResources,
-        folders: AttachmentFolders,
+        resources: ChildResources,
         post: Callable[[FromChild], None],
         sandbox_problem: str | None,
     ) -> None:
+        self.resources = resources
         self.sandbox_problem = sandbox_problem
-        self.links: dict[str, Link] = {}
-        self._folders = folders
-        self._nursery, self.kit, self._post = nursery, kit, post
+        self._nursery, self._post = nursery, post
+        self._drivers: Mapping[str | None, Driver] = {None: LoopDriver(resources)}
+        self._links: dict[str, Link] = {}
         # A child's context is a copy of this one, so it has none of the host's variables.
         self._blank_context = contextvars.Context()
         self._blank_context.run(INSIDE_CHILD.set, True)
 
     def send(self, message: ToChild) -> None:
         if isinstance(message, Start):
-            link = self.links[message.run_id] = Link(message, self._post)
-            self._blank_context.run(self._nursery.start_soon, self._run, message, link)
-        elif isinstance(message, Watch):
-            self.kit.text_is_watched = message.on
-        elif (known := self.links.get(message.run_id)) and known.attempt == message.attempt:
+            link = self._links[message.run_id] = Link(message, self._post)
+            self._blank_context.run(self._nursery.start_soon, self._run_child, message, link)
+        elif isinstance(message, WatchText):
+            self.resources.text_is_watched = message.on
+        elif (known := self._links.get(message.run_id)) and known.attempt == message.attempt:
             known.receive(message)
 
     @trio.lowlevel.enable_ki_protection
-    async def _run(self, start: Start, link: Link) -> None:
-        """The child's task. No exception of the child's gets past it."""
-        kit, spec = self.kit, start.spec
-        agent = kit.config.agent(spec.agent_id)
-        router = Router(spec, agent.subagents, link, kit)
-        ending = None
+    async def _run_child(self, start: Start, link: Link) -> None:
+        driver = self._drivers[start.spec.runtime]
         try:
-            with link.scope:
-                async with AsyncExitStack() as stack:
-                    offer = NO_TOOLS
-                    if any(map(kit.backends.takes_tools, spec.models)):
-                        offer = await kit.offer(
-                            tool_policy(kit.config, agent, spec.tools, spec.models)
-                        )
-                        kit.toolbox.seen_files.recall(spec.session_key, start.history)
-                    folder, paths = None, []
-                    if start.files:
-                        laid_out = self._folders.lay_out(spec.session_key, start.files)
-                        folder = await stack.enter_async_context(laid_out)
-                        paths = [str(folder / file.name) for file in start.files]
-                    system = system_prompt(spec, agent.instructions, bool(offer.schemas), paths)
-                    caller = Caller(spec, link, kit.config, offer, folder, start.needs_approval)
-                    messages = repair(start.history, leave_open=True)
-                    await AgentLoop(
-                        spec, agent.subagents, system, messages, link, router, caller
-                    ).run()
-                    ending = _SUCCEEDED
-        except RunFailed as failure:
-            ending = Ending(Status.FAILURE, failure.reason, str(failure))
-        except BaseException as error:
-            if must_propagate(error):
-                raise
-            cause = one_line(kit.config.redact(describe(error)), 500)
-            log.error("run %s failed: %s", spec.run_id, cause)
-            ending = Ending(Status.FAILURE, Reason.INTERNAL_ERROR, cause)
+            await run_attempt(driver, start, link, self.resources.config)
         finally:
-            if self.links.get(spec.run_id) is link:
-                del self.links[spec.run_id]
-        if ending is not _SUCCEEDED and link.scope.cancel_called:
-            ending = TIMED_OUT if trio.current_time() >= link.scope.deadline else None
-        link.send(Exited(link.run_id, link.attempt, ending, router.partial))
+            if self._links.get(start.run_id) is link:
+                del self._links[start.run_id]
+
+
+async def run_attempt(driver: Driver, start: Start, link: Link, config: Config) -> None:
+    """Run a driver under the run's timeout and its kill, and report how that ended.
+
+    No exception of the driver's gets past this.
+    """
+    ending, waits_for = None, None
+    try:
+        with link.scope:
+            await driver.run(start, link)
+            ending = _SUCCEEDED
+    except MustWait as wait:
+        waits_for = wait.waits_for
+    except RunFailed as failure:
+        ending = Ending(Status.FAILURE, failure.reason, str(failure))
+    except BaseException as error:
+        if must_propagate(error):
+            raise
+        cause = one_line(config.redact(describe(error)), 500)
+        log.error("run %s failed: %s", start.run_id, cause)
+        ending = Ending(Status.FAILURE, Reason.INTERNAL_ERROR, cause)
+    if ending is not _SUCCEEDED and link.scope.cancel_called:
+        ending = TIMED_OUT if trio.current_time() >= link.scope.deadline else None
+    limit = config.agent(start.spec.agent_id).subagents.max_reply_bytes
+    link.exit(ending, storable("".join(link.streamed)[:limit]), waits_for)
 
 
 @asynccontextmanager
@@ -109,5 +106,5 @@ async def open_worker(
     """Children run in `nursery`. Stop them before leaving, as their models and tools close."""
     agents = (spec.config.defaults, *spec.config.agents.values())
     problem = await sandbox_problem() if any(a.sandbox.mode != "off" for a in agents) else None
-    async with open_attachment_folders(spec.scratch) as folders, open_resources(spec) as kit:
-        yield Worker(nursery, kit, folders, post, problem)
+    async with open_resources(spec) as resources:
+        yield Worker(nursery, resources, post, problem)

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import trio
@@ -25,10 +25,9 @@ _MARGIN = 3
 
 
 class Board:
-    """Shows the runs that are live or have ended since it was made, below `lead` if that is set."""
+    """Shows the runs that are live or have ended since it was made."""
 
     def __init__(self) -> None:
-        self.lead: Callable[[], RunInfo] | None = None
         self._since = time.monotonic()
         self._console = Console(stderr=True)
         self._live = Live(Group(), console=self._console, auto_refresh=False, redirect_stdout=False)
@@ -80,8 +79,7 @@ class Board:
 
     async def _look(self, supervisor: Supervisor) -> None:
         runs = await supervisor.runs(recent_minutes=(time.monotonic() - self._since) / 60)
-        runs.sort(key=lambda run: run.created_at)
-        self._runs = [self.lead(), *runs] if self.lead else runs
+        self._runs = sorted(runs, key=lambda run: run.created_at)
 
     def _draw(self) -> None:
         """A table taller than the terminal can't be redrawn, so those at work come first."""

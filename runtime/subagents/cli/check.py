@@ -20,8 +20,8 @@ from subagents.models.backends import has_local_engine
 from subagents.policy import agents as agent_policy
 from subagents.policy.models import ModelCatalog
 from subagents.policy.tools import list_warnings
-from subagents.store import queries
-from subagents.store.sqlite.database import DATABASE_NAME, open_for_reading
+from subagents.store.sqlite.connection import DATABASE_NAME
+from subagents.store.sqlite.database import open_reader
 
 
 def check(
@@ -103,8 +103,8 @@ def _stale_agents(config: Config, state_dir: Path | None, warnings: list[str]) -
     stale = []
     for directory in [user_path(state_dir)] if state_dir else own:
         try:
-            with open_for_reading(directory) as database:
-                stored = queries.agent_ids(database)
+            with open_reader(directory) as reader:
+                stored = reader.agent_ids()
         except StoreError as error:
             if state_dir:
                 raise

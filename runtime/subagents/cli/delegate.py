@@ -18,7 +18,7 @@ from subagents.config.loading import load_config
 from subagents.config.schema import Thinking
 from subagents.domain.lifecycle import Status
 from subagents.domain.text import storable
-from subagents.lead.lead import Brief, open_lead
+from subagents.lead.agent import Brief, open_lead
 
 
 def delegate(
@@ -46,11 +46,9 @@ async def follow_lead(
     brief: Brief, as_json: bool, supervisor: Supervisor, board: Board, directory: StateDir
 ) -> int:
     """Run a lead, new or resumed, and print its answer; if it fails, its children's results."""
-    history = directory.read_journal()
-    async with open_lead(supervisor, brief, history, directory.add_to_journal) as lead:
+    async with open_lead(supervisor, brief, directory.read_journal()) as lead:
         for warning in lead.warnings:
             warn(warning)
-        board.lead = lead.info
         outcome = await lead.run()
         children = await lead.children()
         succeeded = outcome.status is Status.SUCCESS
@@ -66,7 +64,7 @@ async def follow_lead(
                 await board.say(whole_text(child))
         with trio.CancelScope(shield=True):
             await lead.settle()
-            directory.drop_journal()
+            directory.forget_lead()
     if not succeeded:
         tell(f"subagents: error: the lead gave no answer. {outcome.notes[0]}")
     return OK if succeeded else FAILED

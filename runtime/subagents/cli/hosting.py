@@ -19,7 +19,7 @@ from subagents.config.settings import Config
 from subagents.domain.announce import Announce
 from subagents.domain.lifecycle import Status
 from subagents.errors import StateDirInUse, StoreError
-from subagents.lead.lead import Brief
+from subagents.lead.agent import Brief
 
 _LOGGERS = ("subagents.config", "subagents.store", "subagents.mcp", "subagents.cluster")
 

@@ -1,7 +1,6 @@
 """Where another process's runs are, on a server or in a state directory, and naming them."""
 
 import os
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -21,8 +20,8 @@ from subagents.domain.transcript import Message, repair
 from subagents.errors import InvalidRequest, StoreError, SubagentsError
 from subagents.server.address import MAX_ROWS, TOKEN_VARIABLE, Address, checked_token, find
 from subagents.server.transcripts import readable
-from subagents.store import queries
-from subagents.store.sqlite.database import DATABASE_NAME, open_for_reading
+from subagents.store.records import RunRow
+from subagents.store.sqlite.database import has_database, open_reader
 
 _SHOWN_MATCHES = 10
 
@@ -38,10 +37,9 @@ class Place:
         """Every unfinished run, and the `limit` that ended last."""
         rows = []
         if self.folder:
-            with open_for_reading(self.folder) as database:
-                now = time.time()
-                records = queries.listed(database, now, MAX_ROWS, ended_since=float("inf"))
-                records += queries.listed(database, now, limit, archived_too=True)
+            with open_reader(self.folder) as reader:
+                records = reader.unfinished_runs(limit=MAX_ROWS)
+                records += reader.list_runs(limit=limit, include_archived=True)
             rows = [_stored(record) for record in records]
         if self.client:
             rows += self.client.runs()
@@ -50,8 +48,8 @@ class Place:
     def by_id(self, start: str) -> list[RunInfo]:
         """Runs of any age whose id begins so. A server alone needs the whole id."""
         if self.folder:
-            with open_for_reading(self.folder) as database:
-                records = queries.by_prefix(database, None, start, time.time(), _SHOWN_MATCHES)
+            with open_reader(self.folder) as reader:
+                records = reader.runs_with_prefix(None, start, _SHOWN_MATCHES)
             return [_stored(record) for record in records]
         with suppress(InvalidRequest):
             return [self.client.run(start)] if self.client and len(start) == 36 else []
@@ -64,18 +62,19 @@ class Place:
             messages = self.client.get(f"/runs/{run.run_id}/transcript")["messages"]
             return run, msgspec.convert(messages, list[Message])
         assert self.folder
-        with open_for_reading(self.folder) as database:
-            record = queries.by_id(database, run.run_id, time.time())
-            latest = queries.by_session(database, run.session_key, time.time())
+        with open_reader(self.folder) as reader:
+            record = reader.run(run.run_id)
+            latest = reader.latest_run(run.session_key)
             if record is None or latest is None:
                 raise InvalidRequest(f"run {run.run_id} is no longer kept")
-            entries = filter(None, queries.history(database, record.session))
+            entries = reader.history(record.session)
         whole = repair(entries, leave_open=latest.outcome is None)
         return _stored(record), [readable(message) for message in whole]
 
 
-def _stored(record: queries.Record) -> RunInfo:
-    return record.info() if record.outcome else replace(record.info(), detail="unfinished")
+def _stored(record: RunRow) -> RunInfo:
+    info = record.info()
+    return info if record.outcome else replace(info, detail=info.detail or "unfinished")
 
 
 @contextmanager
@@ -95,9 +94,9 @@ def open_places(state_dir: Path | None, url: str | None) -> Iterator[list[Place]
 
 def _has_state(folder: Path) -> bool:
     """One directory that can't be read mustn't hide the others."""
-    if os.access(folder / DATABASE_NAME, os.F_OK):
+    if has_database(folder):
         try:
-            with open_for_reading(folder):
+            with open_reader(folder):
                 return True
         except StoreError as error:
             warn(str(error))

@@ -21,7 +21,7 @@ from subagents.config.loading import load_config
 from subagents.config.settings import Config
 from subagents.errors import ConfigError, StateDirInUse, StoreError, SubagentsError
 from subagents.policy.models import ModelCatalog
-from subagents.store.sqlite.database import DATABASE_NAME
+from subagents.store.sqlite.database import has_database
 
 
 def resume(
@@ -36,7 +36,7 @@ def resume(
 ) -> int:
     config = config and user_path(config).absolute()
     directories = [StateDir(state_dir)] if state_dir else numbered_dirs()
-    if state_dir and not os.access(directories[0].path / DATABASE_NAME, os.F_OK):
+    if state_dir and not has_database(directories[0].path):
         raise StoreError(f"{state_dir} holds no sub-agent state")
     codes = []
     for directory in filter(_may_have_work, directories):

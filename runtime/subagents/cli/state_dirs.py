@@ -19,13 +19,13 @@ from subagents.config.settings import Config
 from subagents.domain.runs import RunSpec
 from subagents.domain.transcript import Entry
 from subagents.errors import StateDirInUse, StoreError
-from subagents.lead.lead import Brief
-from subagents.store import queries
-from subagents.store.sqlite.database import DATABASE_NAME, open_for_reading
+from subagents.lead.agent import Brief
+from subagents.store.reader import NO_LIMIT
+from subagents.store.sqlite.database import has_database, open_reader
 
 _JOB_NAME = "command.json"
+# Release 0.1.0 kept a lead's transcript here, and not in the store.
 _JOURNAL_NAME = "lead.jsonl"
-_NO_LIMIT = -1
 
 
 class Job(Struct, frozen=True, forbid_unknown_fields=True):
@@ -50,15 +50,21 @@ class StateDir:
     @property
     def has_lead(self) -> bool:
         """Whether a lead has begun here, and its answer is still to be printed."""
-        return self._journal.exists()
+        if self._journal.exists():
+            return True
+        job = self.read_job() if (self.path / _JOB_NAME).exists() else None
+        if not (job and (lead := job.lead) and has_database(self.path)):
+            return False
+        with open_reader(self.path) as reader:
+            return reader.run(lead.id) is not None
 
     def leftovers(self) -> tuple[list[RunSpec], set[str]]:
         """The unfinished runs, and the requesters that have those or a pending announce."""
-        if not (self.path / DATABASE_NAME).exists():
+        if not has_database(self.path):
             return [], set()
-        with open_for_reading(self.path) as database:
-            records = queries.listed(database, 0, _NO_LIMIT, ended_since=float("inf"))
-            unheard = {requester for _, requester in queries.pending_ids(database)}
+        with open_reader(self.path) as reader:
+            records = reader.unfinished_runs(limit=NO_LIMIT)
+            unheard = {requester for _, requester in reader.pending_ids()}
         return [r.spec for r in records], unheard | {r.spec.requester for r in records}
 
     def is_settled(self) -> bool:
@@ -90,7 +96,7 @@ class StateDir:
             raise self._not_ours(_JOB_NAME) from None
         if job and not job.cwd.startswith(b"/"):
             raise self._not_ours(_JOB_NAME)
-        if self.has_lead and not (job and job.lead):
+        if self._journal.exists() and not (job and job.lead):
             raise self._not_ours(_JOURNAL_NAME)
 
     def _not_ours(self, name: str) -> StoreError:
@@ -106,7 +112,10 @@ class StateDir:
             return msgspec.json.decode(data, type=Job) if data else None
 
     def write_job(self, job: Job) -> None:
-        self._write_line(self.path / _JOB_NAME, "wb", job)
+        with self._explained(), _private(self.path / _JOB_NAME, "wb") as file:
+            file.write(msgspec.json.encode(job) + b"\n")
+            file.flush()
+            os.fsync(file.fileno())
 
     def forget_job(self) -> None:
         """The file itself stays, as it is also the lock."""
@@ -114,27 +123,15 @@ class StateDir:
             os.truncate(self.path / _JOB_NAME, 0)
 
     def read_journal(self) -> list[Entry]:
-        """The lead's steps. One that a crash cut short was never acted on, and is dropped."""
+        """The steps of a lead that release 0.1.0 began. One that a crash cut short is left out."""
         with self._explained():
-            data = self._journal.read_bytes() if self.has_lead else b""
-            whole = data[: data.rfind(b"\n") + 1]
-            entries: list[Entry] = msgspec.json.Decoder(Entry).decode_lines(whole)
-            if whole != data:
-                os.truncate(self._journal, len(whole))
-            return entries
+            data = self._journal.read_bytes() if self._journal.exists() else b""
+            return msgspec.json.Decoder(Entry).decode_lines(data[: data.rfind(b"\n") + 1])
 
-    def add_to_journal(self, entry: Entry) -> None:
-        self._write_line(self._journal, "ab", entry)
-
-    def drop_journal(self) -> None:
+    def forget_lead(self) -> None:
         with self._explained():
-            self._journal.unlink()
-
-    def _write_line(self, path: Path, mode: Literal["ab", "wb"], value: Job | Entry) -> None:
-        with self._explained(), _private(path, mode) as file:
-            file.write(msgspec.json.encode(value) + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
+            self._journal.unlink(missing_ok=True)
+        self.forget_job()
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -94,8 +94,8 @@ class _Loop:
         self._worker: Future[Worker] = Future()
         self._stopped = threading.Event()
 
-    def start(self, kit: ResourceSpec) -> Worker:
-        threading.Thread(target=self._run, args=(kit,), daemon=True).start()
+    def start(self, resources: ResourceSpec) -> Worker:
+        threading.Thread(target=self._run, args=(resources,), daemon=True).start()
         return self._worker.result()
 
     def send(self, messages: list[ToChild]) -> None:
@@ -107,24 +107,24 @@ class _Loop:
             self._token.run_sync_soon(self._nursery.cancel_scope.cancel)
         self._stopped.wait(wire.STOP_SECONDS)
 
-    def _run(self, kit: ResourceSpec) -> None:
+    def _run(self, resources: ResourceSpec) -> None:
         try:
-            trio.run(self._serve, kit)
+            trio.run(self._serve, resources)
         except BaseException as error:
             if self._worker.done():
-                logging.critical("the worker failed: %s", kit.config.redact(describe(error)))
+                logging.critical("the worker failed: %s", resources.config.redact(describe(error)))
                 os._exit(1)
             self._worker.set_exception(error)
         self._stopped.set()
 
-    async def _serve(self, kit: ResourceSpec) -> None:
+    async def _serve(self, resources: ResourceSpec) -> None:
         self._token = trio.lowlevel.current_trio_token()
         async with (
             open_plain_nursery() as self._nursery,
-            open_worker(kit, self._nursery, self._post) as worker,
+            open_worker(resources, self._nursery, self._post) as worker,
         ):
             # While this exists, no sibling's reaper removes the folder that they share.
-            await trio.Path(kit.scratch).mkdir(mode=0o700, parents=True)
+            await trio.Path(resources.scratch).mkdir(mode=0o700, parents=True)
             self._worker.set_result(worker)
             await trio.sleep_forever()
 

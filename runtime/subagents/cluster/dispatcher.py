@@ -11,7 +11,15 @@ from msgspec.structs import replace
 from subagents.cluster.remote import RemoteWorker
 from subagents.domain.lifecycle import Status
 from subagents.domain.runs import Ending
-from subagents.protocol.child_messages import Exited, FromChild, Lost, Start, Stop, ToChild, Watch
+from subagents.protocol.child_messages import (
+    Exited,
+    FromChild,
+    Lost,
+    Start,
+    Stop,
+    ToChild,
+    WatchText,
+)
 
 # A run's id and attempt.
 _Child = tuple[str, int]
@@ -36,7 +44,7 @@ class Dispatcher:
         self.loads: dict[RemoteWorker, int] = {}
         self._homes: dict[_Child, RemoteWorker] = {}
         self._waiting: dict[_Child, _Waiting] = {}
-        self._watch = Watch(False)
+        self._watch = WatchText(False)
 
     @property
     def sandbox_problem(self) -> str | None:
@@ -47,7 +55,7 @@ class Dispatcher:
         return f"no worker can start one. On {worker.name}, {worker.sandbox_problem}"
 
     def send(self, message: ToChild) -> None:
-        if isinstance(message, Watch):
+        if isinstance(message, WatchText):
             self._watch = message
             for worker in self.loads:
                 worker.send(message)

@@ -113,15 +113,17 @@ class Fleet:
 
 @asynccontextmanager
 async def open_fleet(
-    kit: ResourceSpec, settings: Ray, deadline: float, dispatcher: Dispatcher
+    resources: ResourceSpec, settings: Ray, deadline: float, dispatcher: Dispatcher
 ) -> AsyncIterator[None]:
     """Raises `ConfigError` by `deadline`. Leaving ends the workers, even when cancelled."""
-    parcel = await in_thread(pack, kit)
+    parcel = await in_thread(pack, resources)
     async with connect(settings, deadline) as runtime_env, open_plain_nursery() as nursery:
         try:
             create = await in_thread(actor_factory, settings, runtime_env)
         except (ValueError, TypeError) as error:
             raise ConfigError(f"Ray refuses these settings: {error}") from None
-        await Fleet(settings, create, parcel, dispatcher, nursery, kit.config.redact).open(deadline)
+        await Fleet(settings, create, parcel, dispatcher, nursery, resources.config.redact).open(
+            deadline
+        )
         yield
         nursery.cancel_scope.cancel()

@@ -10,23 +10,23 @@ from subagents.child.resources import ResourceSpec
 from subagents.errors import ConfigError, missing_extra
 from subagents.protocol.child_messages import FromChild
 from subagents.runloop import import_off_loop
-from subagents.supervisor.state import Placement
+from subagents.supervisor.actor import Placement
 
 
 @asynccontextmanager
 async def open_cluster(
-    kit: ResourceSpec, nursery: trio.Nursery, post: Callable[[FromChild], None]
+    resources: ResourceSpec, nursery: trio.Nursery, post: Callable[[FromChild], None]
 ) -> AsyncIterator[Placement]:
     """Children run on Ray's workers, and never here. Leaving ends them, even when cancelled.
 
     Raises `ConfigError`, within `connectTimeoutSeconds`, if no worker can be started.
     """
-    settings = kit.config.document.cluster.ray
+    settings = resources.config.document.cluster.ray
     assert settings is not None
     deadline = trio.current_time() + settings.connect_timeout_seconds
     if not find_spec("ray"):
         raise ConfigError(missing_extra("cluster.ray", "ray"))
-    if unresolved := kit.config.unresolved(settings.address, str(settings.runtime_env)):
+    if unresolved := resources.config.unresolved(settings.address, str(settings.runtime_env)):
         raise ConfigError(f"cluster.ray: {unresolved}")
     await import_off_loop("subagents.cluster.fleet")
     from subagents.cluster.dispatcher import Dispatcher
@@ -35,7 +35,7 @@ async def open_cluster(
     dispatcher = Dispatcher(nursery, post)
     async with AsyncExitStack() as stack:
         try:
-            await stack.enter_async_context(open_fleet(kit, settings, deadline, dispatcher))
+            await stack.enter_async_context(open_fleet(resources, settings, deadline, dispatcher))
         except ConfigError as error:
-            raise ConfigError(f"cluster.ray: {kit.config.redact(str(error))}") from None
+            raise ConfigError(f"cluster.ray: {resources.config.redact(str(error))}") from None
         yield dispatcher

@@ -37,29 +37,37 @@ class _Pickler(CloudPickler):
         return reduced
 
 
-def pack(kit: ResourceSpec) -> bytes:
+def pack(resources: ResourceSpec) -> bytes:
     """Raises `ConfigError`."""
     parcel = io.BytesIO()
     # One pickler for all the parts, so that an object which they share is still shared.
     pickler: pickle.Pickler = _Pickler(parcel)  # type: ignore[no-untyped-call]
-    pickler.dump((kit.config, kit.protected, [tool.name for tool in kit.tools], list(kit.models)))
-    for tool in kit.tools:
+    pickler.dump(
+        (
+            resources.config,
+            resources.protected,
+            [tool.name for tool in resources.tools],
+            list(resources.models),
+        )
+    )
+    pickler.dump(resources.session_tools)
+    for tool in resources.tools:
         with _blame(f'the tool "{tool.name}"', _CANT_PACK):
             pickler.dump(tool)
-    for name, model in kit.models.items():
+    for name, model in resources.models.items():
         with _blame(f'the model "{name}"', _CANT_PACK):
             pickler.dump(model)
     return parcel.getvalue()
 
 
 def unpack(parcel: bytes, scratch: Path) -> ResourceSpec:
-    """The kit for one worker. Its siblings' scratch folders are beside its own, and protected.
+    """The resources for one worker. Its siblings' scratch folders, beside its own, are protected.
 
     Raises `ConfigError`.
     """
     load = pickle.Unpickler(io.BytesIO(parcel)).load
     config, protected, tool_names, model_names = load()
-    tools, models = [], {}
+    session_tools, tools, models = load(), [], {}
     for name in tool_names:
         with _blame(f'the tool "{name}"', _CANT_UNPACK):
             tools.append(load())
@@ -69,7 +77,12 @@ def unpack(parcel: bytes, scratch: Path) -> ResourceSpec:
     # What is a real path on the host may lead through a link on this node.
     real = {str(Path(path).resolve()) for path in protected}
     return ResourceSpec(
-        config, tools, models, scratch, sorted({*protected, *real, str(scratch.parent)})
+        config,
+        tools,
+        models,
+        scratch,
+        sorted({*protected, *real, str(scratch.parent)}),
+        session_tools,
     )
 
 

@@ -80,6 +80,8 @@ class Provider(Section, frozen=True):
     api: str | None = None
     headers: dict[str, Secret] = {}
     models: tuple[ProviderModel, ...] = ()
+    max_concurrent: Count | None = None
+    requests_per_minute: Duration | None = None
 
     def __repr__(self) -> str:
         return "Provider(...)"  # it holds keys
@@ -113,6 +115,8 @@ class Subagents(Section, frozen=True):
     retain_days: Amount = 30
     stall_seconds: Duration = 300
     approval_timeout_seconds: Duration = 300
+    max_wait_minutes: Amount = 120
+    ask_timeout_hours: Duration = 72
     budget: BudgetSettings = BudgetSettings()
     max_repeated_failures: Count = 8
     max_task_bytes: Count = MIB

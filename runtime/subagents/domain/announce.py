@@ -1,11 +1,13 @@
 """What a requester is told when a run ends."""
 
+from datetime import UTC, datetime
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from subagents.domain.handoff import SKIP_WORD
 from subagents.domain.lifecycle import Status
+from subagents.domain.questions import Question
 from subagents.domain.runs import Outcome, RunSpec, route_data
 from subagents.domain.text import one_line, printable
 from subagents.domain.transcript import Usage
@@ -34,11 +36,12 @@ class Announce(Struct, frozen=True, kw_only=True, tag=True):
 
     Delivery is at least once, and `id` is the same each time. `route` is the requester's own data
     as it was at the spawn. `result` is whole, even where `text` cuts it. One of `kind` "message"
-    carries what the session `session_key` sent with `sessions_send`, and has no run.
+    carries what the session `session_key` sent with `sessions_send`, and has no run. One of
+    `kind` "question" says that a run waits for `question`; acknowledging it settles nothing.
     """
 
     id: str
-    kind: Literal["result", "message"] = "result"
+    kind: Literal["result", "message", "question"] = "result"
     run_id: str | None
     session_key: str
     requester: str
@@ -49,6 +52,7 @@ class Announce(Struct, frozen=True, kw_only=True, tag=True):
     notes: tuple[str, ...] = ()
     stats: Stats = Stats()
     text: str
+    question: Question | None = None
 
 
 def is_announced(spec: RunSpec, status: Status, final_reply: str) -> bool:
@@ -63,9 +67,8 @@ def is_announced(spec: RunSpec, status: Status, final_reply: str) -> bool:
 
 def announce_of(spec: RunSpec, outcome: Outcome) -> Announce:
     stats = Stats(outcome.runtime, outcome.usage, outcome.cost, outcome.model)
-    name = (spec.label or one_line(spec.summary, 60)).replace('"', "'")
     lines = [
-        f'Sub-agent "{name}" {_HEADLINES[outcome.status]}.',
+        f'Sub-agent "{_name_of(spec)}" {_HEADLINES[outcome.status]}.',
         f"Status: {outcome.status}",
         "Result:",
         quote(outcome.result[:MAX_RESULT_CHARS]),
@@ -107,6 +110,39 @@ def message_from(sender: str, recipient: str, route: str | None, text: str, id: 
     )
 
 
+def announce_question(spec: RunSpec, question: Question) -> Announce:
+    is_approval = question.kind == "approval"
+    lines = [
+        f'Sub-agent "{_name_of(spec)}" {"needs an approval" if is_approval else "has a question"}.',
+        quote(question.text[:MAX_RESULT_CHARS]),
+    ]
+    if len(question.text) > MAX_RESULT_CHARS:
+        lines.append(f"[Cut from {len(question.text):,} characters. The question has all of it.]")
+    if question.choices:
+        lines += ["Choices:", *(quote(one_line(choice, 200)) for choice in question.choices)]
+    lines.append(
+        f"Question {question.id} · run {spec.run_id} · until {moment(question.expires_at)}"
+    )
+    if is_approval:
+        lines.append("Only a person or the host can approve it.")
+    return Announce(
+        id=question.id,
+        kind="question",
+        run_id=spec.run_id,
+        session_key=spec.session_key,
+        requester=spec.requester,
+        route=route_data(spec.route),
+        label=spec.label,
+        status=Status.WAITING,
+        text="\n".join(lines),
+        question=question,
+    )
+
+
+def _name_of(spec: RunSpec) -> str:
+    return (spec.label or one_line(spec.summary, 60)).replace('"', "'")
+
+
 def quote(text: str) -> str:
     """Mark every line as someone else's, so that none can pass for a field of the announce."""
     return "> " + (printable(text).strip("\n").replace("\n", "\n> ") or "(no output)")
@@ -129,6 +165,11 @@ def duration(seconds: float) -> str:
     if minutes < 60:
         return f"{minutes}m{whole:02}s" if minutes else f"{whole}s"
     return f"{minutes // 60}h{minutes % 60:02}m"
+
+
+def moment(time: float) -> str:
+    """Seconds since the epoch as a date and a time. One past the calendar's end is its last day."""
+    return f"{datetime.fromtimestamp(min(time, 253_402_214_400), UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
 def count(tokens: int) -> str:

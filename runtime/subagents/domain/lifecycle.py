@@ -1,10 +1,10 @@
-"""A run's states. The code, the tests and the docs' diagram all read this one table."""
+"""What a host is told of where a run is, and of why it failed."""
 
 from enum import StrEnum
 
 
 class Status(StrEnum):
-    """Where a run is. `waiting` is for an approval or a cooling model; the last four are final."""
+    """Where a run is. `waiting` is for a model or for an answer; the last four are final."""
 
     QUEUED = "queued"
     RUNNING = "running"
@@ -16,7 +16,7 @@ class Status(StrEnum):
 
     @property
     def ended(self) -> bool:
-        return not TRANSITIONS[self]
+        return self not in _UNFINISHED
 
 
 class Reason(StrEnum):
@@ -31,19 +31,4 @@ class Reason(StrEnum):
     INTERNAL_ERROR = "internal error"
 
 
-_STOPPED = (Status.FAILURE, Status.TIMEOUT, Status.KILLED)
-
-TRANSITIONS: dict[Status, tuple[Status, ...]] = {
-    Status.QUEUED: (Status.RUNNING, Status.FAILURE, Status.KILLED),
-    Status.RUNNING: (Status.WAITING, Status.QUEUED, Status.SUCCESS, *_STOPPED),
-    Status.WAITING: (Status.RUNNING, Status.QUEUED, *_STOPPED),
-    Status.SUCCESS: (),
-    Status.FAILURE: (),
-    Status.TIMEOUT: (),
-    Status.KILLED: (),
-}
-
-
-def check_transition(old: Status, new: Status) -> None:
-    if new not in TRANSITIONS[old]:
-        raise AssertionError(f"a run can't go from {old} to {new}")
+_UNFINISHED = frozenset({Status.QUEUED, Status.RUNNING, Status.WAITING})

@@ -13,6 +13,9 @@ Mode = Literal["run", "session"]
 Cleanup = Literal["keep", "delete"]
 AnnouncePolicy = Literal["always", "errors", "never"]
 
+# The `runtime` of a lead's run. The host drives it in a task of its own, and no worker starts it.
+LEAD_RUNTIME = "lead"
+
 # A session-mode child, and its binding to a chat thread, outlast at least this much idleness.
 SESSION_IDLE_SECONDS = 24 * 3600
 
@@ -29,6 +32,7 @@ class RunSpec(Struct, frozen=True, gc=False, omit_defaults=True):
 
     `summary` is the start of the task, which is whole in the transcript. `route` and
     `output_schema` are JSON text. `models` is the chain. `tools` is the spawn's own narrowing.
+    `runtime` names its driver, where that isn't the agent loop.
     """
 
     run_id: str
@@ -54,6 +58,13 @@ class RunSpec(Struct, frozen=True, gc=False, omit_defaults=True):
     output_schema: str | None = None
     idempotency_key: str | None = None
     thread: str | None = None
+    runtime: str | None = None
+    payer: str | None = None
+
+    @property
+    def billed_to(self) -> str:
+        """The requester whose daily budget this run spends."""
+        return self.payer or self.requester
 
 
 class Ending(Struct, frozen=True, gc=False):
@@ -115,6 +126,11 @@ class RunInfo(Struct, frozen=True, kw_only=True):
     runtime: float
     created_at: float
     last_activity: float
+
+
+def interrupted(why: str) -> Ending:
+    """The ending of a run that can't be resumed."""
+    return Ending(Status.FAILURE, Reason.INTERRUPTED, why)
 
 
 def route_data(route: str | None) -> Any:

@@ -1,12 +1,22 @@
 """What a run's steps add up to. The supervisor keeps this, so no outcome needs a child's help."""
 
-import attrs
+from collections.abc import Sequence
+
+from msgspec import Struct
 
 from subagents.domain import output
 from subagents.domain.lifecycle import Reason, Status
 from subagents.domain.runs import Ending, Outcome, RunSpec
 from subagents.domain.text import one_line
-from subagents.domain.transcript import AssistantTurn, Entry, Note, ToolCall, ToolResult, Usage
+from subagents.domain.transcript import (
+    AssistantTurn,
+    Entry,
+    Note,
+    ToolCall,
+    ToolResult,
+    Usage,
+    UserTurn,
+)
 
 NO_FINAL_REPLY = "There was no final reply, so the result is the latest tool result"
 
@@ -14,8 +24,9 @@ _MAX_NOTES = 20
 _NOTHING = Usage()
 
 
-@attrs.define
-class Tally:
+class Tally(Struct, omit_defaults=True):
+    """One run's totals so far. A run that leaves memory stores them, so fields are only added."""
+
     turns: int = 0
     model: str | None = None
     known_usage: Usage = _NOTHING
@@ -51,7 +62,7 @@ class Tally:
             notes[entry.text] = notes.get(entry.text, 0) + 1
             if entry.usage:
                 self._bill(entry.usage, entry.cost)
-        elif entry.steer is not None:
+        elif isinstance(entry, UserTurn) and entry.steer is not None:
             self.unanswered_steers += (entry.text,)
 
     @property
@@ -80,8 +91,8 @@ class Tally:
             return Reason.BUDGET, self.unmetered
         return None
 
-    def conclude(
-        self, spec: RunSpec, ending: Ending, runtime: float, unapplied_steers: list[str]
+    def outcome(
+        self, spec: RunSpec, ending: Ending, runtime: float, unread_steers: Sequence[str]
     ) -> Outcome:
         succeeded = ending.status is Status.SUCCESS
         notes = [] if succeeded else [_explain(spec, ending)]
@@ -97,7 +108,7 @@ class Tally:
                 # The first note already gives the cause of a failure that ended the run.
                 said = f"{head})" if cause and cause in (ending.error or "") else text
                 notes.append(f"{said} ({times} times)" if times > 1 else said)
-        for text in (*self.unanswered_steers, *unapplied_steers):
+        for text in (*self.unanswered_steers, *unread_steers):
             notes.append(f'The run ended before it could act on the steer "{one_line(text, 80)}"')
         return Outcome(
             run_id=spec.run_id,
@@ -118,8 +129,8 @@ class Tally:
 
     @property
     def _was_billed(self) -> bool:
-        # A call that was cut short may have been billed, so no completed call is not zero.
-        return self.turns > 0 or self.known_usage is not _NOTHING
+        # A call that was cut short may have been billed, so with none done the bill is unknown.
+        return self.turns > 0 or self.known_usage != _NOTHING
 
     def _bill(self, usage: Usage | None, cost: float | None) -> None:
         if usage is None:

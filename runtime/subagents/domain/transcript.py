@@ -1,15 +1,19 @@
 """A session's history in a form that belongs to no provider, and its repair."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from subagents.domain.spelling import fold
 from subagents.domain.text import storable
 from subagents.errors import ToolError
+
+_NAMESPACE = re.compile(r"^(functions?|tools?|default_api)[./:_]", re.IGNORECASE)
 
 Tokens = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
@@ -96,8 +100,31 @@ class Note(_Entry, frozen=True, tag="note"):
     cost: float | None = None
 
 
+class Deferred(_Entry, frozen=True, tag="deferred"):
+    """Calls of the turn before that don't start when it commits. Its other calls do."""
+
+    call_ids: tuple[str, ...]
+
+
+class Started(_Entry, frozen=True, tag="started"):
+    """A deferred call is about to run. From here on, a crash leaves its outcome unknown."""
+
+    call_id: str
+
+
+Verdict = Literal["approved", "denied", "answered", "expired"]
+
+
+class Answer(_Entry, frozen=True, tag="answer"):
+    """How the question that a call raised was settled. `text` is the answer, or a reason."""
+
+    call_id: str
+    verdict: Verdict
+    text: str = ""
+
+
 Message = UserTurn | AssistantTurn | ToolResult
-Entry = Message | Note
+Entry = Message | Note | Deferred | Started | Answer
 
 E = TypeVar("E", bound=Entry)
 
@@ -111,9 +138,11 @@ def checked(entry: E) -> E:
     return entry
 
 
-def unfinished(call: ToolCall, why: str) -> ToolResult:
-    """The result for a call that may or may not have had its effect."""
+def unfinished(call: ToolCall, why: str, *, started: bool = True) -> ToolResult:
+    """The result for a call that was cut short, and so may have had its effect, or never began."""
     text = f"{why} before this call finished. Its outcome is unknown; check before repeating it."
+    if not started:
+        text = f"{why} before this call began, so it was not run."
     return ToolResult(call.id, call.name, text, is_error=True, unfinished=True)
 
 
@@ -126,15 +155,25 @@ def repair(entries: Iterable[Entry], *, leave_open: bool = False) -> list[Messag
     messages: list[Message] = []
     calls: tuple[ToolCall, ...] = ()
     results: dict[str, ToolResult] = {}
+    deferred: set[str] = set()
 
     def close_batch() -> None:
-        messages.extend(results.get(c.id) or unfinished(c, "The run was stopped") for c in calls)
+        for call in calls:
+            started = call.id not in deferred
+            result = results.get(call.id) or unfinished(
+                call, "The run was stopped", started=started
+            )
+            messages.append(result)
         results.clear()
 
     for entry in entries:
         if isinstance(entry, ToolResult):
             results.setdefault(entry.call_id, entry)
-        elif not isinstance(entry, Note):
+        elif isinstance(entry, Deferred):
+            deferred = set(entry.call_ids)
+        elif isinstance(entry, Started):
+            deferred.discard(entry.call_id)
+        elif isinstance(entry, UserTurn | AssistantTurn):
             close_batch()
             messages.append(entry)
             calls = entry.calls if isinstance(entry, AssistantTurn) else ()
@@ -142,6 +181,19 @@ def repair(entries: Iterable[Entry], *, leave_open: bool = False) -> list[Messag
         calls = tuple(call for call in calls if call.id in results)
     close_batch()
     return messages
+
+
+def unstarted_calls(entries: Sequence[Entry]) -> set[str]:
+    """The ids of the calls in the latest turn that are known not to have started."""
+    started = set()
+    for entry in reversed(entries):
+        if isinstance(entry, Started):
+            started.add(entry.call_id)
+        elif isinstance(entry, Deferred):
+            return set(entry.call_ids) - started
+        elif isinstance(entry, AssistantTurn):
+            break
+    return set()
 
 
 def last_batch(
@@ -194,9 +246,12 @@ def parse_arguments(text: str) -> dict[str, Any]:
 
 
 def well_formed(
-    turn: AssistantTurn, model: str, cost: float | None, used: set[str]
+    turn: AssistantTurn, model: str, cost: float | None, used: set[str], offered: Sequence[str]
 ) -> AssistantTurn:
-    """A reply fit to store: no lone surrogates, and call ids that aren't in `used`, which grows."""
+    """A reply fit to store: no lone surrogates, and tools named as they were `offered`.
+
+    Each call gets an id that isn't in `used`, and is added there.
+    """
     calls = []
     for call in turn.calls:
         call_id, serial = storable(call.id), len(used)
@@ -204,6 +259,22 @@ def well_formed(
             serial += 1
             call_id = f"call_{serial}"
         used.add(call_id)
-        calls.append(ToolCall(call_id, storable(call.name), storable(call.arguments)))
+        name = _offered_name(storable(call.name), offered)
+        calls.append(ToolCall(call_id, name, storable(call.arguments)))
     text = storable(turn.text)
     return checked(AssistantTurn(text, tuple(calls), turn.usage, cost, model, turn.reasoning))
+
+
+def _offered_name(written: str, offered: Sequence[str]) -> str:
+    """The one tool that a padded, prefixed or miscased name can mean; else the name as written."""
+    if written in offered:
+        return written
+    # Some models put their template's tokens after the name, or a call's number.
+    bare = re.sub(r"<\|.*|:\d+$|\(\)$", "", written[:200].strip(), flags=re.DOTALL).strip("\"'` ")
+    for spelling in (bare, _NAMESPACE.sub("", bare)):
+        if spelling in offered:
+            return spelling
+        matches = [name for name in offered if fold(name) == fold(spelling)]
+        if len(matches) == 1:
+            return matches[0]
+    return written

@@ -15,7 +15,7 @@ from subagents.models import text_tools
 from subagents.models.classify import classify_exception
 from subagents.models.prices import Prices
 from subagents.models.protocol import Model, ModelError, ModelRequest
-from subagents.models.quirks import Target, find_target, is_local
+from subagents.models.quirks import Target, base_url, find_target, is_local
 from subagents.models.reply import signs_of_life
 from subagents.runloop import import_off_loop
 
@@ -38,6 +38,7 @@ class Backends:
         self.prices = Prices(config)
         self._config = config
         self._host_models = host_models
+        self.host_model_names = tuple(host_models)
         self._targets = BoundedCache[str, Target]()
         self._http: HttpModels | None = None
         self._local: LocalEngines | None = None
@@ -50,6 +51,8 @@ class Backends:
         Raises `ModelError`, free of secrets. What a host's own model raises passes through.
         """
         if (model := self._host_models.get(request.model)) is not None:
+            if base_url(self._config, request.model.partition("/")[0]):
+                await self.prices.load()  # it is named for a provider, so the table may price it
             return await model.complete(request, on_text)
         try:
             backend: LocalEngines | HttpModels

@@ -68,7 +68,7 @@ async def _round_trip(config: Config, backends: Backends, model: str, found: Pro
             turn = await backends.complete(request, on_text)
             cost = backends.prices.cost(model, turn.usage)
             found.steps.append(Step(name, trio.current_time() - began, turn.usage, cost))
-            return well_formed(turn, model, cost, set())
+            return well_formed(turn, model, cost, set(), [tool.name for tool in request.tools])
         raise ModelError(f"it sent nothing for {silence:g}s", Failure.UNAVAILABLE)
 
     request = ModelRequest(model, "", (UserTurn(_TASK),), (_TOOL,), config.model(model).thinking)

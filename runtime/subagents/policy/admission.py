@@ -14,14 +14,14 @@ from subagents.config.settings import Agent, Config, thinking_level
 from subagents.domain import attachments, output, session_keys
 from subagents.domain.handoff import task_warnings
 from subagents.domain.options import Budget
-from subagents.domain.runs import File, RunSpec
+from subagents.domain.runs import LEAD_RUNTIME, File, RunSpec
 from subagents.domain.text import exceeds, one_line, storable
 from subagents.domain.transcript import UserTurn
 from subagents.errors import Forbidden, InvalidRequest
 from subagents.policy import agents as agent_policy
 from subagents.policy.models import ModelCatalog
 from subagents.policy.tools import MCP_SEPARATOR, ToolOrigin, matches, tool_policy
-from subagents.protocol.requests import Caller, FollowUp, Spawn
+from subagents.protocol.requests import Caller, Continue, Spawn
 
 N = TypeVar("N", int, float)
 
@@ -38,7 +38,8 @@ class Policy:
     tools: Mapping[str, ToolOrigin]
     has_price: Callable[[str], bool]
     thread_problem: Callable[[str | None], str | None]
-    sandbox_problem: Callable[[], str | None]
+    has_approve_hook: bool
+    sandbox_problem: Callable[[], str | None] = lambda: None
 
 
 class Counts(Struct, frozen=True, gc=False):
@@ -49,6 +50,8 @@ class Counts(Struct, frozen=True, gc=False):
 
 
 class Admitted(Struct, frozen=True):
+    """A run that may be stored, with its first turn and its attachments."""
+
     spec: RunSpec
     opening: UserTurn
     files: tuple[File, ...] = ()
@@ -116,6 +119,7 @@ def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: floa
         if options.output_schema
         else None,
         idempotency_key=checked_name("idempotencyKey", options.idempotency_key),
+        payer=caller.payer,
     )
     spec = _under_current_rules(policy, spec)
     _check_prices(policy, spec, caller.agent_id)
@@ -124,11 +128,12 @@ def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: floa
 
 
 def admit_follow_up(
-    policy: Policy, request: FollowUp, counts: Counts, run_id: str, now: float
+    policy: Policy, request: Continue, previous: RunSpec, counts: Counts, run_id: str, now: float
 ) -> Admitted:
     """A later message to a session: the same checks, with the session's first choices."""
-    previous = request.previous
     _check_caller(policy.config, request.caller, counts)
+    if previous.runtime == LEAD_RUNTIME:
+        raise InvalidRequest("that is a lead, which takes no more messages once it has ended")
     if previous.cleanup == "delete" and previous.mode == "run":
         raise InvalidRequest('that sub-agent had cleanup "delete", so it takes no more messages')
     limit = policy.config.agent(previous.agent_id).subagents.max_task_bytes

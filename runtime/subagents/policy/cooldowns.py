@@ -1,104 +1,239 @@
-"""Which models to leave alone, and until when. All runs share one table."""
+"""Which models may be called now: cooldowns, the recovery after one, and each provider's pace.
+
+A `credential` says whose key a call uses. The config's own is the empty string.
+"""
 
 import math
+from collections.abc import Mapping
+from enum import Enum, auto
 
 import attrs
 
-from subagents.domain.announce import duration
+from subagents.backoff import Backoff
+from subagents.config.schema import Provider
 from subagents.domain.failures import Failure
 
-_FIRST_SECONDS = 1
-_LONGEST_SECONDS = 30 * 60
-_PROVIDER_SECONDS = 60
+_PROBE_DELAY = Backoff(first=1, longest=60)
+_CREDENTIAL_SECONDS = 60
+
+# An outage cools a model for every credential.
+EVERYONE = "*"
+
+# A credential, and a model or a provider.
+Key = tuple[str, str]
 
 
-@attrs.define
+@attrs.define(eq=False)
 class Cooldown:
-    until: float
+    """A model that failed, from then until it is back at full speed.
+
+    Once `until` has passed, `allowance` calls may be unanswered at a time. That begins at one, the
+    probe, and grows with each answer, so it doubles with each round trip.
+    """
+
     kind: Failure
     error: str
-    strikes: int = 1
-    prober: str | None = None
+    since: float
+    until: float
+    failures: int = 1
+    allowance: int = 1
+    callers: set[str] = attrs.Factory(set)
+
+    @property
+    def has_recovered(self) -> bool:
+        return self.allowance > 1
+
+
+class Hold(Enum):
+    """Why no model of a chain can be called."""
+
+    COOLING = auto()
+    """A model is down or rate limited. Waiting counts toward `maxWaitMinutes`."""
+    PACED = auto()
+    """A model works, but has as many calls as it may."""
+    REFUSED = auto()
+    """A key or an account is at fault, which waiting won't mend."""
 
 
 @attrs.frozen
-class AllCooling:
-    """No model can be called now. `why` is what to show while waiting, or why to give up."""
+class Obstacle:
+    """What keeps a chain from being called. `until` is None if that ends when another call does."""
 
-    worth_waiting: bool
-    why: str
+    hold: Hold
+    until: float | None
+    since: float = 0
+    cooldowns: Mapping[str, Cooldown] = {}
 
 
 @attrs.define
+class _Pace:
+    """One credential's calls to one provider. `starting` are runs that are about to make one."""
+
+    calling: set[str] = attrs.Factory(set)
+    starting: set[str] = attrs.Factory(set)
+    next_call_at: float = -math.inf
+
+
 class Cooldowns:
-    """Keyed by `provider/model`, or by `provider` when its key or its account is at fault.
+    """One table for all runs. A `holder` is whoever has a call, or the right to one."""
 
-    An entry outlives its time until one run, the prober, finds that the model answers again.
-    """
+    def __init__(self, providers: Mapping[str, Provider], full_speed: int) -> None:
+        self.table: dict[Key, Cooldown] = {}
+        self._full_speed = full_speed
+        self._paced = {
+            name: provider
+            for name, provider in providers.items()
+            if provider.max_concurrent or provider.requests_per_minute
+        }
+        self._paces: dict[Key, _Pace] = {}
+        self._held: dict[str, list[set[str]]] = {}
 
-    table: dict[str, Cooldown] = attrs.Factory(dict)
+    @property
+    def is_clear(self) -> bool:
+        """Whether every model can be called, whatever its name."""
+        return not (self.table or self._paced)
+
+    def choose(self, chain: tuple[str, ...], credential: str, now: float) -> str | Obstacle:
+        """The first model that can be called. A run never falls back only to keep a pace."""
+        cooling: dict[str, Cooldown] = {}
+        for model in chain:
+            if cooldown := self.blocking(model, credential, now):
+                cooling[model] = cooldown
+            else:
+                return self._pacing(model, credential, now) or model
+        if any(cooldown.has_recovered for cooldown in cooling.values()):
+            return Obstacle(Hold.PACED, None, cooldowns=cooling)
+        hopes = [c for c in cooling.values() if c.callers or not _is_credentials(c.kind)]
+        if not hopes:
+            return Obstacle(Hold.REFUSED, None, cooldowns=cooling)
+        until = min(cooldown.until for cooldown in hopes)
+        since = max(cooldown.since for cooldown in cooling.values())
+        return Obstacle(Hold.COOLING, until if until > now else None, since, cooling)
+
+    def blocking(self, model: str, credential: str, now: float) -> Cooldown | None:
+        """The cooldown that keeps this model from being called now."""
+        for cooldown in self._of(model, credential):
+            if cooldown.until > now or len(cooldown.callers) >= cooldown.allowance:
+                return cooldown
+        return None
+
+    def reserve(self, model: str, credential: str, holder: str) -> None:
+        """Keep a place for a run that is starting, so that no more start than can be served."""
+        places = [cooldown.callers for cooldown in self._of(model, credential)]
+        if pace := self._pace(model, credential):
+            places.append(pace.starting)
+        self._hold(holder, places)
+
+    def begin_call(self, model: str, credential: str, holder: str, now: float) -> bool:
+        """Note a call to a model that nothing blocks. Gives whether it is a probe."""
+        places = [cooldown.callers for cooldown in self._of(model, credential)]
+        is_probe = bool(places)
+        if pace := self._pace(model, credential):
+            places.append(pace.calling)
+            pace.next_call_at = now + self._gap(model)
+        self._hold(holder, places)
+        return is_probe
+
+    def release(self, holder: str) -> bool:
+        """End a holder's call or reservation. Gives whether that made room for another."""
+        places = self._held.pop(holder, ())
+        for place in places:
+            place.discard(holder)
+        return bool(places)
+
+    def answered(self, model: str, credential: str, holder: str) -> None:
+        """A probe has begun to get a reply."""
+        for key in _keys(model, credential):
+            if (cooldown := self.table.get(key)) and holder in cooldown.callers:
+                cooldown.callers.remove(holder)
+                cooldown.allowance += 1
+                if _is_credentials(cooldown.kind) or cooldown.allowance >= self._full_speed:
+                    del self.table[key]
+
+    def succeeded(self, model: str, credential: str) -> None:
+        """A whole reply has come. Only that resets the back-off: a first word proves too little."""
+        for cooldown in self._of(model, credential):
+            if cooldown.has_recovered:
+                cooldown.failures = 0
 
     def failed(
-        self, model: str, run: str, kind: Failure, error: str, retry_after: float | None, now: float
+        self,
+        model: str,
+        credential: str,
+        holder: str,
+        kind: Failure,
+        error: str,
+        retry_after: float | None,
+        now: float,
     ) -> None:
-        if kind in (Failure.RATE_LIMIT, Failure.AUTH, Failure.BILLING):
-            limited = kind is Failure.RATE_LIMIT
-            key = model if limited else _provider(model)
-            old = self.table.get(key)
-            if old and old.prober != run:
-                # Sent before the cooldown began, so it is the same failure, and counts once.
-                old.until = max(old.until, now + (retry_after or 0))
-            else:
-                strikes = old.strikes + 1 if old else 1
-                backoff = min(_FIRST_SECONDS * 2 ** min(strikes - 1, 20), _LONGEST_SECONDS)
-                seconds = retry_after or (backoff if limited else _PROVIDER_SECONDS)
-                self.table[key] = Cooldown(now + seconds, kind, error, strikes)
-        self.abandon_probe(run)
+        """Cool whatever this kind of failure belongs to."""
+        key = _key_for(kind, model, credential)
+        old = self.table.get(key)
+        if old and not old.has_recovered and holder not in old.callers:
+            # It was sent before the cooldown began, so it is the same failure, and counts once.
+            old.until = max(old.until, now + (retry_after or 0))
+            return
+        failures = old.failures + 1 if old else 1
+        delay = _CREDENTIAL_SECONDS if _is_credentials(kind) else _PROBE_DELAY.after(failures)
+        since = old.since if old and old.failures else now
+        self.table[key] = Cooldown(kind, error, since, now + (retry_after or delay), failures)
 
-    def choose(self, models: tuple[str, ...], now: float, deadline: float) -> str | AllCooling:
-        """The first model that can be called."""
-        blocked: dict[str, Cooldown] = {}
-        for model in models:
-            if not (self.table and (cooldown := self.blocking(model, now))):
-                return model
-            blocked[model] = cooldown
-        # A bad key won't mend itself, so only a rate limit or a probe is worth waiting for.
-        hopes = [c.until for c in blocked.values() if c.kind is Failure.RATE_LIMIT or c.prober]
-        if now < deadline and min(hopes, default=math.inf) <= deadline:
-            return AllCooling(True, f"cooling down: {', '.join(blocked)}")
-        causes = [
-            f"{model} is cooling for {duration(max(0, c.until - now))} ({c.kind}): {c.error}"
-            for model, c in blocked.items()
-        ]
-        return AllCooling(False, "; ".join(causes))
+    def next_change(self, now: float) -> float:
+        """When something that holds calls back will lapse by itself."""
+        times = [cooldown.until for cooldown in self.table.values()]
+        times += [pace.next_call_at for pace in self._paces.values()]
+        return min((time for time in times if time > now), default=math.inf)
 
-    def blocking(self, model: str, now: float) -> Cooldown | None:
-        """The cooldown that keeps this model from being called now."""
-        return next((c for c in self._of(model) if c.until > now or c.prober), None)
+    def forget_idle_paces(self, now: float) -> None:
+        self._paces = {
+            key: pace
+            for key, pace in self._paces.items()
+            if pace.calling or pace.starting or pace.next_call_at > now
+        }
 
-    def begin_call(self, model: str, run: str) -> bool:
-        """Note a call to a model that nothing blocks. Returns whether it is a probe."""
-        lapsed = self._of(model)
-        for cooldown in lapsed:
-            cooldown.prober = run
-        return bool(lapsed)
+    def _pacing(self, model: str, credential: str, now: float) -> Obstacle | None:
+        if (pace := self._paces.get((credential, _provider(model)))) is None:
+            return None
+        most = self._paced[_provider(model)].max_concurrent or math.inf
+        if pace.next_call_at > now:
+            return Obstacle(Hold.PACED, pace.next_call_at)
+        if len(pace.calling) + len(pace.starting) >= most or (pace.starting and self._gap(model)):
+            return Obstacle(Hold.PACED, None)
+        return None
 
-    def recovered(self, model: str, run: str) -> None:
-        for key in (model, _provider(model)):
-            if key in self.table and self.table[key].prober == run:
-                del self.table[key]
+    def _pace(self, model: str, credential: str) -> _Pace | None:
+        if (provider := _provider(model)) not in self._paced:
+            return None
+        return self._paces.setdefault((credential, provider), _Pace())
 
-    def abandon_probe(self, run: str) -> bool:
-        probed = [cooldown for cooldown in self.table.values() if cooldown.prober == run]
-        for cooldown in probed:
-            cooldown.prober = None
-        return bool(probed)
+    def _gap(self, model: str) -> float:
+        """Calls are spread evenly, as providers enforce a minute's limit over shorter spans."""
+        per_minute = self._paced[_provider(model)].requests_per_minute
+        return 60 / per_minute if per_minute else 0
 
-    def next_lapse(self, now: float) -> float:
-        return min((c.until for c in self.table.values() if c.until > now), default=math.inf)
+    def _hold(self, holder: str, places: list[set[str]]) -> None:
+        for place in places:
+            place.add(holder)
+            self._held.setdefault(holder, []).append(place)
 
-    def _of(self, model: str) -> list[Cooldown]:
-        return [self.table[key] for key in (_provider(model), model) if key in self.table]
+    def _of(self, model: str, credential: str) -> list[Cooldown]:
+        if not self.table:
+            return []
+        return [self.table[key] for key in _keys(model, credential) if key in self.table]
+
+
+def _keys(model: str, credential: str) -> tuple[Key, ...]:
+    return (credential, _provider(model)), (credential, model), (EVERYONE, model)
+
+
+def _key_for(kind: Failure, model: str, credential: str) -> Key:
+    if _is_credentials(kind):
+        return credential, _provider(model)
+    return credential if kind is Failure.RATE_LIMIT else EVERYONE, model
+
+
+def _is_credentials(kind: Failure) -> bool:
+    return kind is Failure.AUTH or kind is Failure.BILLING
 
 
 def _provider(model: str) -> str:

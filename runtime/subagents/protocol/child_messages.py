@@ -1,29 +1,41 @@
 """The messages between the supervisor and a child. They are a child's only way to the world.
 
-Each names its run and attempt, so that a late one from an abandoned attempt is dropped. A child's
-question carries a ticket, which comes back on a `Granted` or a `Denied`.
+Each names its run and attempt, so that a late one from an abandoned attempt is dropped. A message
+that needs a response carries a ticket, which comes back on a `Granted`, a `Denied` or a `Leave`.
 """
+
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from subagents.domain.failures import Failure
 from subagents.domain.lifecycle import Reason
+from subagents.domain.questions import QuestionKind
 from subagents.domain.runs import Ending, File, RunSpec
-from subagents.domain.transcript import Entry, Message, Note, ToolCall, Usage
+from subagents.domain.transcript import Answer, Entry, Note, ToolCall, Usage
+
+# How long a child has to stop, once told to, before the supervisor goes on without it.
+GRACE_SECONDS = 5
+# A run keeps its slot through a wait for a model of up to this long.
+BRIEF_WAIT_SECONDS = 2
 
 
-class _Addressed(Struct, frozen=True, gc=False, tag=True, array_like=True):
+class Addressed(Struct, frozen=True, gc=False, tag=True, array_like=True):
+    """The base of the messages to and from one attempt."""
+
     run_id: str
     attempt: int
 
 
-class Steered(_Addressed, frozen=True):
+class Steered(Addressed, frozen=True):
+    """A stored steer. The child puts its number on the turn that holds it."""
+
     steer: int
     text: str
     interrupt: bool
 
 
-class Start(_Addressed, frozen=True):
+class Start(Addressed, frozen=True):
     """Run from the end of `history`. A new run and a resumed one differ only in that."""
 
     spec: RunSpec
@@ -31,14 +43,14 @@ class Start(_Addressed, frozen=True):
     steers: tuple[Steered, ...]
     files: tuple[File, ...]
     seconds_left: float | None
-    needs_approval: bool
+    has_approve_hook: bool
 
 
-class Stop(_Addressed, frozen=True):
-    pass
+class Stop(Addressed, frozen=True):
+    """Cancel everything, and exit."""
 
 
-class Granted(_Addressed, frozen=True):
+class Granted(Addressed, frozen=True):
     """`value` is the model to call or a session tool's reply. A `probe` tests a cooled model."""
 
     ticket: int
@@ -46,76 +58,130 @@ class Granted(_Addressed, frozen=True):
     probe: bool = False
 
 
-class Denied(_Addressed, frozen=True):
+class Denied(Addressed, frozen=True):
+    """What the ticket asked for is refused, and `text` says why."""
+
     ticket: int
     text: str
     reason: Reason = Reason.MODEL_ERROR
 
 
-class Watch(Struct, frozen=True, tag=True, array_like=True):
+class Leave(Addressed, frozen=True):
+    """No model can be called soon. Exit, to be started again when one can."""
+
+    ticket: int
+
+
+class Answered(Addressed, frozen=True):
+    """A question was settled while its child was running. The answer is already stored."""
+
+    answer: Answer
+
+
+class WatchText(Struct, frozen=True, tag=True, array_like=True):
     """To every child: whether anyone reads text deltas."""
 
     on: bool
 
 
-ToChild = Start | Steered | Stop | Granted | Denied | Watch
+ToChild = Start | Steered | Stop | Granted | Denied | Leave | Answered | WatchText
 
 
-class Step(_Addressed, frozen=True):
-    """Store this. With a ticket, the child is told when it has committed."""
+class Step(Addressed, frozen=True):
+    """Store these together. With a ticket, the child is told when they have committed."""
 
-    message: Message
+    entries: tuple[Entry, ...]
     ticket: int = 0
 
 
-class Delta(_Addressed, frozen=True):
+class Delta(Addressed, frozen=True):
+    """A piece of the reply in flight, for whoever watches."""
+
     text: str
 
 
-class AskModel(_Addressed, frozen=True):
-    """Which of these may be called? It waits up to `patience` seconds while all are cooling."""
+class AskModel(Addressed, frozen=True):
+    """Which of these may be called? A child that can't leave waits in place, however long."""
 
     ticket: int
     models: tuple[str, ...]
-    patience: float
+    can_leave: bool
 
 
-class ModelFailed(_Addressed, frozen=True):
+class ModelFailed(Addressed, frozen=True):
+    """A call failed. With a ticket, the child has stopped retrying, and asks whose failure it is.
+
+    `Denied` means the request's own, so this model is no use for it. `Granted` means that the
+    child should ask again: with the `value` `OTHERS_FIRST`, for its other models first.
+    """
+
     model: str
     kind: Failure
     error: str
     retry_after: float | None = None
+    transient: bool = False
     usage: Usage | None = None
     cost: float | None = None
+    ticket: int = 0
 
     def note(self) -> Note:
         return Note(f"{self.model} failed ({self.kind}): {self.error}", self.usage, self.cost)
 
 
-class ModelRecovered(_Addressed, frozen=True):
-    model: str
+OTHERS_FIRST = "others first"
 
 
-class AskApproval(_Addressed, frozen=True):
+class ProbeAnswered(Addressed, frozen=True):
+    """A model that was cooling has begun to reply."""
+
+
+class AskHook(Addressed, frozen=True):
+    """May this call run, by the host's `approve` hook?"""
+
     ticket: int
     call: ToolCall
 
 
-class CallSessionTool(_Addressed, frozen=True):
+class CallSessionTool(Addressed, frozen=True):
     """A call to one of the session tools that the config can grant. None of them spawns."""
 
     ticket: int
     call: ToolCall
 
 
-class Exited(_Addressed, frozen=True):
-    """The attempt is over. `ending` is None if it was stopped."""
+class OpenQuestion(Addressed, frozen=True):
+    """Store and announce the question that a call raises. Opening it again changes nothing."""
+
+    call_id: str
+    kind: QuestionKind
+    text: str
+    tool: str | None = None
+    arguments: dict[str, Any] | None = None
+    choices: tuple[str, ...] = ()
+
+
+class Idle(Addressed, frozen=True):
+    """A child that can't leave has begun, or stopped, doing nothing but wait for an answer."""
+
+    on: bool
+
+
+WaitsFor = Literal["model", "answer"]
+
+
+class Exited(Addressed, frozen=True):
+    """The attempt is over: with an `ending`, to wait for something, or else as it was stopped.
+
+    `entries` are its last steps, which commit together with what becomes of the run.
+    """
 
     ending: Ending | None
     partial: str = ""
+    waits_for: WaitsFor | None = None
+    entries: tuple[Entry, ...] = ()
 
 
-class Lost(_Addressed, frozen=True):
+class Lost(Addressed, frozen=True):
     """Sent in a child's name when the worker that ran it is gone."""
 
 
@@ -124,9 +190,11 @@ FromChild = (
     | Delta
     | AskModel
     | ModelFailed
-    | ModelRecovered
-    | AskApproval
+    | ProbeAnswered
+    | AskHook
     | CallSessionTool
+    | OpenQuestion
+    | Idle
     | Exited
     | Lost
 )

@@ -4,16 +4,21 @@ from msgspec import Struct
 
 from subagents.domain.options import SpawnOptions
 from subagents.domain.runs import RunSpec
+from subagents.domain.transcript import Entry, Verdict
 
 
 class Caller(Struct, frozen=True):
-    """Who asks. `route` is JSON text, and `model` the model that the caller itself runs on."""
+    """Who asks. `route` is JSON text, and `model` the model that the caller itself runs on.
+
+    `payer` is the requester whose daily budget it spends, if that isn't its own.
+    """
 
     key: str
     agent_id: str
     route: str | None = None
     model: str | None = None
     inside_child: bool = False
+    payer: str | None = None
 
 
 class _Request(Struct, frozen=True, tag=True):
@@ -21,58 +26,68 @@ class _Request(Struct, frozen=True, tag=True):
 
 
 class Spawn(_Request, frozen=True):
+    """Start a session. Answered with its run, once that is stored."""
+
     caller: Caller
     options: SpawnOptions
 
 
-class FollowUp(_Request, frozen=True):
-    """Start a new run, with the same history, in the session where `previous` ended."""
+class Continue(_Request, frozen=True):
+    """Steer a session's unfinished run, or else start its next. Answered with that run."""
 
     caller: Caller
-    previous: RunSpec
+    session_key: str
     text: str
 
 
+class Lead(_Request, frozen=True):
+    """Start a lead's run from `history`. With none, resume it, unless it has ended."""
+
+    spec: RunSpec
+    history: tuple[Entry, ...]
+
+
 class Steer(_Request, frozen=True):
-    run_id: str
+    """Answered with True once stored, or False if the run has ended."""
+
+    spec: RunSpec
     text: str
     interrupt: bool = False
 
 
 class Kill(_Request, frozen=True):
+    """Answered once the run's outcome is stored, with whether this is what ended it."""
+
     run_id: str
 
 
-class Notify(_Request, frozen=True):
-    """Send text to a host's session, through the outbox."""
+class Settle(_Request, frozen=True):
+    """Settle a question of `requester`'s, or with None anyone's. Answered False if too late."""
 
-    sender: str
-    recipient: str
-    route: str | None
-    text: str
-
-
-class Hold(_Request, frozen=True):
-    """Keep these announces from the sink, since a waiting tool call may return them."""
-
-    ids: tuple[str, ...]
+    requester: str | None
+    question_id: str
+    verdict: Verdict
+    text: str = ""
 
 
-class Release(_Request, frozen=True):
-    ids: tuple[str, ...]
+class Describe(_Request, frozen=True):
+    """Answered with what the supervisor knows of these runs that their rows don't say."""
+
+    specs: tuple[RunSpec, ...]
 
 
-class Acknowledge(_Request, frozen=True):
-    requester: str
-    ids: tuple[str, ...]
+class Measure(_Request, frozen=True):
+    """Answered with a snapshot of how busy the supervisor is."""
 
 
 class Drain(_Request, frozen=True):
-    """Answered once no run is live and each pending announce has had one more try."""
+    """Answered once no run can go further, with whether a question may still be open."""
+
+    deny_questions: bool = False
 
 
 class Suspend(_Request, frozen=True):
     """Answered once every run has stopped and been stored, ready to resume."""
 
 
-Request = Spawn | FollowUp | Steer | Kill | Notify | Hold | Release | Acknowledge | Drain | Suspend
+Request = Spawn | Continue | Lead | Steer | Kill | Settle | Describe | Measure | Drain | Suspend

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import inspect
 
 from subagents.config.schema import MIB
+from subagents.domain.spelling import fold, is_blank
 from subagents.domain.text import one_line, storable
 from subagents.errors import InvalidRequest
 
@@ -21,11 +22,6 @@ _MAX_WARNINGS = 10
 
 def camel(name: str) -> str:
     return re.sub(r"_([a-z])", lambda match: match[1].upper(), name)
-
-
-def fold(name: str) -> str:
-    """What the spellings of one name have in common."""
-    return name.strip().replace("_", "").replace("-", "").lower()
 
 
 def as_object(arguments: object) -> dict[Any, Any]:
@@ -151,9 +147,3 @@ def _decode(text: str | bytes, what: str) -> Any:
         return msgspec.json.decode(text)
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"{what} must be valid JSON ({one_line(str(error), 150)})") from None
-
-
-def is_blank(value: object) -> bool:
-    if isinstance(value, str):
-        return not value or value.isspace()
-    return value is None or (isinstance(value, list | tuple | Mapping) and not value)

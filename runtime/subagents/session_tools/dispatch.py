@@ -5,8 +5,8 @@ from typing import Any
 
 import trio
 
-from subagents.api.engine import Engine
 from subagents.domain.options import SpawnOptions
+from subagents.domain.spelling import fold
 from subagents.domain.text import one_line
 from subagents.errors import Forbidden, InvalidRequest, SubagentsError
 from subagents.policy import agents as agent_policy
@@ -16,11 +16,12 @@ from subagents.session_tools import arguments
 from subagents.session_tools import sessions as sessions_tools
 from subagents.session_tools import subagents as subagents_tool
 from subagents.session_tools.schemas import TOOLS, AgentsCall
-from subagents.session_tools.subagents import Reply
+from subagents.session_tools.subagents import ToolReply
 from subagents.session_tools.unsupported import refuse_unsupported
+from subagents.supervisor.ref import SupervisorRef
 
 
-async def call(engine: Engine, caller: Caller, name: str, given: object) -> Reply:
+async def call(ref: SupervisorRef, caller: Caller, name: str, given: object) -> ToolReply:
     await trio.lowlevel.checkpoint_if_cancelled()
     warnings: list[str] = []
     try:
@@ -28,14 +29,14 @@ async def call(engine: Engine, caller: Caller, name: str, given: object) -> Repl
         if tool_name not in TOOLS:
             shown = one_line(str(name), 80)
             raise InvalidRequest(f'there is no tool "{shown}" (use {", ".join(TOOLS)})')
-        if key := withheld(engine, caller).get(tool_name):
+        if key := withheld(ref, caller).get(tool_name):
             raise Forbidden(f"{tool_name} is not allowed for this agent ({key})")
         tool, values = TOOLS[tool_name], arguments.as_object(given)
         if tool.call is SpawnOptions:
             _read_completion_flag(values)
             refuse_unsupported(values)
         parsed, warnings = arguments.parse(tool.call, values, tool.synonyms)
-        reply = await _HANDLERS[tool_name](engine, caller, parsed)
+        reply = await _HANDLERS[tool_name](ref, caller, parsed)
     except SubagentsError as error:
         status = "forbidden" if isinstance(error, Forbidden) else "error"
         reply = {"status": status, "error": one_line(str(error), 2000)}
@@ -45,22 +46,22 @@ async def call(engine: Engine, caller: Caller, name: str, given: object) -> Repl
     return reply
 
 
-def withheld(engine: Engine, caller: Caller) -> dict[str, str]:
+def withheld(ref: SupervisorRef, caller: Caller) -> dict[str, str]:
     """The tools that the config keeps from this caller, with the key that does so.
 
     A child's own tool policy has already decided for it.
     """
     if caller.inside_child:
         return {}
-    return withheld_from_parent(engine.config, engine.config.agent(caller.agent_id))
+    return withheld_from_parent(ref.config, ref.config.agent(caller.agent_id))
 
 
-def add_choices(engine: Engine, caller: Caller, properties: dict[str, Any]) -> None:
+def add_choices(ref: SupervisorRef, caller: Caller, properties: dict[str, Any]) -> None:
     """Tell the model this host's aliases and routes, in the schema of `sessions_spawn`."""
-    entries = engine.config.document.agents.defaults.models.values()
+    entries = ref.config.document.agents.defaults.models.values()
     choices = {
         "model": [entry.alias for entry in entries if entry.alias],
-        "taskType": list(engine.config.agent(caller.agent_id).subagents.routes),
+        "taskType": list(ref.config.agent(caller.agent_id).subagents.routes),
     }
     for argument, names in choices.items():
         if names:
@@ -69,15 +70,15 @@ def add_choices(engine: Engine, caller: Caller, properties: dict[str, Any]) -> N
 
 def _read_completion_flag(values: dict[Any, Any]) -> None:
     """OpenClaw's `expectsCompletionMessage: false` is our `announce: "never"`."""
-    for key in [key for key in values if arguments.fold(str(key)) == "expectscompletionmessage"]:
+    for key in [key for key in values if fold(str(key)) == "expectscompletionmessage"]:
         flag = values.pop(key)
         if flag in (False, 0) or (isinstance(flag, str) and flag.strip().lower() == "false"):
             values["announce"] = "never"
 
 
-async def _spawn(engine: Engine, caller: Caller, options: SpawnOptions) -> Reply:
-    accepted = await engine.spawn(caller, options)
-    spec = accepted.spec
+async def _spawn(ref: SupervisorRef, caller: Caller, options: SpawnOptions) -> ToolReply:
+    ticket = await ref.spawn(caller, options)
+    spec = ticket.spec
     return {
         "status": "accepted",
         "runId": spec.run_id,
@@ -85,14 +86,14 @@ async def _spawn(engine: Engine, caller: Caller, options: SpawnOptions) -> Reply
         "mode": spec.mode,
         "resolvedModel": next(iter(spec.models), None),
         "runTimeoutSeconds": spec.timeout,
-        "warnings": list(accepted.warnings),
+        "warnings": list(ticket.warnings),
     }
 
 
-async def _agents_list(engine: Engine, caller: Caller, _: AgentsCall) -> Reply:
+async def _agents_list(ref: SupervisorRef, caller: Caller, _: AgentsCall) -> ToolReply:
     await trio.lowlevel.checkpoint()
-    config = engine.config
-    agents: list[Reply] = []
+    config = ref.config
+    agents: list[ToolReply] = []
     for agent_id in agent_policy.allowed_agents(config, caller.agent_id):
         agents.append({"id": agent_id, "configured": agent_id in config.agents})
         if name := config.agent(agent_id).name:
@@ -101,7 +102,7 @@ async def _agents_list(engine: Engine, caller: Caller, _: AgentsCall) -> Reply:
     return {"status": "ok", "requester": caller.agent_id, "allowAny": allow_any, "agents": agents}
 
 
-_HANDLERS: dict[str, Callable[[Engine, Caller, Any], Awaitable[Reply]]] = {
+_HANDLERS: dict[str, Callable[[SupervisorRef, Caller, Any], Awaitable[ToolReply]]] = {
     "sessions_spawn": _spawn,
     "subagents": subagents_tool.run,
     "sessions_list": sessions_tools.list_sessions,

@@ -1,23 +1,24 @@
 """The tools that reach sessions: `sessions_list`, `sessions_history` and `sessions_send`."""
 
+import uuid
 from typing import Any
 
-from subagents.api.engine import Engine
 from subagents.domain import session_keys
+from subagents.domain.announce import message_from
 from subagents.domain.lifecycle import Status
 from subagents.domain.runs import RunInfo
 from subagents.domain.text import head_and_tail, one_line
 from subagents.domain.transcript import AssistantTurn, Message, UserTurn
 from subagents.errors import Forbidden, InvalidRequest
-from subagents.protocol import requests
+from subagents.policy.admission import checked_text
 from subagents.protocol.requests import Caller
 from subagents.runloop import wall_time
 from subagents.session_tools import waiting
 from subagents.session_tools.schemas import HistoryCall, ListCall, SendCall
-from subagents.session_tools.subagents import Reply, row_of
+from subagents.session_tools.subagents import ToolReply, row_of
 from subagents.session_tools.targeting import can_see, resolve
-from subagents.store import queries
-from subagents.store.queries import Record
+from subagents.store.records import RunRow
+from subagents.supervisor.ref import SupervisorRef
 
 _MAX_SESSIONS = 50
 _SCANNED_RUNS = 1000
@@ -26,7 +27,7 @@ _MESSAGE_CHARS = 4000
 _HISTORY_CHARS = 24_000
 
 
-async def list_sessions(engine: Engine, caller: Caller, call: ListCall) -> Reply:
+async def list_sessions(ref: SupervisorRef, caller: Caller, call: ListCall) -> ToolReply:
     kinds = {kind.strip().lower() for kind in call.kinds}
     if unknown := sorted(kinds - set(session_keys.KINDS)):
         raise InvalidRequest(
@@ -35,24 +36,26 @@ async def list_sessions(engine: Engine, caller: Caller, call: ListCall) -> Reply
         )
     now = wall_time()
     since = now - call.active_minutes * 60 if call.active_minutes else 0
-    sees_others = engine.config.document.tools.sessions.visibility in ("agent", "all")
+    sees_others = ref.config.document.tools.sessions.visibility in ("agent", "all")
     whose = None if sees_others else caller.key
-    records = await engine.actor.read(queries.listed, now, _SCANNED_RUNS, whose, since)
+    records = await ref.read(
+        lambda reader: reader.list_runs(whose, limit=_SCANNED_RUNS, ended_since=since)
+    )
 
     hosts = {record.spec.requester: record.spec.created_at for record in reversed(records)}
-    hosts |= {key: max(at, hosts.get(key, 0)) for key, (_, at) in engine.sessions.items()}
-    rows: dict[str, Reply] = {}
-    children: dict[str, Record] = {}
-    for record in records:
+    hosts |= {key: max(at, hosts.get(key, 0)) for key, (_, at) in ref.sessions.items()}
+    rows: dict[str, ToolReply] = {}
+    children: dict[str, RunRow] = {}
+    for record, info in zip(records, await ref.infos(records), strict=True):
         spec = record.spec
         if spec.session_key not in rows and can_see(
-            engine, caller, spec.session_key, spec.agent_id, spec.requester
+            ref, caller, spec.session_key, spec.agent_id, spec.requester
         ):
-            rows[spec.session_key] = _child_row(await engine.info(record))
+            rows[spec.session_key] = _child_row(info)
             children[spec.session_key] = record
     for key, at in (hosts | {caller.key: now}).items():
-        agent_id = session_keys.parse(engine.config, key)[1]
-        if key not in rows and can_see(engine, caller, key, agent_id, None):
+        agent_id = session_keys.parse(ref.config, key)[1]
+        if key not in rows and can_see(ref, caller, key, agent_id, None):
             kind = session_keys.kind(key)
             rows[key] = {
                 "key": key,
@@ -70,12 +73,12 @@ async def list_sessions(engine: Engine, caller: Caller, call: ListCall) -> Reply
     for row in shown:
         if call.message_limit and (child := children.get(row["key"])):
             room = _HISTORY_CHARS // len(shown)
-            row["messages"], _ = await _messages(engine, child, call.message_limit, False, room)
+            row["messages"], _ = await _messages(ref, child, call.message_limit, False, room)
     truncated = len(wanted) > len(shown)
     return {"status": "ok", "count": len(shown), "sessions": shown, "truncated": truncated}
 
 
-def _child_row(info: RunInfo) -> Reply:
+def _child_row(info: RunInfo) -> ToolReply:
     row = row_of(info)
     idle = info.mode == "session" and info.status.ended and info.status is not Status.KILLED
     return {
@@ -89,25 +92,27 @@ def _child_row(info: RunInfo) -> Reply:
     }
 
 
-async def history(engine: Engine, caller: Caller, call: HistoryCall) -> Reply:
-    reply: Reply = {"status": "ok", "messages": [], "truncated": False}
-    if host := await _host_session(engine, caller, call.session_key):
+async def history(ref: SupervisorRef, caller: Caller, call: HistoryCall) -> ToolReply:
+    reply: ToolReply = {"status": "ok", "messages": [], "truncated": False}
+    if host := await _host_session(ref, caller, call.session_key):
         return reply | {"sessionKey": host.key, "note": "Only the host has this transcript."}
-    record = await resolve(engine, caller, call.session_key, owned=False)
+    record = await resolve(ref, caller, call.session_key, owned=False)
     reply["sessionKey"] = record.spec.session_key
     if record.erased:
         return reply | {"note": 'The transcript was erased, as cleanup was "delete".'}
-    messages, cut = await _messages(engine, record, call.limit, call.include_tools, _HISTORY_CHARS)
+    messages, cut = await _messages(ref, record, call.limit, call.include_tools, _HISTORY_CHARS)
     return reply | {"messages": messages, "truncated": cut}
 
 
 async def _messages(
-    engine: Engine, record: Record, limit: int, with_tools: bool, room: int
-) -> tuple[list[Reply], bool]:
+    ref: SupervisorRef, record: RunRow, limit: int, with_tools: bool, room: int
+) -> tuple[list[ToolReply], bool]:
     """The newest messages that fit in `room` characters, and whether anything was left out."""
     limit = min(limit, _MAX_MESSAGES)
-    stored = await engine.actor.read(queries.newest_messages, record.session, limit + 1, with_tools)
-    rows: list[Reply] = []
+    stored = await ref.read(
+        lambda reader: reader.newest_messages(record.session, limit + 1, with_tools)
+    )
+    rows: list[ToolReply] = []
     cut = len(stored) > limit
     for message in stored[:limit]:
         row = _message_row(message, with_tools, min(_MESSAGE_CHARS, room // 2))
@@ -119,7 +124,7 @@ async def _messages(
     return rows[::-1], cut
 
 
-def _message_row(message: Message, with_tools: bool, size: int) -> Reply:
+def _message_row(message: Message, with_tools: bool, size: int) -> ToolReply:
     row: dict[str, Any] = {"role": "user", "content": head_and_tail(message.text, size)}
     if isinstance(message, AssistantTurn):
         row["role"] = "assistant"
@@ -134,21 +139,29 @@ def _message_row(message: Message, with_tools: bool, size: int) -> Reply:
     return row
 
 
-async def send(engine: Engine, caller: Caller, call: SendCall) -> Reply:
+async def send(ref: SupervisorRef, caller: Caller, call: SendCall) -> ToolReply:
     target = call.session_key or call.label
     if target is None:
         raise InvalidRequest("sessions_send needs a sessionKey or a label")
-    if call.session_key and (host := await _host_session(engine, caller, target)):
-        await engine.actor.ask(requests.Notify(caller.key, host.key, host.route, call.message))
+    if call.session_key and (host := await _host_session(ref, caller, target)):
+        limit = ref.config.defaults.subagents.max_steer_bytes
+        text = checked_text("message", call.message, limit, "maxSteerBytes")
+        await ref.outbox.post(
+            message_from(caller.key, host.key, host.route, text, str(uuid.uuid4()))
+        )
         return {"status": "accepted", "sessionKey": host.key}
-    spec = (await resolve(engine, caller, target, owned=False)).spec
+    spec = (await resolve(ref, caller, target, owned=False)).spec
     if spec.requester != caller.key:
         raise Forbidden("a message steers a sub-agent, which only its own requester may do")
-    run = await engine.send(caller, spec.session_key, call.message)
-    reply: Reply = {"status": "accepted", "runId": run.spec.run_id, "sessionKey": spec.session_key}
+    run = await ref.continue_session(caller, spec.session_key, call.message)
+    reply: ToolReply = {
+        "status": "accepted",
+        "runId": run.spec.run_id,
+        "sessionKey": spec.session_key,
+    }
     if not call.timeout_seconds:
         return reply
-    if not (outcomes := await waiting.collect(engine, [run], 1, call.timeout_seconds)):
+    if not (outcomes := await waiting.collect(ref, [run.spec], 1, call.timeout_seconds)):
         return reply | {"note": "It is still working. Its reply will be announced."}
     reply = waiting.page(outcomes[0], 0, waiting.RESULT_CHARS)
     reply["reply"], reply["runStatus"] = reply.pop("result"), reply["status"]
@@ -157,20 +170,20 @@ async def send(engine: Engine, caller: Caller, call: SendCall) -> Reply:
     return reply | {"status": "error", "error": reply.pop("notes")}
 
 
-async def _host_session(engine: Engine, caller: Caller, written: str) -> Caller | None:
+async def _host_session(ref: SupervisorRef, caller: Caller, written: str) -> Caller | None:
     """The host's own session with this key, if there is one and the caller may see it."""
     written = f"agent:{caller.agent_id}:main" if written.strip() == "main" else written
     try:
-        key, agent_id = session_keys.parse(engine.config, written)
+        key, agent_id = session_keys.parse(ref.config, written)
     except InvalidRequest:
         return None
-    if session_keys.is_child(key) or not can_see(engine, caller, key, agent_id, None):
+    if session_keys.is_child(key) or not can_see(ref, caller, key, agent_id, None):
         return None
     if key == caller.key:
         return caller
-    if key in engine.sessions:
-        return engine.sessions[key][0]
-    spawned = await engine.actor.read(queries.listed, wall_time(), 1, key, 0, True)
+    if key in ref.sessions:
+        return ref.sessions[key][0]
+    spawned = await ref.read(lambda reader: reader.list_runs(key, limit=1, include_archived=True))
     if not spawned:
         return None
     return Caller(key, agent_id, None if spawned[0].spec.thread else spawned[0].spec.route)

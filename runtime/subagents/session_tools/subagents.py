@@ -2,10 +2,6 @@
 
 from typing import Any
 
-import trio
-
-from subagents.api.engine import Engine
-from subagents.api.run import stored_outcome
 from subagents.domain.runs import RunInfo, RunSpec
 from subagents.domain.text import one_line
 from subagents.errors import InvalidRequest
@@ -15,20 +11,22 @@ from subagents.runloop import open_plain_nursery
 from subagents.session_tools import waiting
 from subagents.session_tools.schemas import SubagentsCall
 from subagents.session_tools.targeting import LIST_ROWS, own_runs, resolve
-from subagents.store import queries
+from subagents.store.reader import NO_LIMIT, Reader
+from subagents.store.records import RunRow
+from subagents.supervisor.ref import SupervisorRef
 
-Reply = dict[str, Any]
+ToolReply = dict[str, Any]
 
 _MAX_IDS = 100
 _PAGE_HINT = 'For the rest of a result, call action "result" with its runId and nextOffset.'
 
 
-async def run(engine: Engine, caller: Caller, call: SubagentsCall) -> Reply:
+async def run(ref: SupervisorRef, caller: Caller, call: SubagentsCall) -> ToolReply:
     actions = {"list": _list, "steer": _steer, "wait": _wait, "result": _result}
-    return await actions.get(call.action, _kill)(engine, caller, call)
+    return await actions.get(call.action, _kill)(ref, caller, call)
 
 
-def row_of(info: RunInfo) -> Reply:
+def row_of(info: RunInfo) -> ToolReply:
     return {
         "runId": info.run_id,
         "sessionKey": info.session_key,
@@ -44,12 +42,12 @@ def row_of(info: RunInfo) -> Reply:
     }
 
 
-async def _list(engine: Engine, caller: Caller, call: SubagentsCall) -> Reply:
-    infos = await engine.infos(await own_runs(engine, caller, call.recent_minutes, LIST_ROWS + 1))
+async def _list(ref: SupervisorRef, caller: Caller, call: SubagentsCall) -> ToolReply:
+    infos = await ref.infos(await own_runs(ref, caller, call.recent_minutes, LIST_ROWS + 1))
     active = [info for info in infos if not info.status.ended]
     recent = [info for info in infos if info.status.ended]
     shown = (active + recent)[:LIST_ROWS]
-    engine.listings.remember(caller.key, [info.run_id for info in shown])
+    ref.listings[caller.key] = [info.run_id for info in shown]
     rows = [{"index": index, **row_of(info)} for index, info in enumerate(shown, 1)]
     return {
         "status": "ok",
@@ -59,46 +57,51 @@ async def _list(engine: Engine, caller: Caller, call: SubagentsCall) -> Reply:
     }
 
 
-async def _steer(engine: Engine, caller: Caller, call: SubagentsCall) -> Reply:
-    spec = await _one_target(engine, caller, call)
+async def _steer(ref: SupervisorRef, caller: Caller, call: SubagentsCall) -> ToolReply:
+    spec = await _one_target(ref, caller, call)
     if call.message is None:
         raise InvalidRequest("steer needs a message")
-    if await engine.actor.ask(requests.Steer(spec.run_id, call.message, call.interrupt)):
+    if await ref.ask(requests.Steer(spec, call.message, call.interrupt)):
         return {"status": "accepted", "runId": spec.run_id, "sessionKey": spec.session_key}
     note = "It had already ended. To continue it, use sessions_send."
     return {"status": "done", "runId": spec.run_id, "sessionKey": spec.session_key, "note": note}
 
 
-async def _kill(engine: Engine, caller: Caller, call: SubagentsCall) -> Reply:
+async def _kill(ref: SupervisorRef, caller: Caller, call: SubagentsCall) -> ToolReply:
     everything = (call.target or "").strip().lower() in ("all", "*")
     if everything or (call.all and not (call.target or call.run_ids)):
-        specs = [run.spec for run in engine.live_of(caller.key)]
-    elif not (specs := await _targets(engine, caller, call)):
+        specs = await ref.unfinished_of(caller.key)
+    elif not (specs := await _targets(ref, caller, call)):
         raise InvalidRequest('kill needs a target, or "all": true')
+    killed = await kill_runs(ref, specs)
+    status = "done" if specs and not killed else "ok"
+    return {"status": status, "killed": len(killed), "runIds": killed[:_MAX_IDS]}
+
+
+async def kill_runs(ref: SupervisorRef, specs: list[RunSpec]) -> list[str]:
+    """Kill them all at once, and give the ids of those that this ended."""
     killed: list[str] = []
 
     async def kill(run_id: str) -> None:
-        if await engine.actor.ask(requests.Kill(run_id), cancellable=True):
+        if await ref.ask(requests.Kill(run_id), cancellable=True):
             killed.append(run_id)
 
     async with open_plain_nursery(first_only=True) as nursery:
         for spec in specs:
             nursery.start_soon(kill, spec.run_id)
-    status = "done" if specs and not killed else "ok"
-    return {"status": status, "killed": len(killed), "runIds": killed[:_MAX_IDS]}
+    return killed
 
 
-async def _wait(engine: Engine, caller: Caller, call: SubagentsCall) -> Reply:
-    specs, on_their_way = await _targets(engine, caller, call), 0
+async def _wait(ref: SupervisorRef, caller: Caller, call: SubagentsCall) -> ToolReply:
+    specs, on_their_way = await _targets(ref, caller, call), 0
     if not specs:
-        specs, on_their_way = await _unheard(engine, caller)
-    runs = [engine.handle(spec) for spec in specs]
-    outcomes = await waiting.collect(engine, runs, call.count or len(runs), call.timeout_seconds)
+        specs, on_their_way = await _unheard(ref, caller)
+    outcomes = await waiting.collect(ref, specs, call.count or len(specs), call.timeout_seconds)
     sizes = waiting.shares(outcomes)
     completed = [waiting.page(o, 0, size) for o, size in zip(outcomes, sizes, strict=True)]
     returned = {outcome.run_id for outcome in outcomes}
     pending = [spec.run_id for spec in specs if spec.run_id not in returned]
-    reply: Reply = {"status": "ok", "completed": completed, "pending": pending[:_MAX_IDS]}
+    reply: ToolReply = {"status": "ok", "completed": completed, "pending": pending[:_MAX_IDS]}
     if len(pending) > _MAX_IDS:
         reply["pendingCount"] = len(pending)
     if any("nextOffset" in row for row in completed):
@@ -110,35 +113,37 @@ async def _wait(engine: Engine, caller: Caller, call: SubagentsCall) -> Reply:
     return reply
 
 
-async def _result(engine: Engine, caller: Caller, call: SubagentsCall) -> Reply:
-    spec = await _one_target(engine, caller, call)
-    if live := engine.live(spec.run_id):
-        await trio.lowlevel.checkpoint()
+async def _result(ref: SupervisorRef, caller: Caller, call: SubagentsCall) -> ToolReply:
+    spec = await _one_target(ref, caller, call)
+    if (row := await ref.find(spec.run_id)).outcome is None:
+        (live,) = await ref.infos([row])
         note = 'It has no result yet. Use action "wait".'
         return {"runId": spec.run_id, "status": live.status.value, "note": note}
-    outcome = await stored_outcome(engine, spec)
+    outcome = await ref.stored_outcome(spec.run_id)
     return waiting.page(outcome, call.offset, waiting.RESULT_CHARS)
 
 
-async def _unheard(engine: Engine, caller: Caller) -> tuple[list[RunSpec], int]:
+async def _unheard(ref: SupervisorRef, caller: Caller) -> tuple[list[RunSpec], int]:
     """The children whose results a wait may take, and how many more the sink has in hand."""
-    live = engine.live_of(caller.key)
-    pending = await engine.actor.read(queries.unannounced, caller.key, _MAX_IDS)
-    specs = {record.spec.run_id: record.spec for record in pending}
-    specs |= {run.spec.run_id: run.spec for run in live}
-    is_with_sink = engine.actor.announcer.is_with_sink
+
+    def unheard(reader: Reader) -> list[RunRow]:
+        unfinished = reader.unfinished_runs(caller.key, limit=NO_LIMIT)
+        return reader.unannounced_runs(caller.key, _MAX_IDS) + unfinished[::-1]
+
+    specs = {row.spec.run_id: row.spec for row in await ref.read(unheard)}
+    is_with_sink = ref.outbox.is_with_sink
     free = [spec for run_id, spec in specs.items() if not is_with_sink(run_id)]
     return free, len(specs) - len(free)
 
 
-async def _targets(engine: Engine, caller: Caller, call: SubagentsCall) -> list[RunSpec]:
+async def _targets(ref: SupervisorRef, caller: Caller, call: SubagentsCall) -> list[RunSpec]:
     written = dict.fromkeys([*call.run_ids, *([call.target] if call.target else [])])
-    specs = [(await resolve(engine, caller, target, owned=True)).spec for target in written]
+    specs = [(await resolve(ref, caller, target, owned=True)).spec for target in written]
     return list({spec.run_id: spec for spec in specs}.values())
 
 
-async def _one_target(engine: Engine, caller: Caller, call: SubagentsCall) -> RunSpec:
-    specs = await _targets(engine, caller, call)
+async def _one_target(ref: SupervisorRef, caller: Caller, call: SubagentsCall) -> RunSpec:
+    specs = await _targets(ref, caller, call)
     if len(specs) != 1:
         raise InvalidRequest(f'{call.action} needs one target: a run id, a label or "last"')
     return specs[0]

@@ -5,9 +5,9 @@ An unknown argument is otherwise ignored with a warning, which here would start 
 
 from typing import Any
 
+from subagents.domain.spelling import fold, is_blank
 from subagents.domain.text import one_line
 from subagents.errors import InvalidRequest
-from subagents.session_tools.arguments import fold, is_blank
 
 _PLACE = "The sub-agent works in its agent's workspace. Leave it out, or choose another agentId"
 _TOOLS = "List the tools that it may use in tools"

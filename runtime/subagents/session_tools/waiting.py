@@ -1,49 +1,42 @@
 """A tool call's wait for results, which takes their announces so that none is heard twice."""
 
 from collections.abc import Sequence
-from functools import partial
+from contextlib import ExitStack
 from typing import Any
 
 import trio
 
-from subagents.api.engine import Engine
-from subagents.api.run import stored_outcome
 from subagents.domain.announce import Stats, stats_line
-from subagents.domain.runs import Outcome
+from subagents.domain.runs import Outcome, RunSpec
 from subagents.domain.text import one_line
 from subagents.future import wait_for_count
-from subagents.protocol import requests
 from subagents.session_tools.handover import HANDOVER
-from subagents.supervisor.intake import Accepted
+from subagents.supervisor.ref import SupervisorRef
 
 MAX_OUTCOMES = 30
 RESULT_CHARS = 24_000
 
 
 async def collect(
-    engine: Engine, runs: Sequence[Accepted], count: int, seconds: float
+    ref: SupervisorRef, specs: Sequence[RunSpec], count: int, seconds: float
 ) -> list[Outcome]:
     """The outcomes that there are once `count` have ended or the time is up, as many as fit."""
-    ids = tuple(run.spec.run_id for run in runs)
-    release = partial(engine.actor.tell, requests.Release(ids))
-    if handover := HANDOVER.get():
-        seconds = min(seconds, max(0, handover.deadline - trio.current_time()))
-        handover.releases.append(release)
-    engine.actor.tell(requests.Hold(ids))
-    try:
+    with ExitStack() as holds:
+        holds.enter_context(ref.outbox.holding(tuple(spec.run_id for spec in specs)))
+        if handover := HANDOVER.get():
+            seconds = min(seconds, max(0, handover.deadline - trio.current_time()))
+            handover.releases.append(holds.pop_all().close)
+        tickets = await ref.tickets(specs)
         with trio.move_on_after(seconds):
-            await wait_for_count([run.outcome for run in runs], min(count, len(runs)))
-        ended = [run for run in runs if run.outcome.done][:MAX_OUTCOMES]
-        outcomes = [run.outcome.result() or await stored_outcome(engine, run.spec) for run in ended]
-        for run in ended:
+            await wait_for_count([ticket.outcome for ticket in tickets], min(count, len(tickets)))
+        ended = [ticket for ticket in tickets if ticket.outcome.done][:MAX_OUTCOMES]
+        outcomes = [await ref.outcome_of(ticket) for ticket in ended]
+        for ticket in ended:
             if handover:
-                handover.taken.append(run.spec.run_id)
+                handover.taken.append(ticket.spec.run_id)
             else:
-                engine.take(run.spec)
+                ref.outbox.acknowledge_soon(ticket.spec.requester, ticket.spec.run_id)
         return outcomes
-    finally:
-        if not handover:
-            release()
 
 
 def shares(outcomes: Sequence[Outcome]) -> list[int]:

@@ -1,1 +1,1 @@
-"""The SQLite store: its format, its atomic moves, its queries and its one thread."""
+"""The store: what can be written and read, and the one thread that does it."""

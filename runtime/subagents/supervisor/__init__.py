@@ -1,1 +1,1 @@
-"""The supervisor actor, in parts that share one task. No handler here ever waits."""
+"""The supervisor actor. `actor.py` is the way in; docs/design.md says what each file is for."""

@@ -1,181 +1,223 @@
-"""How a run gets into the registry: by a spawn, a follow-up message or a restart."""
+"""How a run comes to be: by a spawn, by a message to an ended session, or as a lead."""
 
 import logging
 import uuid
 from collections import deque
-from functools import partial
 
-import attrs
-import trio
-from msgspec.structs import replace
-
-from subagents.domain.runs import Outcome, RunSpec
-from subagents.domain.transcript import Note
-from subagents.errors import InvalidRequest, Refused, StoreError, SupervisorClosed, describe
-from subagents.future import Slot
+from subagents.domain.phases import Phase
+from subagents.domain.runs import LEAD_RUNTIME, RunSpec
+from subagents.errors import Forbidden, Refused, StoreError, SupervisorClosed
 from subagents.policy import admission
-from subagents.policy.admission import Admitted
-from subagents.protocol.requests import FollowUp, Spawn
+from subagents.policy.admission import Admitted, Counts, Policy
+from subagents.protocol.requests import Caller, Continue, Lead, Spawn
 from subagents.runloop import wall_time
-from subagents.store import moves, queries
-from subagents.store.writer import Need
-from subagents.supervisor.registry import LiveRun, PendingSteer
-from subagents.supervisor.runner import Runner, interrupted
-from subagents.supervisor.scheduler import MAX_CRASHES
-from subagents.supervisor.state import State
+from subagents.store import operations as op
+from subagents.store.records import Attempt, Progress, RunRow, Unfinished, lane_of
+from subagents.store.store import Query
+from subagents.supervisor.effects import AskAgain, Commit, Effects, OpenThread, Reply
+from subagents.supervisor.ledger import Ledger
+from subagents.supervisor.mailbox import Asked, ThreadOpened
+from subagents.supervisor.outcomes import Outcomes
+from subagents.supervisor.runs import Runs
+from subagents.supervisor.scheduler import Scheduler
+from subagents.supervisor.steering import Steering
 
-_LONGEST_ABSENCE_SECONDS = 24 * 3600
-_OPEN_THREAD_SECONDS = 30
 _SPAWNS_PER_COMMIT = 32
 
 log = logging.getLogger("subagents.runs")
 
 
-@attrs.frozen
-class Accepted:
-    """A committed run, and the slot for its outcome; None there means that the store has it."""
-
-    spec: RunSpec
-    outcome: Slot[Outcome] | Slot[None]
-    warnings: tuple[str, ...] = ()
-
-
-# None tells a follow-up that its session has moved on.
-Reply = Slot[Accepted | None]
-
-
 class Intake:
-    def __init__(self, state: State, runner: Runner) -> None:
-        self._state = state
-        self._runner = runner
-        self._waiting: deque[tuple[Spawn, Reply]] = deque()
-        self._committing = 0
+    """Admits runs, and answers their requesters once they are stored."""
 
-    def spawn(self, request: Spawn, reply: Reply) -> None:
-        self._waiting.append((request, reply))
-        self._admit_some()
+    def __init__(
+        self,
+        policy: Policy,
+        ledger: Ledger,
+        scheduler: Scheduler,
+        runs: Runs,
+        steering: Steering,
+        outcomes: Outcomes,
+    ) -> None:
+        self._policy, self._ledger, self._scheduler = policy, ledger, scheduler
+        self._runs, self._steering, self._outcomes = runs, steering, outcomes
+        self._backlog: deque[tuple[Asked, Spawn]] = deque()
+        # The warnings of each admitted run that isn't stored yet, by its id.
+        self._unstored: dict[str, tuple[str, ...]] = {}
+        self._committing = self._bound_for_queue = 0
+        # For each idempotency key that a spawn is using, the repeats that wait behind it.
+        self._repeats: dict[tuple[str, str], list[Asked]] = {}
 
-    def _admit_some(self) -> None:
-        """Only a commit's worth at a time. So in a burst the first runs finish, and free their
-        memory, while the last are still only requests, and the store's thread isn't starved."""
-        while self._waiting and self._committing < _SPAWNS_PER_COMMIT:
-            request, reply = self._waiting.popleft()
-            try:
-                self._admit(request, reply)
-            except (Refused, SupervisorClosed) as refusal:
-                reply.fill(refusal)
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._backlog or self._unstored or self._repeats)
 
-    def _admit(self, request: Spawn, reply: Reply) -> None:
-        state, requester = self._state, request.caller.key
-        state.check_open()
-        admitted = admission.admit(state.policy, request, self._counts(requester), *_id_and_time())
-        for warning in admitted.warnings:
-            log.warning("run %s: %s", admitted.spec.run_id, state.policy.config.redact(warning))
-        state.registry.count_in(requester)
-        if admitted.wants_thread:
-            state.nursery.start_soon(self._open_thread, admitted, reply)
+    @property
+    def is_committing(self) -> bool:
+        return self._committing > 0
+
+    def spawn(self, asked: Asked, request: Spawn) -> Effects:
+        if (key := _idempotency_key(request)) is None:
+            self._backlog.append((asked, request))
+        elif key in self._repeats:
+            self._repeats[key].append(asked)
         else:
-            self._commit(reply, admitted)
+            # This comes before admission, or a cap that the first try filled would refuse a repeat.
+            self._repeats[key] = []
+            yield Commit(Query(lambda reader: reader.run_with_key(*key), wall_time()), asked)
 
-    def follow_up(self, request: FollowUp, reply: Reply) -> None:
-        state, counts = self._state, self._counts(request.previous.requester)
-        admitted = admission.admit_follow_up(state.policy, request, counts, *_id_and_time())
-        state.registry.count_in(admitted.spec.requester)
-        state.store.submit(
-            Need.OFFER,
-            partial(self._committed, admitted, reply),
-            moves.accept_follow_up,
-            admitted,
-            state.registry.next_number(),
-            request.previous.run_id,
+    def found_repeat(
+        self, asked: Asked, request: Spawn, first: RunRow | StoreError | None
+    ) -> Effects:
+        if first is None:
+            self._backlog.append((asked, request))
+        elif isinstance(first, StoreError):
+            yield from self._answer(asked, first)
+        else:
+            ticket_for = self._outcomes.ended if first.outcome else self._outcomes.ticket_for
+            yield from self._answer(asked, ticket_for(first.spec))
+
+    def admit_some(self) -> Effects:
+        """Only a commit's worth at a time.
+
+        So in a burst, the first runs finish and free their memory while the last are still
+        only requests.
+        """
+        while self._backlog and self._committing < _SPAWNS_PER_COMMIT:
+            asked, request = self._backlog.popleft()
+            try:
+                self._check_open()
+                counts = self._counts(request.caller)
+                admitted = admission.admit(self._policy, request, counts, _new_id(), wall_time())
+            except (Refused, SupervisorClosed) as refusal:
+                yield from self._answer(asked, refusal)
+                continue
+            spec = admitted.spec
+            for warning in admitted.warnings:
+                log.warning("run %s: %s", spec.run_id, self._policy.config.redact(warning))
+            self._count_in(spec, admitted.warnings)
+            yield (
+                OpenThread(asked, admitted)
+                if admitted.wants_thread
+                else self._accept(asked, admitted)
+            )
+
+    def thread_opened(self, opened: ThreadOpened) -> Effects:
+        if opened.refusal:
+            self._count_out(opened.admitted.spec)
+            yield from self._answer(opened.asked, opened.refusal)
+        else:
+            yield self._accept(opened.asked, opened.admitted)
+
+    def continue_session(self, asked: Asked, request: Continue) -> Effects:
+        yield Commit(
+            Query(lambda reader: reader.latest_run(request.session_key), wall_time()), asked
         )
 
-    def restore(self, startup: queries.Startup) -> None:
-        state, now = self._state, wall_time()
-        state.registry.last_number = startup.last_number
-        state.spend.today().update(startup.spent_today)
-        away = now - (startup.last_seen or now)
-        for stored in startup.unfinished:
-            run = LiveRun(
-                stored.spec,
-                moves.Place(stored.number, stored.session),
-                tally=stored.tally,
-                steers={number: PendingSteer(text) for number, text in stored.steers.items()},
-                attempt=stored.attempt,
-                crashes=stored.crashes + stored.was_running,
-                earlier_seconds=stored.elapsed,
-            )
-            state.registry.runs[run.spec.run_id] = run
-            state.registry.count_in(run.spec.requester)
-            if problem := self._readmit(run, away) if stored.intact else queries.CORRUPT:
-                self._runner.end(run, interrupted(problem))
-                continue
-            if stored.was_running:
-                state.store.submit(
-                    Need.INSIST, None, moves.requeue, run.place, stored.elapsed, run.crashes
-                )
-            if run.attempt:
-                state.record(run, Note("Resumed after a restart"))
-            self._runner.scheduler.add(run)
-
-    def _readmit(self, run: LiveRun, away: float) -> str | None:
-        if run.crashes >= MAX_CRASHES:
-            return f"the host crashed {run.crashes} times while it ran, and it made no progress"
-        if away > _LONGEST_ABSENCE_SECONDS:
-            return "the host was away for over 24 hours"
-        try:
-            run.spec = admission.readmit(self._state.policy, run.spec)
-        except Refused as refusal:
-            return f"it can't resume under the current config: {refusal}"
-        return None
-
-    def _counts(self, requester: str) -> admission.Counts:
-        live = self._state.registry.counts.get(requester, 0)
-        return admission.Counts(live, self._state.spend.of(requester))
-
-    async def _open_thread(self, admitted: Admitted, reply: Reply) -> None:
-        state, spec = self._state, admitted.spec
-        try:
-            with trio.fail_after(_OPEN_THREAD_SECONDS):
-                route, thread = await state.host.open_thread(spec.route, spec.label or spec.summary)
-        except Exception as error:
-            why = state.policy.config.redact(describe(error))
-            refusal = InvalidRequest(f"the thread could not be opened: {why}")
-            state.mailbox.post(partial(self._committed, admitted, reply), refusal)
-        else:
-            bound = replace(admitted, spec=replace(spec, route=route, thread=thread))
-            state.mailbox.post(partial(self._commit, reply), bound)
-
-    def _commit(self, reply: Reply, admitted: Admitted) -> None:
-        def stored(place: moves.Place | StoreError) -> None:
-            self._committing -= 1
-            self._committed(admitted, reply, place)
-            self._admit_some()
-
-        self._committing += 1
-        number = self._state.registry.next_number()
-        self._state.store.submit(Need.OFFER, stored, moves.accept, admitted, number)
-
-    def _committed(
-        self,
-        admitted: Admitted,
-        reply: Reply,
-        place: moves.Place | StoreError | Refused | None,
-    ) -> None:
-        state, spec = self._state, admitted.spec
-        if not isinstance(place, moves.Place):
-            state.registry.count_out(spec.requester)
-            reply.fill(place)
+    def found_session(
+        self, asked: Asked, request: Continue, latest: RunRow | StoreError | None
+    ) -> Effects:
+        """Steer the session's latest run if that is unfinished, and else follow it with another."""
+        self._check_open()
+        if isinstance(latest, StoreError):
+            raise latest
+        if latest is None or latest.archived or latest.erased:
+            raise Forbidden(f"{request.session_key} is archived or erased; spawn a new sub-agent")
+        if latest.outcome is None:
+            yield from self._steering.steer(asked, latest.spec, request.text, interrupt=False)
             return
-        is_whole = place.run == place.session and not admitted.files
-        run = LiveRun(spec, place, admitted.opening if is_whole else None)
-        state.registry.runs[spec.run_id] = run
-        reply.fill(Accepted(spec, run.outcome, admitted.warnings))
-        if state.suspended:  # its thread was still being opened
-            run.outcome.fill(SupervisorClosed("the supervisor is suspended"))
-        state.publish_state(run)
-        self._runner.scheduler.add(run)
+        counts = self._counts(request.caller)
+        admitted = admission.admit_follow_up(
+            self._policy, request, latest.spec, counts, _new_id(), wall_time()
+        )
+        spec, number = admitted.spec, self._ledger.next_number()
+        self._count_in(spec, ())
+        self._committing += 1
+        self._bound_for_queue += 1
+        yield Commit(
+            op.Accept(number, spec, (admitted.opening,), follows=latest.spec.run_id), asked
+        )
+
+    def lead(self, asked: Asked, request: Lead) -> Effects:
+        """A lead takes no slot, as it spends most of its time waiting for its children."""
+        if not request.history:
+            yield Commit(op.ClaimLead(request.spec.run_id), asked)
+            return
+        self._count_in(request.spec, ())
+        self._committing += 1
+        number = self._ledger.next_number()
+        yield Commit(op.Accept(number, request.spec, request.history, starts=True), asked)
+
+    def lead_claimed(self, asked: Asked, stored: Unfinished | StoreError | None) -> Effects:
+        if isinstance(stored, Unfinished):
+            self._ledger.parked -= 1
+            yield from self._runs.resume(stored)
+        yield Reply(asked, stored if isinstance(stored, StoreError) else None)
+
+    def accepted(
+        self, accept: op.Accept, session: int | StoreError | None, asked: Asked
+    ) -> Effects:
+        """A new run has committed, or has failed to."""
+        spec = accept.spec
+        self._committing -= 1
+        self._bound_for_queue -= not accept.starts
+        if not isinstance(session, int):
+            self._count_out(spec)
+            self._scheduler.free_slot(spec.run_id)
+            yield from self._answer(asked, session) if session else [AskAgain(asked)]
+            return
+        warnings = self._unstored.pop(spec.run_id)
+        yield from self._answer(asked, self._outcomes.ticket_for(spec, warnings=warnings))
+        yield from self._runs.publish_row(RunRow(spec, accept.number, session, Phase.QUEUED))
+        if not accept.starts:
+            self._scheduler.add(lane_of(spec))
+            return
+        progress = Progress()
+        if spec.runtime == LEAD_RUNTIME:  # it may bring steps from an older release's journal
+            for entry in accept.entries:
+                progress.tally.add(entry)
+        attempt = Attempt(spec.run_id, accept.number, session, 1)
+        yield from self._runs.start(
+            Unfinished(spec, attempt, spec.requester, progress, accept.entries, accept.files)
+        )
+
+    def _accept(self, asked: Asked, admitted: Admitted) -> Commit:
+        self._committing += 1
+        spec, number = admitted.spec, self._ledger.next_number()
+        # One that is bound for the queue mustn't be overtaken while it is still being stored.
+        starts = not self._bound_for_queue and self._scheduler.take_free_slot(spec)
+        self._bound_for_queue += not starts
+        return Commit(op.Accept(number, spec, (admitted.opening,), admitted.files, starts), asked)
+
+    def _answer(self, asked: Asked, value: object) -> Effects:
+        yield Reply(asked, value)
+        if isinstance(asked.request, Spawn) and (key := _idempotency_key(asked.request)):
+            for repeat in self._repeats.pop(key):
+                yield AskAgain(repeat)
+
+    def _counts(self, caller: Caller) -> Counts:
+        return self._ledger.counts(caller.key, caller.payer or caller.key)
+
+    def _count_in(self, spec: RunSpec, warnings: tuple[str, ...]) -> None:
+        self._unstored[spec.run_id] = warnings
+        self._ledger.count_in(spec.requester)
+
+    def _count_out(self, spec: RunSpec) -> None:
+        del self._unstored[spec.run_id]
+        self._ledger.count_out(spec.requester)
+
+    def _check_open(self) -> None:
+        if self._runs.suspended:
+            raise SupervisorClosed("the supervisor is suspended")
 
 
-def _id_and_time() -> tuple[str, float]:
-    return str(uuid.uuid4()), wall_time()
+def _idempotency_key(request: Spawn) -> tuple[str, str] | None:
+    """Raises `InvalidRequest` for one that is too long. A child is refused, whatever its key."""
+    if request.options.idempotency_key is None or request.caller.inside_child:
+        return None
+    key = admission.checked_name("idempotencyKey", request.options.idempotency_key)
+    return (request.caller.key, key) if key else None
+
+
+def _new_id() -> str:
+    return str(uuid.uuid4())

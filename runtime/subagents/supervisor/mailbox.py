@@ -1,108 +1,73 @@
-"""The supervisor's inbox, and its timers, which also arrive there."""
+"""Everything that the supervisor can be sent, and the queue in which it waits."""
 
-import heapq
-import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
-import attrs
 import trio
+from msgspec import Struct
 
-from subagents.future import Slot
-
-# A handler and what it handles: a message, a commit's result or a timer.
-Envelope = tuple[Callable[[Any], None], Any]
+from subagents.errors import Refused
+from subagents.future import Future
+from subagents.policy.admission import Admitted
+from subagents.protocol.child_messages import Denied, FromChild, Granted
+from subagents.protocol.requests import Kill, Request, Suspend
+from subagents.store.store import Committed
+from subagents.supervisor.timers import TimerFired
 
 _PER_TURN = 256
+
+
+class Asked(Struct, frozen=True):
+    """A request from the host, and the future that its caller waits on."""
+
+    request: Request
+    reply: Future[Any]
+
+
+class HostAnswered(Struct, frozen=True):
+    """The `approve` hook or a session tool has finished with a child's call."""
+
+    response: Granted | Denied
+
+
+class ThreadOpened(Struct, frozen=True):
+    """A chat service has opened a spawn's thread, which `admitted` now names, or has failed to."""
+
+    asked: Asked
+    admitted: Admitted
+    refusal: Refused | None = None
+
+
+HostReplied = HostAnswered | ThreadOpened
+Mail = Asked | FromChild | Committed | TimerFired | HostReplied
 
 
 class Mailbox:
     """Unbounded, so that a sender never waits. Admission bounds the work behind it."""
 
     def __init__(self) -> None:
-        self._urgent: deque[Envelope] = deque()
-        self._ordinary: deque[Envelope] = deque()
-        self._idle: Slot[None] | None = None
+        self._urgent: deque[Mail] = deque()
+        self._ordinary: deque[Mail] = deque()
+        self._arrival: Future[None] | None = None
 
-    def post(self, handler: Callable[[Any], None], item: Any) -> None:
-        self._ordinary.append((handler, item))
-        if self._idle:
-            self._wake()
+    def post(self, mail: Mail) -> None:
+        """A kill or a suspension goes ahead of everything else."""
+        is_urgent = type(mail) is Asked and isinstance(mail.request, Kill | Suspend)
+        (self._urgent if is_urgent else self._ordinary).append(mail)
+        if arrival := self._arrival:
+            self._arrival = None
+            arrival.succeed(None)
 
-    def post_urgent(self, handler: Callable[[Any], None], item: Any) -> None:
-        """Goes ahead of everything else."""
-        self._urgent.append((handler, item))
-        self._wake()
-
-    async def handle_some(self) -> None:
-        """Wait for mail and handle a bounded amount, so that the host's tasks get their turn."""
+    async def wait(self) -> None:
         if self._urgent or self._ordinary:
             await trio.lowlevel.checkpoint()
         else:
-            self._idle = Slot()
-            await self._idle.wait()
-        for lane in (self._urgent, self._ordinary):
-            for _ in range(min(_PER_TURN, len(lane))):
-                handler, item = lane.popleft()
-                handler(item)
+            self._arrival = Future()
+            await self._arrival.wait()
 
-    def _wake(self) -> None:
-        idle, self._idle = self._idle, None
-        if idle:
-            idle.fill(None)
-
-
-@attrs.define(eq=False)
-class Timer:
-    when: float
-    action: Callable[[], None] | None
-
-    def __lt__(self, other: "Timer") -> bool:
-        return self.when < other.when
-
-
-class Timers:
-    """Any number of timers for the price of one task."""
-
-    def __init__(self, mailbox: Mailbox) -> None:
-        self._mailbox = mailbox
-        self._heap: list[Timer] = []
-        self._cancelled = 0
-        self._sleep = trio.CancelScope()
-
-    def at(self, when: float, action: Callable[[], None]) -> Timer:
-        """Call `action` in the supervisor's task at this time on trio's clock."""
-        timer = Timer(when, action)
-        heapq.heappush(self._heap, timer)
-        if when < self._sleep.deadline:
-            self._sleep.deadline = when
-        return timer
-
-    def after(self, seconds: float, action: Callable[[], None]) -> Timer:
-        return self.at(trio.current_time() + seconds, action)
-
-    def cancel(self, timer: Timer | None) -> None:
-        if timer is None or timer.action is None:
-            return
-        timer.action = None
-        self._cancelled += 1
-        # Otherwise each ended run's timer would be held until its distant deadline.
-        if self._cancelled > max(64, len(self._heap) // 2):
-            self._heap = sorted(timer for timer in self._heap if timer.action)
-            self._cancelled = 0
-
-    async def serve(self) -> None:
-        while True:
-            self._sleep = trio.CancelScope(deadline=self._heap[0].when if self._heap else math.inf)
-            with self._sleep:
-                await trio.sleep_forever()
-            now = trio.current_time()
-            while self._heap and self._heap[0].when <= now:
-                self._mailbox.post(_fire, heapq.heappop(self._heap))
-
-
-def _fire(timer: Timer) -> None:
-    action, timer.action = timer.action, None
-    if action:
-        action()
+    def take_some(self) -> Iterator[Mail]:
+        """A bounded amount, so that the host's own tasks get their turn."""
+        for queue in (self._urgent, self._ordinary):
+            for _ in range(min(_PER_TURN, len(queue))):
+                yield queue.popleft()

@@ -1,69 +1,261 @@
-"""Which run gets the next free slot."""
+"""Which run gets the next free slot. The queue is in the store; only its lanes' sizes are here."""
 
-from collections import deque
-from collections.abc import Callable
+import math
+from collections import OrderedDict
+from itertools import count
 
-from subagents.supervisor.mailbox import Timer
-from subagents.supervisor.registry import FairQueue, LiveRun
-from subagents.supervisor.state import State
+import attrs
+import trio
 
-MAX_CRASHES = 3
+from subagents.caching import BoundedCache
+from subagents.domain.conclusion import ArchivePolicy
+from subagents.domain.runs import RunSpec
+from subagents.policy.cooldowns import Hold, Obstacle
+from subagents.runloop import wall_time
+from subagents.store.operations import Claim, EndOverdue
+from subagents.store.records import SUSPECTS, Lane, Unfinished
+from subagents.supervisor.effects import Commit, Effects, SetTimer
+from subagents.supervisor.permits import CONFIGS_CREDENTIAL, ModelPermits, describe_wait, explain
+from subagents.supervisor.timers import TrialOver
+
 _TRIAL_SECONDS = 30
+_PAUSE_AFTER_FAILURE_SECONDS = 1
+
+
+@attrs.define
+class _Queue:
+    """One requester's queued runs: how many each lane has, and how many are being claimed."""
+
+    sizes: dict[Lane, int] = attrs.Factory(dict)
+    claiming: int = 0
 
 
 class Scheduler:
-    """Holds `maxConcurrent`.
+    """Holds `maxConcurrent`. Requesters take turns, and each one's runs start in their order.
 
-    A crash counts against every run that it caught. So runs on their last chance are tried one at
-    a time, and the one that brings the host down doesn't take the others with it.
+    A lane whose models can't be called is passed over. A crash counts against every run that it
+    caught, so runs on their last chance start one at a time, and the guilty one goes alone.
     """
 
-    def __init__(self, state: State, launch: Callable[[LiveRun], None]) -> None:
-        self.running: set[LiveRun] = set()
-        self._state = state
-        self._launch = launch
-        self._slots = state.policy.config.defaults.subagents.max_concurrent
-        self._queue = FairQueue()
-        self._suspects: deque[LiveRun] = deque()
-        self._on_trial: LiveRun | None = None
-        self._trial_timer: Timer | None = None
+    def __init__(
+        self, slots: int, permits: ModelPermits, archive: ArchivePolicy, queued: dict[Lane, int]
+    ) -> None:
+        self.queued = 0
+        self._slots, self._permits, self._archive = slots, permits, archive
+        # Whoever has a slot: a run by its id, or a claim by its ticket.
+        self._holders: set[str | int] = set()
+        self._tickets = count()
+        self._queues: dict[str, _Queue] = {}
+        # The requesters that may have a run to start, next first; and those with one held back.
+        self._turns: OrderedDict[str, None] = OrderedDict()
+        self._held_back: dict[str, None] = {}
+        self._on_trial: str | int | None = None
+        self._paused_until = -math.inf
+        # When to look for overdue runs in each lane that waits for a model.
+        self._checks: dict[Lane, float] = {}
+        self._checked_until: BoundedCache[Lane, float] = BoundedCache(4096)
+        # When each chain that was cooling could be called again, for the clocks of its runs.
+        self._reopened_at: dict[Lane, float] = {}
+        for lane, size in queued.items():
+            self.add(lane, size)
 
-    def add(self, run: LiveRun, *, first: bool = False) -> None:
-        if run.crashes >= MAX_CRASHES - 1:
-            self._suspects.append(run)
-        elif self._queue or not self._has_room():
-            self._queue.push(run, first=first)
-        else:
-            self._start(run)
-        self._fill()
+    @property
+    def is_claiming(self) -> bool:
+        return any(isinstance(holder, int) for holder in self._holders)
 
-    def remove(self, run: LiveRun) -> None:
-        """Free the run's slot, or its place in the queue."""
-        if run in self.running:
-            self.running.remove(run)
-        elif run in self._suspects:
-            self._suspects.remove(run)
-        else:
-            self._queue.discard(run)
-        self.acquit(run)
+    @property
+    def can_start_more(self) -> bool:
+        """Whether a queued run is starting, or will start without another's giving up its slot."""
+        return self.is_claiming or (self.queued > 0 and len(self._holders) < self._slots)
 
-    def acquit(self, run: LiveRun) -> None:
-        if run is self._on_trial:
+    def take_free_slot(self, spec: RunSpec) -> bool:
+        """Give a new run a slot at once, if there is one that no queued run could use."""
+        if len(self._holders) >= self._slots or self._turns or spec.requester in self._queues:
+            return False
+        if not self._permits.cooldowns.is_clear:
+            if isinstance(choice := self._choose(spec.models), Obstacle):
+                return False
+            self._permits.cooldowns.reserve(choice, CONFIGS_CREDENTIAL, spec.run_id)
+        self._holders.add(spec.run_id)
+        return True
+
+    def free_slot(self, run_id: str) -> None:
+        self._holders.discard(run_id)
+        self._release_place(run_id)
+        self.end_trial(run_id)
+
+    def end_trial(self, holder: str | int) -> None:
+        if holder == self._on_trial:
             self._on_trial = None
-            self._state.timers.cancel(self._trial_timer)
-        self._fill()
+            self._try_held_back()
 
-    def _has_room(self) -> bool:
-        return len(self.running) < self._slots and not self._state.suspended
+    def add(self, lane: Lane, size: int = 1) -> None:
+        sizes = self._queues.setdefault(lane.requester, _Queue()).sizes
+        sizes[lane] = sizes.get(lane, 0) + size
+        self.queued += size
+        self._turns[lane.requester] = None
+        if not self._permits.cooldowns.is_clear:
+            self._checks.pop(lane, None)  # the newcomer may be due before the others
+            self._permits.changed = True
 
-    def _fill(self) -> None:
-        if self._suspects and self._on_trial is None and self._has_room():
-            run = self._on_trial = self._suspects.popleft()
-            self._trial_timer = self._state.timers.after(_TRIAL_SECONDS, lambda: self.acquit(run))
-            self._start(run)
-        while self._queue and self._has_room():
-            self._start(self._queue.pop())
+    def remove(self, lane: Lane, size: int = 1) -> None:
+        if (queue := self._queues.get(lane.requester)) is None:
+            return
+        had = queue.sizes.pop(lane, 0)
+        self.queued -= min(had, size)
+        if had > size:
+            queue.sizes[lane] = had - size
+        else:
+            self._checks.pop(lane, None)
+            self._reopened_at.pop(lane, None)
+        self._drop_if_empty(lane.requester)
 
-    def _start(self, run: LiveRun) -> None:
-        self.running.add(run)
-        self._launch(run)
+    def fill(self) -> Effects:
+        """Claim a run for each free slot."""
+        while self._turns and len(self._holders) < self._slots:
+            if trio.current_time() < self._paused_until:
+                return
+            requester, _ = self._turns.popitem(last=False)
+            if claim := self._claim_for(requester):
+                self._turns[requester] = None
+                yield Commit(claim)
+
+    def claimed(self, claim: Claim, run: Unfinished | None) -> Effects:
+        """Pass a claim's slot to the run that it found. If it found none, its lanes are empty."""
+        was_on_trial = self._on_trial == claim.ticket
+        self._end_claim(claim)
+        if run is None:
+            for lane in claim.lanes:
+                self.remove(lane, self.queued)
+            return
+        assert run.lane is not None
+        run_id = run.spec.run_id
+        self._holders.add(run_id)
+        self.remove(run.lane)
+        if not self._permits.cooldowns.is_clear and run.spec.models:
+            choice = self._choose(run.spec.models)
+            if isinstance(choice, str):
+                self._permits.cooldowns.reserve(choice, CONFIGS_CREDENTIAL, run_id)
+        if was_on_trial and run.lane.name == SUSPECTS:
+            self._on_trial = run_id
+            yield SetTimer(TrialOver(run_id), trio.current_time() + _TRIAL_SECONDS)
+
+    def claim_failed(self, claim: Claim) -> None:
+        self._end_claim(claim)
+        self._paused_until = trio.current_time() + _PAUSE_AFTER_FAILURE_SECONDS
+        self._permits.changed = True  # so that the end of the pause gets a timer
+
+    def seconds_delayed(self, run: Unfinished) -> float:
+        """How long a run waited for a model. The wait for a slot after that doesn't count."""
+        if run.delayed_since is None:
+            return 0
+        reopened_at = self._reopened_at.get(run.lane, 0) if run.lane else 0
+        until = reopened_at if reopened_at > run.delayed_since else wall_time()
+        return round(max(0, until - run.delayed_since), 3)
+
+    def reconsider(self) -> Effects:
+        """Let held-back lanes try again, and have runs ended that can't wait any longer."""
+        self._try_held_back()
+        if not (self._checks or self._permits.cooldowns.table):
+            return
+        now, choices = trio.current_time(), dict[str, str | Obstacle]()
+        for lane in [
+            lane for queue in self._queues.values() for lane in queue.sizes if lane.models
+        ]:
+            if lane.name not in choices:
+                choices[lane.name] = self._choose(lane.models)
+            choice = choices[lane.name]
+            if not (isinstance(choice, Obstacle) and choice.hold is Hold.COOLING):
+                if self._checks.pop(lane, None) is not None:
+                    self._reopened_at[lane] = wall_time()
+                continue
+            self._reopened_at.pop(lane, None)
+            due, until = self._checks.get(lane, -math.inf), choice.until or now
+            # A check that has seen this cooldown's end needn't be repeated until its time.
+            if due <= now or (due < until and self._checked_until.get(lane) != until):
+                self._checks[lane], self._checked_until[lane] = math.inf, until
+                yield Commit(self._overdue_check(lane, choice, until))
+
+    def checked(self, lane: Lane, next_due: float) -> None:
+        """Note when, in wall time, a lane's next run could be overdue."""
+        if lane in self._checks:
+            self._checks[lane] = trio.current_time() + max(0, next_due - wall_time())
+        self._permits.changed = True
+
+    def next_deadline(self) -> float:
+        now = trio.current_time()
+        times = (self._paused_until, *self._checks.values())
+        return min((time for time in times if time > now), default=math.inf)
+
+    def waits_for(self, spec: RunSpec) -> str | None:
+        """What keeps a queued run from starting, other than a lack of slots."""
+        if self._permits.cooldowns.is_clear or not spec.models:
+            return None
+        choice = self._choose(spec.models)
+        is_held = isinstance(choice, Obstacle) and choice.hold is not Hold.REFUSED
+        return describe_wait(choice) if isinstance(choice, Obstacle) and is_held else None
+
+    def _claim_for(self, requester: str) -> Claim | None:
+        if (queue := self._queues.get(requester)) is None:
+            return None
+        places = {
+            lane: place for lane in queue.sizes if (place := self._place_for(lane)) is not None
+        }
+        if len(places) < len(queue.sizes):
+            self._held_back[requester] = None
+        if sum(queue.sizes[lane] for lane in places) <= queue.claiming:
+            return None
+        claim = Claim(next(self._tickets), tuple(places))
+        queue.claiming += 1
+        self._holders.add(claim.ticket)
+        # Which lane the run comes from isn't known yet, so a place is kept for each.
+        for lane, model in places.items():
+            if model:
+                self._permits.cooldowns.reserve(model, CONFIGS_CREDENTIAL, str(claim.ticket))
+            if lane.name == SUSPECTS:
+                self._on_trial = claim.ticket
+        return claim
+
+    def _place_for(self, lane: Lane) -> str | None:
+        """None if the lane is held back; else the model to keep a place at, if one is needed."""
+        if lane.name == SUSPECTS:
+            return "" if self._on_trial is None else None
+        if self._permits.cooldowns.is_clear or not lane.models:
+            return ""
+        if isinstance(choice := self._choose(lane.models), str):
+            return choice
+        # Nobody waits for a bad key. The run starts, and fails with the cause.
+        return "" if choice.hold is Hold.REFUSED else None
+
+    def _choose(self, chain: tuple[str, ...]) -> str | Obstacle:
+        return self._permits.cooldowns.choose(chain, CONFIGS_CREDENTIAL, trio.current_time())
+
+    def _overdue_check(self, lane: Lane, obstacle: Obstacle, until: float) -> EndOverdue:
+        now = wall_time()
+        offset, max_wait = now - trio.current_time(), self._permits.max_wait(lane.agent_id)
+        since, why = obstacle.since + offset, explain(obstacle)
+        return EndOverdue(lane, since, until + offset, max_wait, why, self._archive, now)
+
+    def _end_claim(self, claim: Claim) -> None:
+        requester = claim.lanes[0].requester
+        self._holders.remove(claim.ticket)
+        self._release_place(str(claim.ticket))
+        self.end_trial(claim.ticket)
+        self._queues[requester].claiming -= 1
+        self._turns[requester] = None
+        self._drop_if_empty(requester)
+
+    def _release_place(self, holder: str) -> None:
+        if self._permits.cooldowns.release(holder):
+            self._permits.changed = True
+
+    def _try_held_back(self) -> None:
+        self._turns.update(self._held_back)
+        self._held_back.clear()
+
+    def _drop_if_empty(self, requester: str) -> None:
+        queue = self._queues[requester]
+        if not (queue.sizes or queue.claiming):
+            del self._queues[requester]
+            self._turns.pop(requester, None)
+            self._held_back.pop(requester, None)

@@ -9,9 +9,9 @@ from msgspec import UNSET, inspect
 from msgspec.structs import asdict
 
 from subagents.domain.schemas import schema_of
+from subagents.domain.spelling import fold, is_blank
 from subagents.domain.text import one_line
 from subagents.errors import ToolError
-from subagents.session_tools.arguments import fold, is_blank
 
 REQUIRED = ...
 

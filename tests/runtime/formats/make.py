@@ -56,7 +56,7 @@ async def fill(state_dir):
 
 if __name__ == "__main__":
     folder = Path(__file__).absolute().with_name(str(len(MIGRATIONS)))
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     os.chdir("/")  # the workspace is stored
     runloop._VIRTUAL_EPOCH = EPOCH
     with tempfile.TemporaryDirectory() as state_dir:

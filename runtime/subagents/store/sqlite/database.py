@@ -1,131 +1,142 @@
-"""Opening the database: its lock, its privacy, its settings, and records that won't decode."""
+"""SQLite as a `Database`: a batch of jobs as one transaction, and what is done when that fails."""
 
-import fcntl
-import logging
 import os
 import sqlite3
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
-import msgspec
+from subagents.errors import StoreError, describe
+from subagents.store.operations import OnFailure, Operation
+from subagents.store.reader import Reader
+from subagents.store.sqlite.connection import (
+    DATABASE_NAME,
+    Connection,
+    explain,
+    explained,
+    is_damage,
+    open_for_writing,
+    open_read_only,
+    primary_code,
+)
+from subagents.store.sqlite.reads import SqliteReader
+from subagents.store.sqlite.writes import apply
+from subagents.store.store import Query, Unavailable
 
-from subagents.errors import StateDirInUse, StoreError
-from subagents.store.sqlite.migrations import MIGRATIONS, migrate, stored_version
+# These say that a statement or its values are wrong. Any other code is about the file or the disk.
+_FAULTS_OF_A_JOB = (
+    0,
+    sqlite3.SQLITE_ERROR,
+    sqlite3.SQLITE_CONSTRAINT,
+    sqlite3.SQLITE_TOOBIG,
+    sqlite3.SQLITE_MISMATCH,
+    sqlite3.SQLITE_RANGE,
+)
 
-T = TypeVar("T")
 
-DATABASE_NAME = "subagents.db"
-_LOCK_NAME = "subagents.lock"
+class SqliteDatabase:
+    """The database of a state directory, or one in memory."""
 
-log = logging.getLogger("subagents.store")
+    def __init__(self, connection: Connection, path: Path | None) -> None:
+        self.connection = connection
+        self.blocks = path is not None
+        self._files = [str(path), f"{path}-wal"] if path else []
+        connection.execute("SELECT 1 FROM host").fetchall()  # the log is made at the first read
+        self._identity = _identity_of(self._files)
 
-
-class Database(sqlite3.Connection):
-    name = "the in-memory store"
-    writable = True
-
-    def decode(self, decoder: msgspec.json.Decoder[T], record: bytes, place: str) -> T | None:
-        """A stored record, or None if it is corrupt; then a copy is set aside and reported."""
+    def commit(self, jobs: Sequence[Operation | Query]) -> list[Any]:
+        if all(isinstance(job, Query) for job in jobs):
+            return self._without_writes(jobs, None)
+        name = self.connection.name
         try:
-            return decoder.decode(record)
-        except (msgspec.DecodeError, UnicodeDecodeError, TypeError) as error:
-            log.error("%s: %s is corrupt, and is set aside: %s", self.name, place, error)
-            if self.writable:
-                self.execute(
-                    "INSERT OR IGNORE INTO damaged VALUES (?, ?, ?)", (place, str(error), record)
-                )
-            return None
+            results = self._transaction(jobs)
+        except sqlite3.Error as error:
+            self.connection.rollback()
+            if not is_damage(error):
+                return self._without_writes(jobs, Unavailable(explain(name, error)))
+            failure = StoreError(explain(name, error))
+        else:
+            # SQLite goes on writing to a file that has been deleted, where nobody will find it.
+            if _identity_of(self._files) == self._identity:
+                return results
+            failure = StoreError(f"{name} was removed or replaced while it was in use")
+        if any(not isinstance(job, Query) and job.on_failure is OnFailure.RETRY for job in jobs):
+            raise failure
+        return self._without_writes(jobs, failure)
+
+    def _transaction(self, jobs: Sequence[Operation | Query]) -> list[Any]:
+        """Savepoints are slow, so they are used only on a second pass, once a job has failed."""
+        connection = self.connection
+        connection.execute("BEGIN IMMEDIATE")
+        try:
+            results = [self._do(job) for job in jobs]
+        except Exception as error:
+            if primary_code(error) not in _FAULTS_OF_A_JOB:
+                raise
+            connection.rollback()
+            connection.execute("BEGIN IMMEDIATE")
+            results = [self._do_alone(job) for job in jobs]
+        connection.execute("COMMIT")
+        return results
+
+    def _do(self, job: Operation | Query) -> Any:
+        if isinstance(job, Query):
+            return job.read(SqliteReader(self.connection, job.now))
+        return apply(self.connection, job)
+
+    def _do_alone(self, job: Operation | Query) -> Any:
+        self.connection.execute("SAVEPOINT job")
+        try:
+            result = self._do(job)
+        except Exception as error:
+            if primary_code(error) not in _FAULTS_OF_A_JOB:
+                raise
+            self.connection.execute("ROLLBACK TO job")
+            result = self._own_failure(error)
+        self.connection.execute("RELEASE job")
+        return result
+
+    def _without_writes(
+        self, jobs: Sequence[Operation | Query], failure: StoreError | None
+    ) -> list[Any]:
+        return [self._read(job) if isinstance(job, Query) else failure for job in jobs]
+
+    def _read(self, query: Query) -> Any:
+        try:
+            return self._do(query)
+        except Exception as error:
+            return self._own_failure(error)
+
+    def _own_failure(self, error: Exception) -> StoreError:
+        if isinstance(error, sqlite3.Error) and primary_code(error) not in _FAULTS_OF_A_JOB:
+            return StoreError(explain(self.connection.name, error))
+        return StoreError(f"{self.connection.name} refused a record: {describe(error)}")
 
 
-def explain(name: str, error: sqlite3.Error) -> StoreError:
-    if is_damage(error):
-        advice = "Restore it from a backup, or move the state directory away to start afresh"
-        return StoreError(f"{name} is damaged ({error}). {advice}")
-    return StoreError(f"{name} can't be used: {error}")
-
-
-def is_damage(error: sqlite3.Error) -> bool:
-    """Whether trying again is useless, unlike after a full disk or an I/O error."""
-    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-    return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+def _identity_of(files: list[str]) -> list[int] | None:
+    try:
+        return [os.stat(file).st_ino for file in files]  # noqa: PTH116 - this runs at each commit
+    except OSError:
+        return None
 
 
 @contextmanager
-def open_database(state_dir: Path | None) -> Iterator[Database]:
-    """The one writable connection to a state directory, or a database in memory."""
-    with ExitStack() as stack:
-        with _explained(state_dir):
-            if state_dir is None:
-                database = stack.enter_context(_connect(":memory:"))
-                # No commit can fail here, so nothing is ever rolled back.
-                database.executescript("PRAGMA journal_mode = OFF; PRAGMA secure_delete = OFF")
-                migrate(database, 0)
-            else:
-                state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-                stack.enter_context(_locked(state_dir))
-                path = state_dir / DATABASE_NAME
-                # SQLite gives its WAL files the database's permissions.
-                if not path.exists():
-                    path.touch(0o600)
-                if not os.access(path, os.W_OK):
-                    raise StoreError(f"{path} is read-only")
-                database = stack.enter_context(_connect(path.as_uri()))
-                database.name = str(path)
-                version = stored_version(database, database.name)
-                database.executescript(
-                    "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;"
-                    "PRAGMA secure_delete = ON; PRAGMA journal_size_limit = 16777216;"
-                )
-                migrate(database, version)
+def open_database(state_dir: Path | None) -> Iterator[SqliteDatabase]:
+    """Lock and migrate a state directory's database, or make one in memory. Raises `StoreError`."""
+    with open_for_writing(state_dir) as connection:
+        with explained(state_dir):
+            database = SqliteDatabase(connection, state_dir and state_dir / DATABASE_NAME)
         yield database
 
 
 @contextmanager
-def open_for_reading(state_dir: Path) -> Iterator[Database]:
-    """A connection that takes no lock and resumes nothing, for looking at a state directory."""
-    path = state_dir.absolute() / DATABASE_NAME
-    if not path.is_file():
-        raise StoreError(f"{state_dir} holds no sub-agent state")
-    with _explained(state_dir), _connect(f"{path.as_uri()}?mode=ro") as database:
-        database.name, database.writable = str(path), False
-        if stored_version(database, database.name) < len(MIGRATIONS):
-            raise StoreError(f"{path} has an older format; open it once with `subagents resume`")
-        yield database
+def open_reader(state_dir: Path) -> Iterator[Reader]:
+    """Look at a state directory, in use or not, without changing it. Raises `StoreError`."""
+    with open_read_only(state_dir) as connection:
+        yield SqliteReader(connection, time.time())
 
 
-def _connect(uri: str) -> closing[Database]:
-    return closing(
-        sqlite3.connect(
-            uri, uri=True, isolation_level=None, check_same_thread=False, factory=Database
-        )
-    )
-
-
-@contextmanager
-def _explained(state_dir: Path | None) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        reason = "it is not a directory" if isinstance(error, FileExistsError) else error.strerror
-        raise StoreError(f"the state directory {state_dir} can't be used: {reason}") from None
-    except sqlite3.Error as error:
-        raise explain(str((state_dir or Path()) / DATABASE_NAME), error) from None
-
-
-@contextmanager
-def _locked(state_dir: Path) -> Iterator[None]:
-    """The kernel drops this lock when the process dies, so there is never a stale one."""
-    descriptor = os.open(state_dir / _LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise StateDirInUse(
-                f"the state directory {state_dir} is in use by another supervisor; stop that one, "
-                "or choose another directory"
-            ) from None
-        yield
-    finally:
-        os.close(descriptor)
+def has_database(state_dir: Path) -> bool:
+    return os.access(state_dir / DATABASE_NAME, os.F_OK)

@@ -80,6 +80,51 @@ MIGRATIONS = [
 
     CREATE TABLE damaged (place TEXT PRIMARY KEY, error TEXT NOT NULL, record BLOB);
     """,
+    """
+    -- An unfinished run is in the queue if it has a lane, parked if that is set, and else running.
+    ALTER TABLE runs ADD COLUMN lane TEXT;
+    ALTER TABLE runs ADD COLUMN position INTEGER;       -- its place in the queue
+    ALTER TABLE runs ADD COLUMN queued_at REAL;
+    ALTER TABLE runs ADD COLUMN delayed INTEGER;        -- it has started, and waits for a model
+    ALTER TABLE runs ADD COLUMN parked INTEGER;
+    ALTER TABLE runs ADD COLUMN after_restart INTEGER;  -- its next attempt follows a restart
+    ALTER TABLE runs ADD COLUMN abandoned INTEGER;      -- the host was away too long to resume it
+    ALTER TABLE runs ADD COLUMN progress_step INTEGER;  -- the last step that `progress` counts
+    ALTER TABLE runs ADD COLUMN progress BLOB;
+    UPDATE runs SET lane = iif(crashes < 2, '', 'suspects'), position = number, queued_at = 0,
+        after_restart = attempt > 0 WHERE ended_at IS NULL AND state != 'running';
+    CREATE INDEX runs_queued ON runs (requester, lane, position) WHERE lane IS NOT NULL;
+    CREATE INDEX runs_delayed ON runs (requester, lane) WHERE delayed IS NOT NULL;
+    CREATE INDEX runs_running ON runs (number)
+        WHERE ended_at IS NULL AND lane IS NULL AND parked IS NULL;
+
+    -- Kept so that opening needn't count the parked runs.
+    CREATE TABLE parked_counts (requester TEXT PRIMARY KEY, runs INTEGER NOT NULL) WITHOUT ROWID;
+
+    ALTER TABLE steers ADD COLUMN interrupts INTEGER NOT NULL DEFAULT 0;
+
+    CREATE TABLE questions (
+        number INTEGER PRIMARY KEY,
+        id TEXT NOT NULL UNIQUE,
+        session INTEGER NOT NULL,
+        run INTEGER NOT NULL,
+        call_id TEXT NOT NULL,
+        requester TEXT NOT NULL,
+        kind TEXT NOT NULL,
+        expires_at REAL,           -- null once it is settled
+        question BLOB              -- likewise
+    );
+    CREATE UNIQUE INDEX questions_by_call ON questions (session, run, call_id);
+    CREATE INDEX questions_by_requester ON questions (requester) WHERE expires_at IS NOT NULL;
+    CREATE INDEX questions_by_expiry ON questions (expires_at) WHERE expires_at IS NOT NULL;
+
+    CREATE TABLE models_that_answered (name TEXT PRIMARY KEY) WITHOUT ROWID;
+    INSERT OR IGNORE INTO models_that_answered
+        SELECT json_extract(CAST(outcome AS TEXT), '$.model') FROM runs
+        WHERE state = 'success' AND json_valid(CAST(outcome AS TEXT));
+
+    ALTER TABLE host ADD COLUMN outages BLOB;
+    """,
 ]
 
 

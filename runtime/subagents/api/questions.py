@@ -1,0 +1,50 @@
+"""The methods for questions, which a requester and the operator both have."""
+
+from subagents.api.limits import checked_limit
+from subagents.child.worker import INSIDE_CHILD
+from subagents.domain.questions import Question
+from subagents.domain.text import storable
+from subagents.domain.transcript import Verdict
+from subagents.errors import Forbidden, InvalidRequest
+from subagents.protocol.requests import Settle
+from subagents.supervisor.ref import SupervisorRef
+
+
+class QuestionMethods:
+    """Lists and settles the questions of one requester or, with None, of all."""
+
+    def __init__(self, ref: SupervisorRef, requester: str | None) -> None:
+        self._ref = ref
+        self._whose_questions = requester
+
+    async def questions(self, *, limit: int = 100) -> list[Question]:
+        """The oldest questions and approvals that are still open. Cancelling changes nothing."""
+        whose, most = self._whose_questions, checked_limit(limit)
+        return await self._ref.read(lambda reader: reader.open_questions(whose, limit=most))
+
+    async def approve(self, question_id: str) -> bool:
+        """Let a call run. Returns True once that is stored, or False if it is too late.
+
+        Raises `InvalidRequest` if there is no such approval. If cancelled, nothing was settled.
+        """
+        return await self._settle(question_id, "approved", "")
+
+    async def deny(self, question_id: str, reason: str = "") -> bool:
+        """Refuse a call, and tell the child why. It returns and raises as `approve` does."""
+        return await self._settle(question_id, "denied", reason)
+
+    async def answer(self, question_id: str, text: str) -> bool:
+        """Answer a child's question. Returns True once that is stored, or False if it is too late.
+
+        Raises `InvalidRequest` if there is no such question, as an approval can't be answered, or
+        for an empty or oversized text. If cancelled, nothing was settled.
+        """
+        return await self._settle(question_id, "answered", text)
+
+    async def _settle(self, question_id: str, verdict: Verdict, text: str) -> bool:
+        if INSIDE_CHILD.get():
+            raise Forbidden("a sub-agent can't settle a question")
+        if not (isinstance(question_id, str) and isinstance(text, str)):
+            raise InvalidRequest("a question's id, and what is said about it, must be text")
+        request = Settle(self._whose_questions, storable(question_id), verdict, text)
+        return bool(await self._ref.ask(request))

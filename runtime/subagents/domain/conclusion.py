@@ -1,0 +1,50 @@
+"""All that is stored when a run ends: its outcome, its announce, and how long it is kept."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from subagents.domain.announce import Announce, announce_of, is_announced
+from subagents.domain.lifecycle import Status
+from subagents.domain.runs import SESSION_IDLE_SECONDS, Ending, Outcome, RunSpec
+from subagents.domain.tally import Tally
+
+
+class ArchivePolicy(Struct, frozen=True):
+    """Seconds from a run's end until it is archived, by agent. 0 is never."""
+
+    default: float
+    by_agent: dict[str, float]
+
+
+class Conclusion(Struct, frozen=True):
+    """The end of one run. Times are seconds since the epoch, and None is never."""
+
+    outcome: Outcome
+    announce: Announce | None
+    ended_at: float
+    archive_at: float | None
+    erase_at: float | None
+
+
+def conclude(
+    spec: RunSpec,
+    tally: Tally,
+    ending: Ending,
+    runtime: float,
+    unread_steers: Sequence[str],
+    archive: ArchivePolicy,
+    now: float,
+) -> Conclusion:
+    outcome = tally.outcome(spec, ending, runtime, unread_steers)
+    announced = is_announced(spec, ending.status, tally.reply)
+    archive_after = archive.by_agent.get(spec.agent_id, archive.default)
+    stays_open = spec.mode == "session" and ending.status is not Status.KILLED
+    lapses_at = now + max(archive_after, SESSION_IDLE_SECONDS if stays_open else 0)
+    return Conclusion(
+        outcome,
+        announce_of(spec, outcome) if announced else None,
+        ended_at=now,
+        archive_at=lapses_at if archive_after else None,
+        erase_at=None if spec.cleanup == "keep" else lapses_at if stays_open else now,
+    )

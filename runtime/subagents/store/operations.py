@@ -1,0 +1,338 @@
+"""Everything that can be written, as data. Each operation commits whole or not at all.
+
+A docstring says what its operation gives. Any may give a `StoreError` instead.
+"""
+
+from enum import Enum, auto
+from typing import ClassVar
+
+from msgspec import Struct
+
+from subagents.domain.announce import Announce
+from subagents.domain.conclusion import ArchivePolicy, Conclusion
+from subagents.domain.questions import Question
+from subagents.domain.runs import Ending, File, RunSpec
+from subagents.domain.transcript import Answer, Entry, Verdict
+from subagents.store.records import Attempt, Lane, Outage, Progress, RunRow, StoredSteer
+
+
+class OnFailure(Enum):
+    """What becomes of an operation while the store can't be written, as on a full disk."""
+
+    REPORT = auto()
+    """It fails, and whoever asked is told."""
+    RETRY = auto()
+    """It records something that has happened, so it is tried again, in order, until it commits."""
+
+
+class _Reported(Struct, frozen=True):
+    on_failure: ClassVar[OnFailure] = OnFailure.REPORT
+
+
+class _Retried(Struct, frozen=True):
+    on_failure: ClassVar[OnFailure] = OnFailure.RETRY
+
+
+class Recover(_Reported, frozen=True):
+    """Put the runs that a crash caught back in the queue. Gives `Recovered`."""
+
+    now: float
+    longest_absence: float
+
+
+class Recovered(Struct, frozen=True):
+    """All that a supervisor needs in order to open: counts, and no runs."""
+
+    last_number: int
+    queued: dict[Lane, int]
+    parked: dict[str, int]
+    spent_today: dict[str, float]
+    models_that_answered: list[str]
+    outages: list[Outage]
+    next_question_expires: float | None
+
+
+class Accept(_Reported, frozen=True):
+    """Store a new run: as running its first attempt if it `starts`, or else in the queue.
+
+    One that `follows` another joins its session. Gives the session's number, or None if that run
+    has been followed or erased meanwhile.
+    """
+
+    number: int
+    spec: RunSpec
+    entries: tuple[Entry, ...]
+    files: tuple[File, ...] = ()
+    starts: bool = False
+    follows: str | None = None
+
+
+class Claim(_Reported, frozen=True):
+    """Begin the next attempt of the first run in these lanes. Gives `Unfinished`, or None.
+
+    `ticket` names the slot that is kept for it.
+    """
+
+    ticket: int
+    lanes: tuple[Lane, ...]
+
+
+class ClaimLead(_Reported, frozen=True):
+    """Begin the next attempt of a lead's run. Gives `Unfinished`, or None if it isn't parked."""
+
+    run_id: str
+
+
+class Steps(Struct, frozen=True):
+    """Entries of a transcript, the run's running time so far, and who pays on which day."""
+
+    entries: tuple[Entry, ...]
+    elapsed: float
+    payer: str
+    day: int
+
+
+class Append(_Retried, frozen=True):
+    """Add steps. A steer among them leaves the unread ones. Gives None, or `Fenced`."""
+
+    attempt: Attempt
+    steps: Steps
+    clears_crashes: bool = False
+
+
+class Requeue(_Retried, frozen=True):
+    """Put a run back in the queue: at its old place, or `to_back`. Gives `Left`, or `Fenced`.
+
+    A `delayed` run waits there for a model.
+    """
+
+    attempt: Attempt
+    steps: Steps
+    progress: Progress
+    crashes: int
+    now: float
+    delayed: bool = False
+    to_back: bool = False
+    for_restart: bool = False
+
+
+class Park(_Retried, frozen=True):
+    """Take a run out of the queue until one of its questions is settled. Gives `Left`, or `Fenced`.
+
+    If one of `call_ids` already is, or a steer interrupts it, the run is queued instead.
+    """
+
+    attempt: Attempt
+    steps: Steps
+    progress: Progress
+    call_ids: tuple[str, ...]
+    now: float
+
+
+class Left(Struct, frozen=True):
+    """A run that has left memory, or has been woken. With no `lane`, it is parked."""
+
+    row: RunRow
+    lane: Lane | None
+
+
+class Finish(_Retried, frozen=True):
+    """Store a run's last steps, its outcome and its announce. Gives `Ended`, or `Fenced`."""
+
+    attempt: Attempt
+    steps: Steps
+    conclusion: Conclusion
+
+
+class Ended(Struct, frozen=True):
+    """A run whose outcome is stored, the lane that it left, and the questions that it closed."""
+
+    spec: RunSpec | None
+    conclusion: Conclusion
+    lane: Lane | None = None
+    was_parked: bool = False
+    questions: tuple[str, ...] = ()
+
+
+class Fenced(Struct, frozen=True):
+    """An operation's guard failed, so it changed nothing.
+
+    `current` is the attempt that the row is running, or None if the run has ended or is gone.
+    """
+
+    current: Attempt | None
+
+
+class EndRow(_Retried, frozen=True):
+    """End a run from its row. Gives `Ended`, or `Fenced` if it has ended or is running.
+
+    With `even_if_running`, its attempt is taken to be gone.
+    """
+
+    run_id: str
+    ending: Ending
+    archive: ArchivePolicy
+    now: float
+    even_if_running: bool = False
+
+
+class EndOverdue(_Reported, frozen=True):
+    """End runs of a lane that can't wait for a model any longer. Gives `Overdue`.
+
+    No model has been usable `since`, and none will be `until`. `why` says what went wrong.
+    """
+
+    lane: Lane
+    since: float
+    until: float
+    max_wait: float
+    why: str
+    archive: ArchivePolicy
+    now: float
+
+
+class Overdue(Struct, frozen=True):
+    """The runs that were ended, and the time when the next could be."""
+
+    ended: list[Ended]
+    next_due: float
+
+
+class AddSteer(_Reported, frozen=True):
+    """Store a steer for an unfinished run. Gives `SteerAdded`, or None if it has ended.
+
+    One that interrupts also withdraws the run's questions. Gives `TooMany` past `limit`.
+    """
+
+    spec: RunSpec
+    number: int
+    steer: StoredSteer
+    limit: int
+    now: float
+
+
+class SteerAdded(Struct, frozen=True):
+    """The questions that a steer withdrew, and its run if that woke it."""
+
+    questions: tuple[str, ...] = ()
+    woken: Left | None = None
+
+
+class TooMany(Struct, frozen=True):
+    count: int
+
+
+class AddQuestion(_Retried, frozen=True):
+    """Store a question with its announce. Gives False if its call already has one, or `Fenced`."""
+
+    attempt: Attempt
+    call_id: str
+    question: Question
+    announce: Announce
+
+
+class WithdrawQuestion(_Retried, frozen=True):
+    """Close the question of a call that has its result. Gives the ids of those that it closed."""
+
+    attempt: Attempt
+    call_id: str
+
+
+class SettleQuestion(_Reported, frozen=True):
+    """Add an answer to its run's transcript, and wake the run. Gives `Settled`, or `NotSettled`.
+
+    With a `requester`, another's question is as good as unknown.
+    """
+
+    requester: str | None
+    question_id: str
+    verdict: Verdict
+    text: str
+    now: float
+
+
+class Settled(Struct, frozen=True):
+    """A question that now has its answer, and its run if that woke it."""
+
+    question_id: str
+    run_id: str
+    answer: Answer
+    woken: Left | None
+
+
+class NotSettled(Enum):
+    UNKNOWN = auto()
+    WRONG_KIND = auto()
+    TOO_LATE = auto()
+
+
+class ExpireQuestions(_Reported, frozen=True):
+    """Settle some of the questions that expire by `due`, as `verdict`. Gives `Expired`."""
+
+    due: float
+    verdict: Verdict
+    text: str
+    now: float
+
+
+class Expired(Struct, frozen=True):
+    """The questions that were settled, and when the next open one expires."""
+
+    settled: list[Settled]
+    next_due: float | None
+
+
+class SaveOutages(_Reported, frozen=True):
+    """Replace the list of cooling models, so that a restart goes on counting their time."""
+
+    outages: tuple[Outage, ...]
+
+
+class Post(_Reported, frozen=True):
+    """Put an announce that belongs to no run in the outbox."""
+
+    announce: Announce
+
+
+class Acknowledge(_Retried, frozen=True):
+    """Take a requester's announces out of the outbox."""
+
+    requester: str
+    ids: tuple[str, ...]
+
+
+class Sweep(_Reported, frozen=True):
+    """Erase, forget and shelve some sessions that are due. Gives when more will be, or None."""
+
+    now: float
+    retain_seconds: float
+
+
+class MarkSeen(_Reported, frozen=True):
+    """Note that the host is up. Once it commits, so has everything before it."""
+
+    now: float
+
+
+Operation = (
+    Recover
+    | Accept
+    | Claim
+    | ClaimLead
+    | Append
+    | Requeue
+    | Park
+    | Finish
+    | EndRow
+    | EndOverdue
+    | AddSteer
+    | AddQuestion
+    | WithdrawQuestion
+    | SettleQuestion
+    | ExpireQuestions
+    | SaveOutages
+    | Post
+    | Acknowledge
+    | Sweep
+    | MarkSeen
+)

@@ -1,0 +1,78 @@
+"""Everything that can be read. A corrupt record comes back as a stand-in that says so."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from subagents.domain.announce import Announce
+from subagents.domain.questions import Question
+from subagents.domain.runs import Outcome
+from subagents.domain.transcript import Entry, Message
+from subagents.store.records import RunRow
+
+NO_LIMIT = 2**62
+
+
+class Reader(Protocol):
+    """The store at one moment. Each database has its own; `Store.read` runs one in its thread."""
+
+    def run(self, run_id: str) -> RunRow | None: ...
+
+    def latest_run(self, session_key: str) -> RunRow | None: ...
+
+    def run_in_thread(self, thread: str) -> RunRow | None:
+        """The latest run of the session that is bound to this chat thread."""
+
+    def run_with_key(self, requester: str, idempotency_key: str) -> RunRow | None: ...
+
+    def runs_with_label(self, requester: str, label: str, limit: int) -> list[RunRow]:
+        """The latest run of each session with this label that isn't archived."""
+
+    def runs_with_prefix(self, requester: str | None, prefix: str, limit: int) -> list[RunRow]:
+        """Runs of any age whose id begins so."""
+
+    def newest_run(self, requester: str) -> RunRow | None: ...
+
+    def unfinished_runs(self, requester: str | None = None, *, limit: int) -> list[RunRow]:
+        """Newest first."""
+
+    def list_runs(
+        self,
+        requester: str | None = None,
+        *,
+        limit: int,
+        ended_since: float = 0,
+        include_archived: bool = False,
+    ) -> list[RunRow]:
+        """Unfinished runs, then those that ended last: up to `limit` of each, newest first."""
+
+    def unannounced_runs(self, requester: str, limit: int) -> list[RunRow]:
+        """The oldest runs whose announce is still pending."""
+
+    def unfinished_among(self, run_ids: Sequence[str]) -> set[str]: ...
+
+    def agent_ids(self) -> list[str]:
+        """Every agent that a stored run belongs to."""
+
+    def outcome(self, run_id: str) -> Outcome | None:
+        """A run's outcome with its whole result; None if it hasn't ended or is no longer kept."""
+
+    def history(self, session: int) -> list[Entry]:
+        """A session's entries, without any that are corrupt."""
+
+    def newest_messages(self, session: int, limit: int, with_tools: bool) -> list[Message]:
+        """Newest first. Without tools, that is only what was said."""
+
+    def open_questions(
+        self, requester: str | None = None, *, run_id: str | None = None, limit: int
+    ) -> list[Question]:
+        """Oldest first."""
+
+    def pending_announces(self, requester: str, limit: int) -> list[Announce]:
+        """Oldest first."""
+
+    def pending_announce(self, announce_id: str) -> Announce | None: ...
+
+    def pending_ids(self) -> list[tuple[str, str]]:
+        """The id and requester of every pending announce, oldest first."""
+
+    def pending_count(self) -> int: ...

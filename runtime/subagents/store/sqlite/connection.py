@@ -1,0 +1,148 @@
+"""Opening the database file: its lock, its privacy, its settings, and records that won't decode."""
+
+import fcntl
+import logging
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from subagents.errors import StateDirInUse, StoreError
+from subagents.store.sqlite.migrations import MIGRATIONS, migrate, stored_version
+
+T = TypeVar("T")
+
+DATABASE_NAME = "subagents.db"
+_LOCK_NAME = "subagents.lock"
+# A kill or a suspend can sit through three commits, and must still answer within five seconds.
+_BUSY_MILLISECONDS = 1500
+
+log = logging.getLogger("subagents.store")
+
+
+class Connection(sqlite3.Connection):
+    """A connection that knows its name, and what to do with a corrupt record."""
+
+    name = "the in-memory store"
+    writable = True
+
+    def decode(self, decoder: msgspec.json.Decoder[T], record: bytes, place: str) -> T | None:
+        """A stored record, or None if it is corrupt; then a copy is set aside and reported."""
+        try:
+            return decoder.decode(record)
+        except (msgspec.DecodeError, UnicodeDecodeError, TypeError) as error:
+            self.set_aside(place, str(error), record)
+            return None
+
+    def set_aside(self, place: str, problem: str, record: object) -> None:
+        log.error("%s: %s is corrupt, and is set aside: %s", self.name, place, problem)
+        if self.writable:
+            self.execute("INSERT OR IGNORE INTO damaged VALUES (?, ?, ?)", (place, problem, record))
+
+
+def explain(name: str, error: sqlite3.Error) -> str:
+    if is_damage(error):
+        advice = "Restore it from a backup, or move the state directory away to start afresh"
+        return f"{name} is damaged ({error}). {advice}"
+    return f"{name} can't be used: {error}"
+
+
+def primary_code(error: Exception) -> int:
+    return int(getattr(error, "sqlite_errorcode", 0)) & 0xFF
+
+
+def is_damage(error: sqlite3.Error) -> bool:
+    """Whether trying again is useless, unlike after a full disk or an I/O error."""
+    return primary_code(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+@contextmanager
+def open_for_writing(state_dir: Path | None) -> Iterator[Connection]:
+    """The one writable connection to a state directory, or to a database in memory."""
+    with ExitStack() as stack:
+        with explained(state_dir):
+            if state_dir is None:
+                connection = stack.enter_context(_connect(":memory:"))
+                connection.execute("PRAGMA secure_delete = OFF")
+                migrate(connection, 0)
+            else:
+                state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+                stack.enter_context(_locked(state_dir))
+                path = state_dir / DATABASE_NAME
+                # SQLite gives its WAL files the database's permissions.
+                if not path.exists():
+                    path.touch(0o600)
+                if not os.access(path, os.W_OK):
+                    raise StoreError(f"{path} is read-only")
+                connection = stack.enter_context(_connect(path.as_uri()))
+                connection.name = str(path)
+                version = stored_version(connection, connection.name)
+                connection.executescript(
+                    "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;"
+                    "PRAGMA secure_delete = ON; PRAGMA journal_size_limit = 16777216;"
+                )
+                migrate(connection, version)
+                connection.execute(f"PRAGMA busy_timeout = {_BUSY_MILLISECONDS}")
+        yield connection
+
+
+@contextmanager
+def open_read_only(state_dir: Path) -> Iterator[Connection]:
+    """A connection that takes no lock and changes nothing.
+
+    An older format is copied to a temporary database and migrated there, as an older release may
+    still be running on it.
+    """
+    path = state_dir.absolute() / DATABASE_NAME
+    if not path.is_file():
+        raise StoreError(f"{state_dir} holds no sub-agent state")
+    with explained(state_dir), ExitStack() as stack:
+        connection = stack.enter_context(_connect(f"{path.as_uri()}?mode=ro"))
+        if (version := stored_version(connection, str(path))) < len(MIGRATIONS):
+            original, connection = connection, stack.enter_context(_connect(""))
+            original.backup(connection)
+            migrate(connection, version)
+        connection.name, connection.writable = str(path), False
+        yield connection
+
+
+def _connect(uri: str) -> closing[Connection]:
+    connection = sqlite3.connect(
+        uri, uri=True, isolation_level=None, check_same_thread=False, factory=Connection
+    )
+    # One bad byte must not fail a whole query.
+    connection.text_factory = partial(str, encoding="utf-8", errors="replace")
+    return closing(connection)
+
+
+@contextmanager
+def explained(state_dir: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = "it is not a directory" if isinstance(error, FileExistsError) else error.strerror
+        raise StoreError(f"the state directory {state_dir} can't be used: {reason}") from None
+    except sqlite3.Error as error:
+        raise StoreError(explain(str((state_dir or Path()) / DATABASE_NAME), error)) from None
+
+
+@contextmanager
+def _locked(state_dir: Path) -> Iterator[None]:
+    """The kernel drops this lock when the process dies, so there is never a stale one."""
+    descriptor = os.open(state_dir / _LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise StateDirInUse(
+                f"the state directory {state_dir} is in use by another supervisor; stop that one, "
+                "or choose another directory"
+            ) from None
+        yield
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,28 @@
+"""The announces that have yet to be acknowledged."""
+
+from msgspec.json import encode
+
+from subagents.domain.announce import Announce
+from subagents.store.operations import Acknowledge, Post
+from subagents.store.sqlite import retention
+from subagents.store.sqlite.connection import Connection
+
+
+def insert(db: Connection, announce: Announce, erases: int | None = None) -> None:
+    """`erases` is a session to erase once the announce is acknowledged."""
+    db.execute(
+        "INSERT INTO outbox VALUES (NULL, ?, ?, ?, ?)",
+        (announce.id, announce.requester, erases, encode(announce)),
+    )
+
+
+def post(db: Connection, write: Post) -> None:
+    insert(db, write.announce)
+
+
+def acknowledge(db: Connection, write: Acknowledge) -> None:
+    query = "DELETE FROM outbox WHERE id = ? AND requester = ? RETURNING erases"
+    for announce_id in write.ids:
+        for (erases,) in db.execute(query, (announce_id, write.requester)).fetchall():
+            if erases is not None:
+                retention.erase_once_announced(db, erases)

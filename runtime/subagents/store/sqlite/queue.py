@@ -1,0 +1,99 @@
+"""Moving a run into and out of the queue, and the guard on an attempt."""
+
+from subagents.store.operations import Claim, ClaimLead, Fenced, Left
+from subagents.store.records import Attempt, Unfinished, lane_of, waits_for_host
+from subagents.store.sqlite.connection import Connection
+from subagents.store.sqlite.rows import RUNNING, run_numbered, unfinished
+
+# Assignments that take a run out of the queue. Its `position` stays, for when it comes back.
+OUT_OF_QUEUE = "lane = NULL, queued_at = NULL, delayed = NULL, parked = NULL, after_restart = NULL"
+
+
+def fenced(db: Connection, attempt: Attempt) -> Fenced | None:
+    """None if the run is running this attempt."""
+    query = f"SELECT attempt FROM runs WHERE number = ? AND {RUNNING}"
+    row = db.execute(query, (attempt.row,)).fetchone()
+    if row and row[0] == attempt.number:
+        return None
+    return Fenced(row and Attempt(attempt.run_id, attempt.row, attempt.session, row[0]))
+
+
+def claim(db: Connection, op: Claim) -> Unfinished | None:
+    query = (
+        "SELECT position, number FROM runs WHERE requester = ? AND lane = ? "
+        "ORDER BY position LIMIT 1"
+    )
+    heads = [db.execute(query, (lane.requester, lane.name)).fetchone() for lane in op.lanes]
+    first = min(filter(None, heads), default=None)
+    return _begin_attempt(db, first[1]) if first else None
+
+
+def claim_lead(db: Connection, op: ClaimLead) -> Unfinished | None:
+    row = db.execute("SELECT number FROM runs WHERE id = ? AND parked", (op.run_id,)).fetchone()
+    if row is None:
+        return None
+    run = _begin_attempt(db, row[0])
+    count_parked(db, run.requester, -1)
+    return run
+
+
+def _begin_attempt(db: Connection, number: int) -> Unfinished:
+    """The attempt is counted before it can do any harm, so that one which crashes the host is."""
+    run = unfinished(db, number, next_attempt=True)
+    db.execute(
+        f"UPDATE runs SET state = 'running', attempt = ?, {OUT_OF_QUEUE} WHERE number = ?",
+        (run.attempt.number, number),
+    )
+    return run
+
+
+def enqueue(
+    db: Connection,
+    number: int,
+    crashes: int,
+    now: float,
+    *,
+    delayed: bool = False,
+    to_back: bool = False,
+) -> Left:
+    """Queue a run that is running or was parked. A lead's run is parked for its host instead."""
+    spec = run_numbered(db, number).spec
+    if waits_for_host(spec):
+        return set_parked(db, number)
+    lane, position = lane_of(spec, crashes), None
+    if to_back:
+        query = "SELECT max(position) + 1 FROM runs WHERE requester = ? AND lane = ?"
+        position = db.execute(query, (lane.requester, lane.name)).fetchone()[0]
+    db.execute(
+        "UPDATE runs SET state = replace(state, 'running', 'queued'), lane = ?, "
+        "position = coalesce(?, position, number), "
+        "queued_at = ?, delayed = ?, parked = NULL WHERE number = ?",
+        (lane.name, position, now, delayed or None, number),
+    )
+    return Left(run_numbered(db, number), lane)
+
+
+def set_parked(db: Connection, number: int) -> Left:
+    db.execute("UPDATE runs SET state = 'queued', parked = 1 WHERE number = ?", (number,))
+    row = run_numbered(db, number)
+    count_parked(db, row.spec.requester, 1)
+    return Left(row, None)
+
+
+def wake(db: Connection, number: int, now: float) -> Left | None:
+    """Queue a run if it is parked."""
+    query = "SELECT requester, crashes FROM runs WHERE number = ? AND parked"
+    if (row := db.execute(query, (number,)).fetchone()) is None:
+        return None
+    count_parked(db, row[0], -1)
+    return enqueue(db, number, row[1], now)
+
+
+def count_parked(db: Connection, requester: str, change: int) -> None:
+    db.execute(
+        "INSERT INTO parked_counts VALUES (?, ?) "
+        "ON CONFLICT DO UPDATE SET runs = runs + excluded.runs",
+        (requester, change),
+    )
+    if change < 0:
+        db.execute("DELETE FROM parked_counts WHERE requester = ? AND runs <= 0", (requester,))

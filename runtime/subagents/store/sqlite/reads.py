@@ -1,0 +1,177 @@
+"""The `Reader`, on SQLite."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from itertools import islice
+from typing import Any
+
+from msgspec.json import Decoder, encode
+from msgspec.structs import replace
+
+from subagents.domain import session_keys
+from subagents.domain.announce import Announce, announce_of, announce_question
+from subagents.domain.questions import Question
+from subagents.domain.runs import Outcome
+from subagents.domain.text import folded
+from subagents.domain.transcript import Entry, Message, ToolResult
+from subagents.store.records import CORRUPT, RunRow, stand_in_outcome, stand_in_spec
+from subagents.store.sqlite.connection import Connection
+from subagents.store.sqlite.rows import ARCHIVED, ENTRY, ON_ANY_SHELF, select_runs
+
+_RESULT = Decoder(tuple[str, Any])
+_ANNOUNCE = Decoder(Announce)
+_QUESTION = Decoder(Question)
+
+
+class SqliteReader:
+    """Reads as of `now`, which decides what is archived. `Reader` says what each method gives."""
+
+    def __init__(self, db: Connection, now: float) -> None:
+        self._db, self._now = db, now
+
+    def run(self, run_id: str) -> RunRow | None:
+        return self._first("id = :id", id=run_id)
+
+    def latest_run(self, session_key: str) -> RunRow | None:
+        where = "session = (SELECT session FROM runs WHERE id = :id) AND NOT superseded"
+        row = self._first(where, id=session_keys.first_run_id(session_key))
+        return row if row and row.spec.session_key == session_key else None
+
+    def run_in_thread(self, thread: str) -> RunRow | None:
+        return self._first("thread = :thread AND NOT superseded", thread=thread)
+
+    def run_with_key(self, requester: str, idempotency_key: str) -> RunRow | None:
+        where = "requester = :requester AND idempotency_key = :key"
+        return self._first(where, requester=requester, key=idempotency_key)
+
+    def runs_with_label(self, requester: str, label: str, limit: int) -> list[RunRow]:
+        where = (
+            "requester = :requester AND label = :label AND shelved = 0 "
+            f"AND NOT superseded AND NOT {ARCHIVED}"
+        )
+        return self._select(where, limit, requester=requester, label=folded(label))
+
+    def runs_with_prefix(self, requester: str | None, prefix: str, limit: int) -> list[RunRow]:
+        where = "id >= :id AND id < :id || '~' AND (:requester IS NULL OR +requester = :requester)"
+        return self._select(where, limit, requester=requester, id=prefix)
+
+    def newest_run(self, requester: str) -> RunRow | None:
+        last = "SELECT max(number) FROM runs WHERE requester = :requester AND shelved = 0"
+        return self._first(f"number = ({last}) AND NOT {ARCHIVED}", requester=requester)
+
+    def unfinished_runs(self, requester: str | None = None, *, limit: int) -> list[RunRow]:
+        where = f"{_whose(requester)}shelved = 0 AND ended_at IS NULL"
+        return self._select(where, limit, requester=requester)
+
+    def list_runs(
+        self,
+        requester: str | None = None,
+        *,
+        limit: int,
+        ended_since: float = 0,
+        include_archived: bool = False,
+    ) -> list[RunRow]:
+        shown = (
+            ON_ANY_SHELF if include_archived else f"shelved = 0 AND NOT erased AND NOT {ARCHIVED}"
+        )
+        where = f"{_whose(requester)}ended_at >= :since AND {shown}"
+        ended = self._select(where, limit, "ended_at DESC", requester=requester, since=ended_since)
+        return self.unfinished_runs(requester, limit=limit) + ended
+
+    def unannounced_runs(self, requester: str, limit: int) -> list[RunRow]:
+        oldest = (
+            "SELECT run.number FROM outbox CROSS JOIN runs AS run ON run.id = outbox.id "
+            "WHERE outbox.requester = :requester ORDER BY outbox.number LIMIT :limit"
+        )
+        return self._select(f"number IN ({oldest})", limit, "+ended_at", requester=requester)
+
+    def unfinished_among(self, run_ids: Sequence[str]) -> set[str]:
+        query = (
+            "SELECT id FROM runs WHERE id IN (SELECT value FROM json_each(?)) AND +ended_at IS NULL"
+        )
+        return {row[0] for row in self._db.execute(query, (encode(run_ids).decode(),))}
+
+    def agent_ids(self) -> list[str]:
+        query = "SELECT DISTINCT agent FROM runs ORDER BY agent"
+        return [row[0] for row in self._db.execute(query)]
+
+    def outcome(self, run_id: str) -> Outcome | None:
+        db, row = self._db, self.run(run_id)
+        if row is None or row.outcome is None:
+            return None
+        stored = db.execute("SELECT result FROM runs WHERE id = ?", (run_id,)).fetchone()[0]
+        if (whole := db.decode(_RESULT, stored, f"the result of run {run_id}")) is None:
+            return replace(row.outcome, notes=(*row.outcome.notes, f"No result: {CORRUPT}"))
+        return replace(row.outcome, result=whole[0], output=whole[1])
+
+    def history(self, session: int) -> list[Entry]:
+        query = "SELECT number, entry FROM steps WHERE session = ? ORDER BY number"
+        rows = self._db.execute(query, (session,)).fetchall()
+        entries = (self._db.decode(ENTRY, record, f"step {step}") for step, record in rows)
+        return list(filter(None, entries))
+
+    def newest_messages(self, session: int, limit: int, with_tools: bool) -> list[Message]:
+        query = "SELECT number, entry FROM steps WHERE session = ? ORDER BY number DESC"
+        with closing(self._db.execute(query, (session,))) as rows:
+            entries = (self._db.decode(ENTRY, record, f"step {step}") for step, record in rows)
+            messages = (entry for entry in entries if isinstance(entry, Message))
+            wanted = (
+                m for m in messages if with_tools or (m.text and not isinstance(m, ToolResult))
+            )
+            return list(islice(wanted, limit))
+
+    def open_questions(
+        self, requester: str | None = None, *, run_id: str | None = None, limit: int
+    ) -> list[Question]:
+        of_run = "(session, run) = (SELECT session, number FROM runs WHERE id = :run) AND "
+        rows = self._db.execute(
+            f"SELECT id, question FROM questions "
+            f"WHERE {_whose(requester)}{of_run if run_id else ''}"
+            "expires_at IS NOT NULL ORDER BY number LIMIT :limit",
+            {"requester": requester, "run": run_id, "limit": limit},
+        ).fetchall()
+        questions = (self._db.decode(_QUESTION, stored, f"question {id}") for id, stored in rows)
+        return list(filter(None, questions))
+
+    def pending_announces(self, requester: str, limit: int) -> list[Announce]:
+        query = (
+            "SELECT id, requester, announce FROM outbox WHERE requester = ? ORDER BY number LIMIT ?"
+        )
+        rows = self._db.execute(query, (requester, limit)).fetchall()
+        return [self._announce(*row) for row in rows]
+
+    def pending_announce(self, announce_id: str) -> Announce | None:
+        query = "SELECT id, requester, announce FROM outbox WHERE id = ?"
+        row = self._db.execute(query, (announce_id,)).fetchone()
+        return self._announce(*row) if row else None
+
+    def pending_ids(self) -> list[tuple[str, str]]:
+        return self._db.execute("SELECT id, requester FROM outbox ORDER BY number").fetchall()
+
+    def pending_count(self) -> int:
+        return int(self._db.execute("SELECT count(*) FROM outbox").fetchone()[0])
+
+    def _announce(self, announce_id: str, requester: str, stored: bytes) -> Announce:
+        """A corrupt announce is made again from what it announced."""
+        db = self._db
+        if announce := db.decode(_ANNOUNCE, stored, f"announce {announce_id}"):
+            return announce
+        asked = db.execute("SELECT question FROM questions WHERE id = ?", (announce_id,)).fetchone()
+        question = asked and db.decode(_QUESTION, asked[0], f"question {announce_id}")
+        row = self.run(question.run_id if question else announce_id)
+        spec = row.spec if row else stand_in_spec(announce_id, requester, "unknown")
+        if question:
+            return announce_question(spec, question)
+        return announce_of(spec, self.outcome(announce_id) or stand_in_outcome(spec))
+
+    def _first(self, where: str, **values: Any) -> RunRow | None:
+        return next(iter(self._select(where, 1, **values)), None)
+
+    def _select(
+        self, where: str, limit: int, order: str = "number DESC", **values: Any
+    ) -> list[RunRow]:
+        return select_runs(self._db, where, limit, order, now=self._now, **values)
+
+
+def _whose(requester: str | None) -> str:
+    return "" if requester is None else "requester = :requester AND "

@@ -1,0 +1,54 @@
+"""Erasing, forgetting and shelving old sessions. One with a pending announce is left alone."""
+
+from subagents.store.operations import Sweep
+from subagents.store.records import day_of
+from subagents.store.sqlite.connection import Connection
+from subagents.store.sqlite.rows import HAS_PENDING_ANNOUNCE, ON_ANY_SHELF
+
+_CHUNK = 200
+
+
+def sweep(db: Connection, write: Sweep) -> float | None:
+    now, retain_seconds = write.now, write.retain_seconds
+    due = (
+        "SELECT session FROM runs WHERE {} <= ? AND NOT superseded "
+        f"AND NOT {HAS_PENDING_ANNOUNCE} LIMIT {_CHUNK}"
+    )
+    erased = db.execute(due.format("erase_at"), (now,)).fetchall()
+    for (session,) in erased:
+        _erase(db, session)
+    times = [db.execute("SELECT min(erase_at) FROM runs WHERE erase_at > ?", (now,)).fetchone()[0]]
+    forgotten = []
+    if retain_seconds:
+        cutoff = now - retain_seconds
+        forgotten = db.execute(due.format(f"{ON_ANY_SHELF} AND ended_at"), (cutoff,)).fetchall()
+        for (session,) in forgotten:
+            _erase(db, session)
+            db.execute("DELETE FROM runs WHERE session = ?", (session,))
+        oldest = f"SELECT min(ended_at) + ? FROM runs WHERE {ON_ANY_SHELF} AND ended_at > ?"
+        times.append(db.execute(oldest, (retain_seconds, cutoff)).fetchone()[0])
+    shelved = db.execute(
+        "UPDATE runs SET shelved = 1 WHERE number IN (SELECT number FROM runs "
+        f"WHERE archive_at <= ? AND NOT shelved AND NOT {HAS_PENDING_ANNOUNCE} LIMIT ?)",
+        (now, _CHUNK),
+    ).rowcount
+    db.execute("DELETE FROM spend WHERE day < ?", (day_of(now),))
+    if _CHUNK in (len(erased), len(forgotten), shelved):
+        return now
+    return min(filter(None, times), default=None)
+
+
+def erase_once_announced(db: Connection, session: int) -> None:
+    """Now, or by the sweep if an earlier run of the session has yet to be announced."""
+    if not db.execute(
+        "UPDATE runs SET erase_at = ended_at "
+        f"WHERE session = ? AND NOT superseded AND {HAS_PENDING_ANNOUNCE}",
+        (session,),
+    ).rowcount:
+        _erase(db, session)
+
+
+def _erase(db: Connection, session: int) -> None:
+    for table in ("steps", "attachments", "questions"):
+        db.execute(f"DELETE FROM {table} WHERE session = ?", (session,))
+    db.execute("UPDATE runs SET erased = 1, erase_at = NULL WHERE session = ?", (session,))

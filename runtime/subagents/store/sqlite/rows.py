@@ -1,0 +1,159 @@
+"""Turning rows into records. A corrupt one is set aside, and comes back as a stand-in."""
+
+from typing import Any
+
+from msgspec.json import Decoder
+
+from subagents.domain.phases import Phase
+from subagents.domain.runs import File, Outcome, RunSpec
+from subagents.domain.transcript import Entry
+from subagents.store.records import (
+    CORRUPT,
+    Attempt,
+    Lane,
+    Progress,
+    RunRow,
+    StoredSteer,
+    Unfinished,
+    stand_in_outcome,
+    stand_in_spec,
+)
+from subagents.store.sqlite.connection import Connection
+
+HAS_PENDING_ANNOUNCE = (
+    "EXISTS (SELECT 1 FROM runs AS sibling JOIN outbox ON outbox.id = sibling.id "
+    "WHERE sibling.session = runs.session)"
+)
+# Archiving is this predicate and no timer, so it holds across restarts. The sweep later marks such
+# runs `shelved`, only so that an index can pass over them.
+ARCHIVED = f"(ifnull(archive_at <= :now, 0) AND NOT {HAS_PENDING_ANNOUNCE})"
+# Always true. It lets SQLite use the indexes that have `shelved` ahead of `ended_at`.
+ON_ANY_SHELF = "shelved IN (0, 1)"
+RUNNING = "ended_at IS NULL AND lane IS NULL AND parked IS NULL"
+
+ENTRY: Decoder[Entry] = Decoder(Entry)
+_SPEC = Decoder(RunSpec)
+_OUTCOME = Decoder(Outcome)
+_PROGRESS = Decoder(Progress)
+_JSON = Decoder(tuple[Any])
+_TEXT = Decoder(str)
+
+
+def select_runs(
+    db: Connection, where: str, limit: int, order: str = "number DESC", **values: Any
+) -> list[RunRow]:
+    rows = db.execute(
+        "SELECT id, requester, agent, spec, number, session, outcome, progress, elapsed, ended_at, "
+        f"{ARCHIVED}, erased, lane IS NOT NULL, delayed, parked "
+        f"FROM runs WHERE {where} ORDER BY {order} LIMIT :limit",
+        {"now": 0, **values, "limit": limit},
+    ).fetchall()
+    return [_run_row(db, row) for row in rows]
+
+
+def run_numbered(db: Connection, number: int) -> RunRow:
+    return select_runs(db, "number = :number", 1, number=number)[0]
+
+
+def _run_row(db: Connection, row: tuple[Any, ...]) -> RunRow:
+    spec = _spec(db, *row[:4])
+    number, session, outcome, progress, elapsed, ended_at, archived, erased = row[4:12]
+    if ended_at is not None:
+        outcome = db.decode(_OUTCOME, outcome, f"the outcome of run {spec.run_id}")
+        outcome = outcome or stand_in_outcome(spec)
+        return RunRow(
+            spec, number, session, Phase.ENDED, outcome, None, 0, ended_at, archived > 0, erased > 0
+        )
+    queued, delayed, parked = row[12:]
+    phase = Phase.PARKED if parked else Phase.RUNNING
+    if queued:
+        phase = Phase.DELAYED if delayed else Phase.QUEUED
+    return RunRow(spec, number, session, phase, None, _progress(db, progress, number), elapsed)
+
+
+def unfinished(db: Connection, number: int, *, next_attempt: bool = False) -> Unfinished:
+    """A run with its session's history, as the row has it now."""
+    row = db.execute(
+        "SELECT id, requester, agent, spec, session, attempt, state, crashes, elapsed, lane, "
+        "iif(delayed, queued_at, NULL), after_restart, abandoned, progress, progress_step "
+        "FROM runs WHERE number = ?",
+        (number,),
+    ).fetchone()
+    spec, requester = _spec(db, *row[:4]), row[1]
+    session, attempt, state, crashes, elapsed, lane, delayed_since, after_restart = row[4:12]
+    abandoned, progress, counted = row[12], _progress(db, row[13], number), row[14]
+    if progress is None:
+        progress, counted = Progress(), 0
+    intact = bool(spec.models)
+    if state not in ("queued", "running"):
+        db.set_aside(f"the state of run {spec.run_id}", "it is not a state", state)
+        intact = False
+
+    history = []
+    query = "SELECT number, run, elapsed, entry FROM steps WHERE session = ? ORDER BY number"
+    for step, run, at, record in db.execute(query, (session,)).fetchall():
+        if (entry := db.decode(ENTRY, record, f"step {step}")) is None:
+            intact = False
+            continue
+        history.append(entry)
+        if run == number and step > counted:
+            progress.tally.add(entry)
+            elapsed = max(elapsed, at)
+    steers, files = _steers(db, number), _files(db, session)
+    problem = "the host was away for over 24 hours" if abandoned else None
+    if not (intact and history) or None in steers.values() or None in files:
+        problem = CORRUPT
+    return Unfinished(
+        spec,
+        Attempt(spec.run_id, number, session, attempt + next_attempt),
+        requester,
+        progress,
+        tuple(history),
+        tuple(filter(None, files)),
+        {key: steer or StoredSteer("(corrupt)") for key, steer in steers.items()},
+        None if lane is None else Lane(requester, lane),
+        crashes,
+        elapsed,
+        delayed_since,
+        bool(after_restart),
+        problem,
+    )
+
+
+def _steers(db: Connection, run: int) -> dict[int, StoredSteer | None]:
+    query = "SELECT number, text, interrupts FROM steers WHERE run = ? ORDER BY number"
+    steers: dict[int, StoredSteer | None] = {}
+    for number, record, interrupts in db.execute(query, (run,)).fetchall():
+        text = db.decode(_TEXT, record, f"steer {number}")
+        steers[number] = None if text is None else StoredSteer(text, bool(interrupts))
+    return steers
+
+
+def _files(db: Connection, session: int) -> list[File | None]:
+    query = (
+        "SELECT rowid, CAST(name AS BLOB), data FROM attachments WHERE session = ? ORDER BY rowid"
+    )
+    files: list[File | None] = []
+    for number, name, data in db.execute(query, (session,)).fetchall():
+        text = name.decode(errors="replace")
+        if text.encode() == name and "/" not in text and isinstance(data, bytes):
+            files.append(File(text, data))
+        else:
+            db.set_aside(f"attachment {number}", "it is not a file's name and content", name)
+            files.append(None)
+    return files
+
+
+def _progress(db: Connection, stored: bytes | None, number: int) -> Progress | None:
+    """A corrupt one costs nothing but time, as the steps add up to it again."""
+    return None if stored is None else db.decode(_PROGRESS, stored, f"the progress of run {number}")
+
+
+def _spec(db: Connection, run_id: str, requester: str, agent: str, stored: bytes) -> RunSpec:
+    spec = db.decode(_SPEC, stored, f"run {run_id}")
+    if spec and spec.route and not db.decode(_JSON, f"[{spec.route}]".encode(), f"route {run_id}"):
+        spec = None
+    if spec and (spec.run_id, spec.requester) != (run_id, requester):
+        db.set_aside(f"run {run_id}", "its id or its requester differs from its row's", stored)
+        spec = None
+    return spec or stand_in_spec(run_id, requester, agent)

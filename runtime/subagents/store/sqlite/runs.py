@@ -1,0 +1,224 @@
+"""The writes of a run's life, from its acceptance to its outcome."""
+
+import math
+from collections.abc import Iterable
+
+from msgspec.json import encode
+from msgspec.structs import replace
+
+from subagents.domain.conclusion import ArchivePolicy, Conclusion
+from subagents.domain.runs import Ending
+from subagents.domain.text import folded
+from subagents.domain.transcript import AssistantTurn, Entry, UserTurn
+from subagents.store import operations as op
+from subagents.store.overdue import ending_or_deadline
+from subagents.store.records import Attempt, Progress, lane_of
+from subagents.store.sqlite import outbox, questions, queue, retention
+from subagents.store.sqlite.connection import Connection
+from subagents.store.sqlite.rows import RUNNING, run_numbered, unfinished
+
+_OVERDUE_CHUNK = 200
+
+
+def accept(db: Connection, new: op.Accept) -> int | None:
+    spec, session = new.spec, new.number
+    if new.follows:
+        rows = db.execute(
+            "UPDATE runs SET superseded = 1, erase_at = NULL WHERE id = ? "
+            "AND ended_at IS NOT NULL AND NOT superseded AND NOT erased RETURNING session",
+            (new.follows,),
+        ).fetchall()
+        if not rows:
+            return None
+        db.execute("UPDATE outbox SET erases = NULL WHERE id = ?", (new.follows,))
+        session = rows[0][0]
+    place = ("queued", 0, lane_of(spec).name, new.number, spec.created_at)
+    db.execute(
+        "INSERT INTO runs (number, id, session, requester, agent, label, idempotency_key, thread, "
+        "spec, state, attempt, lane, position, queued_at) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        (
+            new.number,
+            spec.run_id,
+            session,
+            spec.requester,
+            spec.agent_id,
+            spec.label and folded(spec.label),
+            spec.idempotency_key,
+            spec.thread,
+            encode(spec),
+            *(("running", 1, None, None, None) if new.starts else place),
+        ),
+    )
+    for file in new.files:
+        db.execute("INSERT INTO attachments VALUES (?, ?, ?)", (session, file.name, file.data))
+    _insert_entries(db, session, new.number, 0, new.entries)
+    return session
+
+
+def append(db: Connection, write: op.Append) -> op.Fenced | None:
+    if fenced := queue.fenced(db, write.attempt):
+        return fenced
+    _add_steps(db, write.attempt, write.steps)
+    if write.clears_crashes:
+        db.execute("UPDATE runs SET crashes = 0 WHERE number = ?", (write.attempt.row,))
+    return None
+
+
+def requeue(db: Connection, write: op.Requeue) -> op.Left | op.Fenced:
+    if fenced := queue.fenced(db, write.attempt):
+        return fenced
+    number = write.attempt.row
+    _leave(db, write.attempt, write.steps, write.progress)
+    db.execute(
+        "UPDATE runs SET crashes = ?, after_restart = ? WHERE number = ?",
+        (write.crashes, write.for_restart or None, number),
+    )
+    return queue.enqueue(
+        db, number, write.crashes, write.now, delayed=write.delayed, to_back=write.to_back
+    )
+
+
+def park(db: Connection, write: op.Park) -> op.Left | op.Fenced:
+    attempt = write.attempt
+    if fenced := queue.fenced(db, attempt):
+        return fenced
+    _leave(db, attempt, write.steps, write.progress)
+    interrupted = db.execute("SELECT 1 FROM steers WHERE run = ? AND interrupts", (attempt.row,))
+    if interrupted.fetchall() or not questions.are_open(db, attempt, write.call_ids):
+        return queue.enqueue(db, attempt.row, 0, write.now)
+    return queue.set_parked(db, attempt.row)
+
+
+def finish(db: Connection, write: op.Finish) -> op.Ended | op.Fenced:
+    if fenced := queue.fenced(db, write.attempt):
+        return fenced
+    _add_steps(db, write.attempt, write.steps)
+    closed = _store_conclusion(db, write.attempt, write.conclusion)
+    return op.Ended(None, write.conclusion, questions=closed)
+
+
+def end_row(db: Connection, write: op.EndRow) -> op.Ended | op.Fenced:
+    query = (
+        f"SELECT number, session, attempt, {RUNNING} FROM runs WHERE id = ? AND ended_at IS NULL"
+    )
+    if (row := db.execute(query, (write.run_id,)).fetchone()) is None:
+        return op.Fenced(None)
+    if row[3] and not write.even_if_running:
+        return op.Fenced(Attempt(write.run_id, *row[:3]))
+    return _end_without_child(db, row[0], write.ending, write.archive, write.now)
+
+
+def end_overdue(db: Connection, check: op.EndOverdue) -> op.Overdue:
+    """Runs that have started each have their own deadline. The others fall due in queue order."""
+    lane, ended, next_due = (check.lane.requester, check.lane.name), list[op.Ended](), math.inf
+    head = "SELECT number, queued_at FROM runs WHERE requester = ? AND lane = ? AND delayed IS"
+    delayed = db.execute(f"{head} NOT NULL", lane).fetchall()
+    others = db.execute(f"{head} NULL ORDER BY position LIMIT {_OVERDUE_CHUNK}", lane).fetchall()
+    for rows in (delayed, others):
+        for number, queued_at in rows:
+            verdict = ending_or_deadline(check, run_numbered(db, number), queued_at)
+            if isinstance(verdict, Ending):
+                ended.append(_end_without_child(db, number, verdict, check.archive, check.now))
+            else:
+                next_due = min(next_due, verdict)
+                if rows is others:
+                    break
+    return op.Overdue(ended, check.now if len(ended) >= _OVERDUE_CHUNK else next_due)
+
+
+def add_steer(db: Connection, write: op.AddSteer) -> op.SteerAdded | op.TooMany | None:
+    row = db.execute(
+        "SELECT number, session, (SELECT count(*) FROM steers WHERE run = runs.number) "
+        "FROM runs WHERE id = ? AND ended_at IS NULL",
+        (write.spec.run_id,),
+    ).fetchone()
+    if row is None:
+        return None
+    number, session, unread = row
+    if unread >= write.limit:
+        return op.TooMany(unread)
+    steer = write.steer
+    db.execute(
+        "INSERT INTO steers VALUES (?, ?, ?, ?)",
+        (write.number, number, encode(steer.text), steer.interrupt),
+    )
+    withdrawn = questions.close_all(db, session, number) if steer.interrupt else ()
+    return op.SteerAdded(withdrawn, queue.wake(db, number, write.now) if withdrawn else None)
+
+
+def _insert_entries(
+    db: Connection, session: int, run: int, elapsed: float, entries: Iterable[Entry]
+) -> None:
+    for entry in entries:
+        db.execute(
+            "INSERT INTO steps VALUES (NULL, ?, ?, ?, ?)", (session, run, elapsed, encode(entry))
+        )
+
+
+def _add_steps(db: Connection, attempt: Attempt, steps: op.Steps) -> None:
+    _insert_entries(db, attempt.session, attempt.row, steps.elapsed, steps.entries)
+    for entry in steps.entries:
+        if isinstance(entry, AssistantTurn):
+            db.execute("INSERT OR IGNORE INTO models_that_answered VALUES (?)", (entry.model,))
+        elif isinstance(entry, UserTurn) and entry.steer is not None:
+            db.execute("DELETE FROM steers WHERE number = ?", (entry.steer,))
+        if cost := getattr(entry, "cost", None):
+            db.execute(
+                "INSERT INTO spend VALUES (?, ?, ?) "
+                "ON CONFLICT DO UPDATE SET usd = usd + excluded.usd",
+                (steps.day, steps.payer, cost),
+            )
+
+
+def _leave(db: Connection, attempt: Attempt, steps: op.Steps, progress: Progress) -> None:
+    _add_steps(db, attempt, steps)
+    db.execute(
+        "UPDATE runs SET elapsed = ?, progress = ?, "
+        "progress_step = (SELECT max(number) FROM steps WHERE session = runs.session) "
+        "WHERE number = ?",
+        (steps.elapsed, encode(progress), attempt.row),
+    )
+
+
+def _end_without_child(
+    db: Connection, number: int, ending: Ending, archive: ArchivePolicy, now: float
+) -> op.Ended:
+    was_parked = bool(
+        db.execute("SELECT parked FROM runs WHERE number = ?", (number,)).fetchone()[0]
+    )
+    run = unfinished(db, number)
+    if was_parked:
+        queue.count_parked(db, run.requester, -1)
+    conclusion = run.conclude(ending, archive, now)
+    closed = _store_conclusion(db, run.attempt, conclusion)
+    return op.Ended(run.spec, conclusion, run.lane, was_parked, closed)
+
+
+def _store_conclusion(db: Connection, attempt: Attempt, end: Conclusion) -> tuple[str, ...]:
+    """Gives the ids of the questions that the run leaves unanswered."""
+    outcome, erases_at_once = end.outcome, end.erase_at == end.ended_at
+    has_leftovers = db.execute(
+        "UPDATE runs SET state = ?, ended_at = ?, archive_at = ?, erase_at = ?, outcome = ?, "
+        f"result = ?, progress = NULL, {queue.OUT_OF_QUEUE} WHERE number = ? "
+        "RETURNING EXISTS (SELECT 1 FROM steers WHERE run = runs.number) "
+        "OR EXISTS (SELECT 1 FROM questions WHERE session = runs.session)",
+        (
+            outcome.status.value,
+            end.ended_at,
+            end.archive_at,
+            None if erases_at_once else end.erase_at,
+            encode(replace(outcome, result="", output=None)),
+            encode((outcome.result, outcome.output)),
+            attempt.row,
+        ),
+    ).fetchall()[0][0]
+    closed: tuple[str, ...] = ()
+    if has_leftovers:
+        db.execute("DELETE FROM steers WHERE run = ?", (attempt.row,))
+        closed = questions.close_all(db, attempt.session, attempt.row)
+    if end.announce:
+        outbox.insert(db, end.announce, attempt.session if erases_at_once else None)
+    elif erases_at_once:
+        retention.erase_once_announced(db, attempt.session)
+    return closed

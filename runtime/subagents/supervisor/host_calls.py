@@ -1,0 +1,124 @@
+"""Runs the host's own code for the supervisor. Each call is a task that reports back by message."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import attrs
+import trio
+from msgspec.structs import replace
+
+from subagents.config.settings import Config
+from subagents.domain.runs import RunSpec
+from subagents.domain.text import one_line
+from subagents.domain.transcript import ToolCall, parse_arguments
+from subagents.errors import InvalidRequest, describe
+from subagents.policy.admission import Admitted
+from subagents.protocol.child_messages import AskHook, CallSessionTool, Denied, Granted
+from subagents.runloop import must_propagate
+from subagents.supervisor.mailbox import Asked, HostAnswered, HostReplied, ThreadOpened
+
+_OPEN_THREAD_SECONDS = 30
+
+
+@attrs.frozen
+class ApprovalRequest:
+    """A tool call that a child wants to make. Its `call_id` is the same after a restart."""
+
+    run_id: str
+    session_key: str
+    requester: str
+    agent_id: str
+    tool: str
+    arguments: dict[str, Any]
+    call_id: str = ""
+
+
+@attrs.frozen
+class HostCode:
+    """What the host supplies. `open_thread` turns a route and a name into a route and a key."""
+
+    approve: Callable[[ApprovalRequest], Awaitable[object] | object] | None
+    open_thread: Callable[[str | None, str], Awaitable[tuple[str, str]]]
+    call_session_tool: Callable[[RunSpec, ToolCall], Awaitable[str]]
+
+
+class HostCalls:
+    """The calls in flight. A child's end when the tool batch or the run that made them does."""
+
+    def __init__(
+        self,
+        config: Config,
+        host: HostCode,
+        nursery: trio.Nursery,
+        post: Callable[[HostReplied], None],
+    ) -> None:
+        self._config, self._host, self._nursery, self._post = config, host, nursery, post
+        self._scopes: dict[str, set[trio.CancelScope]] = {}
+
+    def start(self, spec: RunSpec, call: AskHook | CallSessionTool) -> None:
+        scope = trio.CancelScope()
+        self._scopes.setdefault(spec.run_id, set()).add(scope)
+        self._nursery.start_soon(self._answer, spec, call, scope)
+
+    def cancel(self, run_id: str) -> None:
+        for scope in self._scopes.pop(run_id, ()):
+            scope.cancel()
+
+    def open_thread(self, asked: Asked, admitted: Admitted) -> None:
+        self._nursery.start_soon(self._open_thread, asked, admitted)
+
+    async def _answer(
+        self, spec: RunSpec, call: AskHook | CallSessionTool, scope: trio.CancelScope
+    ) -> None:
+        address = (call.run_id, call.attempt, call.ticket)
+        response: Granted | Denied = Granted(*address)
+        with scope:
+            if isinstance(call, CallSessionTool):
+                response = Granted(*address, await self._host.call_session_tool(spec, call.call))
+            elif refusal := await self._refusal(spec, call.call):
+                response = Denied(*address, f"The call was not run: {refusal}")
+            self._scopes.get(spec.run_id, set()).discard(scope)
+            self._post(HostAnswered(response))
+
+    async def _refusal(self, spec: RunSpec, call: ToolCall) -> str | None:
+        """Anything but a plain yes, in time, is a no."""
+        approve = self._host.approve
+        seconds = self._config.agent(spec.agent_id).subagents.approval_timeout_seconds
+        try:
+            request = ApprovalRequest(
+                spec.run_id,
+                spec.session_key,
+                spec.requester,
+                spec.agent_id,
+                call.name,
+                parse_arguments(call.arguments),
+                call.id,
+            )
+            with trio.move_on_after(seconds) as patience:
+                verdict = approve(request) if approve else True
+                verdict = await verdict if inspect.isawaitable(verdict) else verdict
+                # A plain hook can't be cancelled, so its answer may come after the deadline.
+                if verdict is True and trio.current_time() <= patience.deadline:
+                    return None
+                if verdict is not True:
+                    why = f" ({one_line(verdict, 1000)})" if isinstance(verdict, str) else ""
+                    return f"the host denied it{why}."
+        except BaseException as error:
+            if must_propagate(error):
+                raise
+            return f"its approval failed ({one_line(self._config.redact(describe(error)), 300)})."
+        return f"it was not approved within {seconds:g}s."
+
+    async def _open_thread(self, asked: Asked, admitted: Admitted) -> None:
+        spec = admitted.spec
+        try:
+            with trio.fail_after(_OPEN_THREAD_SECONDS):
+                route, thread = await self._host.open_thread(spec.route, spec.label or spec.summary)
+        except Exception as error:
+            why = self._config.redact(describe(error))
+            refusal = InvalidRequest(f"the thread could not be opened: {why}")
+            self._post(ThreadOpened(asked, admitted, refusal))
+        else:
+            bound = replace(spec, route=route, thread=thread)
+            self._post(ThreadOpened(asked, replace(admitted, spec=bound)))

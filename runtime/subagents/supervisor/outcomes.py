@@ -1,0 +1,63 @@
+"""Where tasks wait for runs to end. A run that nobody waits for costs nothing here."""
+
+from weakref import WeakValueDictionary
+
+import attrs
+
+from subagents.domain.runs import Outcome, RunSpec
+from subagents.errors import SupervisorClosed
+from subagents.future import Future
+
+_ENDED: Future[Outcome | None] = Future()
+_ENDED.succeed(None)
+
+
+@attrs.frozen
+class RunTicket:
+    """A stored run, and a future for its outcome. None there means that the store has it."""
+
+    spec: RunSpec
+    outcome: Future[Outcome | None]
+    warnings: tuple[str, ...] = ()
+
+
+class Outcomes:
+    """The futures of unfinished runs, for as long as someone holds them."""
+
+    def __init__(self) -> None:
+        self._futures: WeakValueDictionary[str, Future[Outcome | None]] = WeakValueDictionary()
+        self._closed = False
+
+    def ticket_for(self, spec: RunSpec, warnings: tuple[str, ...] = ()) -> RunTicket:
+        """For a run that has yet to end. For any other, its future would never be set."""
+        return RunTicket(spec, self._future(spec.run_id), warnings)
+
+    def ended(self, spec: RunSpec) -> RunTicket:
+        return RunTicket(spec, _ENDED)
+
+    def conclude(self, run_id: str, outcome: Outcome | Exception | None) -> None:
+        if (future := self._futures.pop(run_id, None)) is None:
+            return
+        if isinstance(outcome, Exception):
+            future.fail(outcome)
+        else:
+            future.succeed(outcome)
+
+    def close(self) -> None:
+        """Fail every wait, now and from now on."""
+        self._closed = True
+        for run_id in list(self._futures):
+            self.conclude(run_id, _stopped())
+
+    def _future(self, run_id: str) -> Future[Outcome | None]:
+        if (future := self._futures.get(run_id)) is None:
+            future = Future()
+            if self._closed:
+                future.fail(_stopped())
+            else:
+                self._futures[run_id] = future
+        return future
+
+
+def _stopped() -> SupervisorClosed:
+    return SupervisorClosed("the supervisor stopped before the run ended")

@@ -1,0 +1,289 @@
+"""Decides whether a run may make a model call and, when one fails, whose failure that is."""
+
+import math
+
+import attrs
+import trio
+
+from subagents import events
+from subagents.caching import BoundedCache
+from subagents.config.settings import Config
+from subagents.domain import session_keys
+from subagents.domain.announce import duration, moment
+from subagents.domain.failures import Failure
+from subagents.domain.lifecycle import Reason
+from subagents.domain.transcript import Note
+from subagents.policy.cooldowns import EVERYONE, Cooldown, Cooldowns, Hold, Obstacle
+from subagents.protocol.child_messages import (
+    BRIEF_WAIT_SECONDS,
+    OTHERS_FIRST,
+    AskModel,
+    Denied,
+    Granted,
+    Leave,
+    ModelFailed,
+)
+from subagents.runloop import wall_time
+from subagents.store.operations import Append, Recovered, SaveOutages
+from subagents.store.overdue import waited_too_long
+from subagents.store.records import Outage
+from subagents.supervisor.broadcast import Broadcast
+from subagents.supervisor.effects import Commit, Effects, Publish, Send
+from subagents.supervisor.ledger import Ledger
+from subagents.supervisor.run import LiveRun
+
+# How often a request may fail while others succeed before the failure is taken to be its own. An
+# overloaded provider turns away good requests too, so a failure that says so counts for less.
+_STRIKES = 2
+_STRIKES_IF_TRANSIENT = 8
+
+CONFIGS_CREDENTIAL = ""
+
+
+@attrs.frozen
+class _Waiter:
+    """A run that keeps its slot while no model can be called."""
+
+    ask: AskModel
+    since: float
+
+
+@attrs.frozen
+class _Call:
+    """A model call in flight, and the wall time when it was granted."""
+
+    model: str
+    granted_at: float
+
+
+class ModelPermits:
+    """Grants model calls within the budgets, the cooldowns and each provider's pace.
+
+    `changed` is set whenever a call that was held back might now go ahead, or the reverse.
+    """
+
+    def __init__(
+        self, config: Config, ledger: Ledger, watchers: Broadcast, recovered: Recovered
+    ) -> None:
+        self.cooldowns = Cooldowns(config.providers, config.defaults.subagents.max_concurrent)
+        self.changed = False
+        self._config, self._ledger, self._watchers = config, ledger, watchers
+        self._waiters: dict[LiveRun, _Waiter] = {}
+        self._calls: dict[LiveRun, _Call] = {}
+        self._answered = set(recovered.models_that_answered)
+        # When the latest call that succeeded was granted, by credential and model.
+        self._last_success: BoundedCache[tuple[str, str], float] = BoundedCache(4096)
+        self._saved: list[tuple[object, ...]] = []
+        agents = (config.defaults, *config.agents.values())
+        self._has_daily_budget = any(a.subagents.budget.usd_per_day is not None for a in agents)
+        now = trio.current_time()
+        for outage in recovered.outages:
+            # It is probed at once, as the restart may have brought a new key or address.
+            since = now - (wall_time() - outage.since)
+            cooldown = Cooldown(Failure(outage.kind), outage.error, since, until=now)
+            self.cooldowns.table[outage.credential, outage.model] = cooldown
+            self._saved.append((outage.credential, outage.model, since))
+
+    def max_wait(self, agent_id: str) -> float:
+        return self._config.agent(agent_id).subagents.max_wait_minutes * 60
+
+    def ask(self, run: LiveRun, ask: AskModel) -> Effects:
+        self.release(run)  # an interrupt may have cut its last call or wait short
+        yield from self._decide(run, _Waiter(ask, trio.current_time()))
+
+    def reconsider(self) -> Effects:
+        """Answer the waiters that can be answered, and store the outages if they have changed."""
+        for run, waiter in list(self._waiters.items()):
+            yield from self._decide(run, waiter)
+        now = trio.current_time()
+        self.cooldowns.forget_idle_paces(now)
+        cooling = {
+            key: cooldown
+            for key, cooldown in self.cooldowns.table.items()
+            if cooldown.kind in (Failure.UNAVAILABLE, Failure.RATE_LIMIT)
+            and not cooldown.has_recovered
+        }
+        if (saved := [(*key, c.since) for key, c in cooling.items()]) != self._saved:
+            self._saved = list(saved)
+            offset = wall_time() - now
+            outages = [
+                Outage(*key, c.kind, c.error, c.since + offset) for key, c in cooling.items()
+            ]
+            yield Commit(SaveOutages(tuple(outages)))
+
+    def next_deadline(self) -> float:
+        """When `reconsider` could next have something to do."""
+        now = trio.current_time()
+        times = [self.cooldowns.next_change(now)]
+        for run, waiter in self._waiters.items():
+            times += [waiter.since + BRIEF_WAIT_SECONDS, self._gives_up_at(run, waiter)]
+        return min((time for time in times if time > now), default=math.inf)
+
+    def release(self, run: LiveRun) -> None:
+        """Let go of a run's call, its wait, or the place that was kept for it."""
+        self._calls.pop(run, None)
+        if self._waiters:
+            self._stop_waiting(run)
+        if self.cooldowns.release(run.spec.run_id):
+            self.changed = True
+
+    def probe_answered(self, run: LiveRun) -> None:
+        if call := self._calls.get(run):
+            self.cooldowns.answered(call.model, CONFIGS_CREDENTIAL, run.spec.run_id)
+            self.changed = True
+
+    def succeeded(self, run: LiveRun) -> None:
+        run.probed, run.progress.strikes, run.progress.failed_at = False, None, None
+        if call := self._calls.get(run):
+            self._answered.add(call.model)
+            for key in ((EVERYONE, call.model), (CONFIGS_CREDENTIAL, call.model)):
+                self._last_success[key] = max(call.granted_at, self._last_success.get(key, 0))
+            self.cooldowns.succeeded(call.model, CONFIGS_CREDENTIAL)
+        self.release(run)
+
+    def failed(self, run: LiveRun, failure: ModelFailed) -> Effects:
+        address = (failure.run_id, failure.attempt, failure.ticket)
+        yield Publish(
+            events.ModelFailed(failure.run_id, failure.model, failure.kind, failure.error)
+        )
+        if failure.kind in (Failure.AUTH, Failure.BILLING):
+            self._cool(run, failure)
+        elif not failure.ticket:
+            run.progress.failed_at = run.progress.failed_at or wall_time()
+        else:
+            others_succeed = self._count_strike(run, failure)
+            is_own = self._is_requests_own(run, failure)
+            is_told_to_wait = failure.kind is Failure.RATE_LIMIT or failure.retry_after
+            if is_own:
+                yield Send(Denied(*address, failure.error))
+            elif others_succeed and not is_told_to_wait:
+                yield Send(Granted(*address, OTHERS_FIRST))
+            else:
+                self._cool(run, failure)
+                yield Send(Granted(*address))
+        self.release(run)
+
+    def _count_strike(self, run: LiveRun, failure: ModelFailed) -> bool:
+        """Whether a call that began after this request last failed has succeeded."""
+        progress, model = run.progress, failure.model
+        whose = CONFIGS_CREDENTIAL if failure.kind is Failure.RATE_LIMIT else EVERYONE
+        failed_at, progress.failed_at = progress.failed_at or math.inf, wall_time()
+        if self._last_success.get((whose, model), 0) <= failed_at:
+            return False
+        # An outage that names its own end is no request's fault, however often one meets it.
+        if not (failure.kind is Failure.UNAVAILABLE and failure.retry_after):
+            strikes = progress.strikes or {}
+            progress.strikes = strikes | {model: strikes.get(model, 0) + 1}
+        return True
+
+    def _is_requests_own(self, run: LiveRun, failure: ModelFailed) -> bool:
+        passes = failure.transient or failure.retry_after or failure.kind is Failure.RATE_LIMIT
+        if not passes and failure.model not in self._answered:
+            return True  # more likely a wrong address than an outage
+        strikes = (run.progress.strikes or {}).get(failure.model, 0)
+        return strikes >= (_STRIKES_IF_TRANSIENT if passes else _STRIKES)
+
+    def _cool(self, run: LiveRun, failure: ModelFailed) -> None:
+        self.changed = True
+        self.cooldowns.failed(
+            failure.model,
+            CONFIGS_CREDENTIAL,
+            failure.run_id,
+            failure.kind,
+            failure.error,
+            failure.retry_after,
+            trio.current_time(),
+        )
+
+    def _decide(self, run: LiveRun, waiter: _Waiter) -> Effects:
+        ask, now = waiter.ask, trio.current_time()
+        address = (ask.run_id, ask.attempt, ask.ticket)
+        if refusal := run.progress.tally.over_budget(run.spec) or self._over_daily_budget(run):
+            self._stop_waiting(run)
+            yield Send(Denied(*address, refusal[1], refusal[0]))
+            return
+        choice = self.cooldowns.choose(ask.models, CONFIGS_CREDENTIAL, now)
+        if isinstance(choice, str):
+            self._stop_waiting(run)
+            yield from self._grant(run, ask, choice)
+            return
+        run.progress.paced = choice.hold is Hold.PACED
+        gives_up_at, leaves_at = self._gives_up_at(run, waiter), waiter.since + BRIEF_WAIT_SECONDS
+        is_brief = now < leaves_at and (choice.until or now) <= leaves_at
+        if choice.hold is Hold.REFUSED or gives_up_at <= now or gives_up_at < (choice.until or now):
+            self._stop_waiting(run)
+            why = explain(choice)
+            if choice.hold is Hold.COOLING:
+                why = waited_too_long(why, self.max_wait(run.spec.agent_id))
+            yield Send(Denied(*address, why))
+        elif ask.can_leave and not is_brief:
+            self._stop_waiting(run)
+            yield Send(Leave(*address))
+        else:
+            self.changed = self.changed or run not in self._waiters
+            self._waiters[run] = waiter
+            if not is_brief and run.waits_for != (detail := describe_wait(choice)):
+                run.waits_for = detail
+                yield Publish(events.StateChanged(ask.run_id, run.info()))
+
+    def _gives_up_at(self, run: LiveRun, waiter: _Waiter) -> float:
+        if run.progress.paced:
+            return math.inf
+        return waiter.since + self.max_wait(run.spec.agent_id) - run.progress.waited
+
+    def _stop_waiting(self, run: LiveRun) -> None:
+        if (waiter := self._waiters.pop(run, None)) and not run.progress.paced:
+            run.progress.waited += trio.current_time() - waiter.since
+
+    def _grant(self, run: LiveRun, ask: AskModel, model: str) -> Effects:
+        chain, now = run.spec.models, trio.current_time()
+        previous, run.model = run.model or chain[0], model
+        if model != previous and chain.index(model) > chain.index(previous):
+            cooldown = self.cooldowns.blocking(previous, CONFIGS_CREDENTIAL, now)
+            why = f"is cooling ({cooldown.kind})" if cooldown else "failed"
+            note = Note(f"Fell back to {model}, as {previous} {why}")
+            run.progress.tally.add(note)
+            yield Commit(Append(run.attempt, run.steps((note,))))
+            yield Publish(events.FellBack(ask.run_id, previous, model, f"{previous} {why}"))
+        if run.waits_for:
+            run.waits_for = None
+            yield Publish(events.StateChanged(ask.run_id, run.info()))
+        if self._watchers.active:
+            yield Publish(events.ModelCalled(ask.run_id, model))
+        self._calls[run] = _Call(model, wall_time())
+        run.probed = False
+        if not self.cooldowns.is_clear:
+            run.probed = self.cooldowns.begin_call(model, CONFIGS_CREDENTIAL, ask.run_id, now)
+            self.changed = True
+        yield Send(Granted(ask.run_id, ask.attempt, ask.ticket, model, run.probed))
+
+    def _over_daily_budget(self, run: LiveRun) -> tuple[Reason, str] | None:
+        if not self._has_daily_budget:
+            return None
+        config, tally = self._config, run.progress.tally
+        requester_agent = session_keys.parse(config, run.spec.requester)[1]
+        if (daily := config.agent(requester_agent).subagents.budget.usd_per_day) is None:
+            return None
+        if self._ledger.spent_by(run.spec.billed_to) >= daily:
+            return Reason.BUDGET, f"its requester spent today's ${daily:g} (budget.usdPerDay)"
+        return None if tally.cost_is_whole else (Reason.BUDGET, tally.unmetered)
+
+
+def explain(obstacle: Obstacle) -> str:
+    """Why a run gives up on a chain."""
+    now = trio.current_time()
+    return "; ".join(
+        f"{model} is cooling for {duration(max(0, c.until - now))} ({c.kind}): {c.error}"
+        for model, c in obstacle.cooldowns.items()
+    )
+
+
+def describe_wait(obstacle: Obstacle) -> str:
+    """What a run waits for, and until when."""
+    if obstacle.hold is Hold.PACED:
+        return "its turn at a model"
+    models = ", ".join(f"{model} ({c.kind})" for model, c in obstacle.cooldowns.items())
+    if obstacle.until is None:
+        return f"cooling down: {models}; being probed"
+    until = wall_time() + obstacle.until - trio.current_time()
+    return f"cooling down: {models}; next try at {moment(round(until))}"

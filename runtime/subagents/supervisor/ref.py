@@ -1,0 +1,137 @@
+"""A reference to a running supervisor: all that the handles and the session tools can do."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import attrs
+import trio
+
+from subagents.caching import BoundedCache
+from subagents.child.worker import INSIDE_CHILD
+from subagents.config.settings import Config
+from subagents.domain.options import SpawnOptions
+from subagents.domain.output import checked_schema
+from subagents.domain.phases import Phase
+from subagents.domain.runs import Outcome, RunInfo, RunSpec
+from subagents.domain.text import one_line, storable
+from subagents.errors import InvalidRequest
+from subagents.models.prices import Prices
+from subagents.protocol import requests
+from subagents.protocol.requests import Caller
+from subagents.runloop import run_blocking
+from subagents.store.reader import NO_LIMIT, Reader
+from subagents.store.records import RunRow
+from subagents.supervisor.actor import SupervisorActor, Surroundings
+from subagents.supervisor.outbox import Outbox
+from subagents.supervisor.outcomes import RunTicket
+
+T = TypeVar("T")
+
+_REMEMBERED_SESSIONS = 1000
+
+
+@attrs.frozen(eq=False)
+class SupervisorRef:
+    """Turns calls into requests to the actor, and into reads of the store."""
+
+    config: Config
+    state_dir: Path | None
+    prices: Prices
+    around: Surroundings
+    _actor: SupervisorActor
+    # The host's sessions, with when each was last seen, and the run ids in each one's last list.
+    sessions: BoundedCache[str, tuple[Caller, float]] = attrs.Factory(
+        lambda: BoundedCache(_REMEMBERED_SESSIONS)
+    )
+    listings: BoundedCache[str, list[str]] = attrs.Factory(
+        lambda: BoundedCache(_REMEMBERED_SESSIONS)
+    )
+
+    @property
+    def outbox(self) -> Outbox:
+        return self.around.outbox
+
+    async def ask(self, request: requests.Request, *, cancellable: bool = False) -> Any:
+        return await self._actor.ask(request, cancellable=cancellable)
+
+    async def read(self, read: Callable[[Reader], T]) -> T:
+        return await self.around.store.read(read)
+
+    async def spawn(self, caller: Caller, options: SpawnOptions) -> RunTicket:
+        if options.output_schema:
+            # Admission checks it too, in the supervisor's task, and will find the verdict ready.
+            await run_blocking(checked_schema, options.output_schema)
+        if options.budget and options.budget.usd is not None:
+            await self.prices.load()
+        return cast("RunTicket", await self.ask(requests.Spawn(_as_now(caller), options)))
+
+    async def continue_session(self, caller: Caller, session_key: str, text: str) -> RunTicket:
+        request = requests.Continue(_as_now(caller), session_key, text)
+        return cast("RunTicket", await self.ask(request))
+
+    async def find(self, run_id: str) -> RunRow:
+        if (row := await self.read(lambda reader: reader.run(storable(run_id)))) is None:
+            raise InvalidRequest(f'there is no run "{one_line(run_id, 80)}"')
+        return row
+
+    async def unfinished_of(self, requester: str) -> list[RunSpec]:
+        """Oldest first."""
+        rows = await self.read(lambda reader: reader.unfinished_runs(requester, limit=NO_LIMIT))
+        return [row.spec for row in reversed(rows)]
+
+    async def tickets(self, specs: Sequence[RunSpec]) -> list[RunTicket]:
+        """The futures are made before the store is read, so that no ending falls between."""
+        outcomes, ids = self.around.outcomes, [spec.run_id for spec in specs]
+        tickets = [outcomes.ticket_for(spec) for spec in specs]
+        unfinished = await self.read(lambda reader: reader.unfinished_among(ids))
+        return [t if t.spec.run_id in unfinished else outcomes.ended(t.spec) for t in tickets]
+
+    async def ticket(self, spec: RunSpec) -> RunTicket:
+        return (await self.tickets([spec]))[0]
+
+    async def outcome_of(self, ticket: RunTicket) -> Outcome:
+        """Wait for a run's outcome."""
+        return await ticket.outcome.wait() or await self.stored_outcome(ticket.spec.run_id)
+
+    async def stored_outcome(self, run_id: str) -> Outcome:
+        if (outcome := await self.read(lambda reader: reader.outcome(run_id))) is None:
+            raise InvalidRequest(f"run {run_id} is past retainDays, and no longer kept")
+        return outcome
+
+    async def infos(self, rows: Sequence[RunRow]) -> list[RunInfo]:
+        """Each row, with what the supervisor knows of it."""
+        specs = tuple(row.spec for row in rows if row.outcome is None)
+        described = iter(await self.ask(requests.Describe(specs), cancellable=True))
+        infos = []
+        for row in rows:
+            known = None if row.outcome else next(described)
+            if not isinstance(known, RunInfo):
+                # One that was running has left memory since its row was read.
+                fresh = await self.find(row.spec.run_id) if row.phase is Phase.RUNNING else row
+                known = fresh.info(known)
+            infos.append(known)
+        return infos
+
+    async def drain(self) -> None:
+        """Wait until nothing can happen without an answer. A sink may give one, or spawn more."""
+        deny_questions = False
+        while True:
+            has_questions = await self.ask(requests.Drain(deny_questions), cancellable=True)
+            had_announces = await self.outbox.flush()
+            deny_questions = has_questions and not (had_announces or self.state_dir)
+            if not (had_announces or deny_questions):
+                return
+
+    async def suspend(self) -> None:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        self.outbox.stop()
+        try:
+            await self.ask(requests.Suspend())
+        finally:
+            self.around.outcomes.close()
+
+
+def _as_now(caller: Caller) -> Caller:
+    """A handle belongs to the host, but a child's tool may have got hold of it."""
+    return Caller(caller.key, caller.agent_id, inside_child=True) if INSIDE_CHILD.get() else caller

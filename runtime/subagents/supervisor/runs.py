@@ -1,0 +1,291 @@
+"""The runs that are in memory, and every way in which a run enters or leaves it."""
+
+import logging
+
+from msgspec.structs import replace
+
+from subagents.domain.conclusion import ArchivePolicy
+from subagents.domain.lifecycle import Reason, Status
+from subagents.domain.phases import AS_ROW, Phase, Trigger
+from subagents.domain.runs import TIMED_OUT, Ending, interrupted
+from subagents.domain.transcript import AssistantTurn, Entry, Note
+from subagents.errors import Refused, StoreError
+from subagents.events import StateChanged
+from subagents.policy import admission
+from subagents.policy.admission import Policy
+from subagents.protocol.child_messages import Exited, Start
+from subagents.protocol.requests import Kill
+from subagents.runloop import wall_time
+from subagents.store import operations as op
+from subagents.store.records import MAX_CRASHES, Attempt, RunRow, StoredSteer, Unfinished
+from subagents.store.store import Unavailable
+from subagents.supervisor.broadcast import Broadcast
+from subagents.supervisor.effects import (
+    AskAgain,
+    CancelHostCalls,
+    Commit,
+    Conclude,
+    Deliver,
+    Effects,
+    Publish,
+    Reply,
+    Withdraw,
+)
+from subagents.supervisor.ledger import Ledger
+from subagents.supervisor.mailbox import Asked
+from subagents.supervisor.permits import ModelPermits
+from subagents.supervisor.run import LiveRun, PendingKill
+from subagents.supervisor.scheduler import Scheduler
+
+_KILLED = Ending(Status.KILLED)
+
+log = logging.getLogger("subagents.runs")
+
+
+class Runs:
+    """Starts, stops and ends runs. A run that isn't in `live` is only a row in the store."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        archive: ArchivePolicy,
+        ledger: Ledger,
+        permits: ModelPermits,
+        scheduler: Scheduler,
+        watchers: Broadcast,
+    ) -> None:
+        self.live: dict[str, LiveRun] = {}
+        self.suspended = False
+        # How many runs have left memory and aren't stored yet.
+        self.leaving = 0
+        # The steers that are being stored, by run, in case that run starts meanwhile.
+        self.unstored_steers: dict[str, dict[int, StoredSteer]] = {}
+        self._policy, self._archive, self._watchers = policy, archive, watchers
+        self._ledger, self._permits, self._scheduler = ledger, permits, scheduler
+
+    def of(self, attempt: Attempt) -> LiveRun | None:
+        run = self.live.get(attempt.run_id)
+        return run if run and run.attempt.number == attempt.number else None
+
+    def resume(self, stored: Unfinished, seconds_delayed: float = 0) -> Effects:
+        """Start a run from the store, under the config that is now in force."""
+        problem, spec = stored.problem, stored.spec
+        if not problem and stored.crashes >= MAX_CRASHES:
+            problem = (
+                f"the host crashed {stored.crashes} times while it ran, and it made no progress"
+            )
+        if not problem:
+            try:
+                spec = admission.readmit(self._policy, spec)
+            except Refused as refusal:
+                problem = f"it can't resume under the current config: {refusal}"
+        if not stored.progress.paced:
+            stored.progress.waited += seconds_delayed
+        elapsed = stored.elapsed + seconds_delayed
+        yield from self.start(replace(stored, spec=spec, elapsed=elapsed, problem=problem))
+
+    def start(self, stored: Unfinished) -> Effects:
+        """Take a run that has a slot into memory, and start its child."""
+        spec, attempt = stored.spec, stored.attempt
+        run = self.live[spec.run_id] = LiveRun(spec, attempt, stored.progress, self._archive, None)
+        run.crashes, run.earlier_seconds = stored.crashes, stored.elapsed
+        run.steers.update(stored.steers)
+        steers, has_hook = tuple(map(run.steered, stored.steers)), self._policy.has_approve_hook
+        run.steers.update(self.unstored_steers.get(spec.run_id, ()))
+        if stored.problem:
+            yield from self.move(run, Trigger.MUST_END, interrupted(stored.problem))
+        elif self.suspended:
+            yield from self.move(run, Trigger.HOST_STOPS)
+        else:
+            if stored.after_restart:
+                yield Commit(
+                    op.Append(attempt, self.add_up(run, (Note("Resumed after a restart"),)))
+                )
+            run.start = Start(
+                spec.run_id,
+                attempt.number,
+                spec,
+                stored.history,
+                steers,
+                stored.files,
+                None,
+                has_hook,
+            )
+            yield from self.move(run, Trigger.GOT_SLOT)
+            yield from self.publish_state(run)
+
+    def move(self, run: LiveRun, trigger: Trigger, ending: Ending | None = None) -> Effects:
+        """Move a run by the phase table. Once it has no child, it lets go of all that it held."""
+        before = run.state.phase
+        yield from run.step(trigger, ending)
+        if run.has_child or before is Phase.COMMITTING:
+            return
+        self._permits.release(run)
+        self._scheduler.free_slot(run.spec.run_id)
+        yield CancelHostCalls(run.spec.run_id)
+        if run.state.phase in AS_ROW:
+            del self.live[run.spec.run_id]
+            self.leaving += 1
+
+    def add_up(self, run: LiveRun, entries: tuple[Entry, ...]) -> op.Steps:
+        """Count entries in a run's totals and in the day's spend, and make them ready to store."""
+        for entry in entries:
+            run.progress.tally.add(entry)
+            self._ledger.charge(run.spec, entry)
+            if isinstance(entry, AssistantTurn):
+                self._permits.succeeded(run)
+        return run.steps(entries)
+
+    def exited(self, run: LiveRun, exit: Exited) -> Effects:
+        run.last_entries, run.partial = self.add_up(run, exit.entries).entries, exit.partial
+        # A steer that crossed the final reply on its way is owed a turn.
+        owes_turn = run.steers and exit.ending and exit.ending.status is Status.SUCCESS
+        if exit.ending and not owes_turn:
+            yield from self.move(run, Trigger.CHILD_FINISHED, exit.ending)
+        elif exit.waits_for == "model":
+            yield from self.move(run, Trigger.NEEDS_MODEL)
+        elif exit.waits_for == "answer":
+            yield from self.move(run, Trigger.NEEDS_WAKING)
+        else:
+            yield from self.move(run, Trigger.CHILD_LEFT)
+
+    def lost(self, run: LiveRun) -> Effects:
+        run.crashes += 1
+        if run.crashes >= MAX_CRASHES:
+            why = f"its worker was lost {run.crashes} times without progress"
+            yield from self.move(run, Trigger.CHILD_FINISHED, interrupted(why))
+            return
+        if run.state.phase is not Phase.STOPPING:
+            run.last_entries = self.add_up(
+                run, (Note("Resumed after its worker was lost"),)
+            ).entries
+        yield from self.move(run, Trigger.CHILD_LEFT)
+
+    def suspend(self) -> Effects:
+        self.suspended = True
+        for run in list(self.live.values()):
+            yield from self.move(run, Trigger.HOST_STOPS)
+
+    def kill(self, asked: Asked, request: Kill) -> Effects:
+        if (run := self.live.get(request.run_id)) is None:
+            yield Commit(op.EndRow(request.run_id, _KILLED, self._archive, wall_time()), asked)
+            return
+        is_late = run.has_child and 0 < run.spec.timeout <= run.elapsed()
+        run.kills += (PendingKill(asked, caused_ending=not (run.state.ending or is_late)),)
+        yield from self.move(run, Trigger.MUST_END, TIMED_OUT if is_late else _KILLED)
+
+    def left(self, attempt: Attempt, result: op.Left | op.Fenced | StoreError) -> Effects:
+        """A run that left memory is now in the queue, or parked."""
+        if isinstance(result, Unavailable):
+            return
+        self.leaving -= 1
+        if isinstance(result, op.Left):
+            yield from self.placed(result)
+        else:
+            yield from self.write_failed(attempt, result)
+
+    def placed(self, left: op.Left) -> Effects:
+        if left.lane:
+            self._scheduler.add(left.lane)
+        else:
+            self._ledger.parked += 1
+        yield from self.publish_row(left.row)
+
+    def woken(self, left: op.Left | None) -> Effects:
+        if left:
+            self._ledger.parked -= 1
+            yield from self.placed(left)
+
+    def finished(self, finish: op.Finish, result: op.Ended | op.Fenced | StoreError) -> Effects:
+        """The outcome of a run in memory has committed, or has failed to."""
+        if (run := self.of(finish.attempt)) is None:
+            return
+        if isinstance(result, op.Ended):
+            yield from self._forget(run, Trigger.COMMITTED, None)
+            yield from self.ended(replace(result, spec=run.spec))
+        elif isinstance(result, Unavailable):
+            kills, run.kills = run.kills, ()
+            for kill in kills:
+                yield Reply(kill.asked, _not_recorded_yet(result))
+        else:
+            yield from self.write_failed(finish.attempt, result)
+
+    def row_ended(
+        self, end: op.EndRow, result: op.Ended | op.Fenced | StoreError, asked: Asked | None
+    ) -> Effects:
+        """The store has ended a run that wasn't in memory, or says why not."""
+        if end.even_if_running and not isinstance(result, Unavailable):
+            self.leaving -= 1
+        if isinstance(result, op.Ended):
+            yield from self.ended(result)
+        elif end.even_if_running and not isinstance(result, Unavailable):
+            yield Conclude(end.run_id, result if isinstance(result, StoreError) else None)
+        if asked is None:
+            return
+        if end.run_id in self.live:  # it got a slot while the kill was on its way
+            yield AskAgain(asked)
+        elif isinstance(result, StoreError):
+            yield Reply(asked, _not_recorded_yet(result))
+        elif isinstance(result, op.Fenced) and result.current and self.leaving:
+            yield AskAgain(asked)
+        else:
+            yield Reply(asked, isinstance(result, op.Ended))
+
+    def ended(self, ended: op.Ended) -> Effects:
+        """Tell everyone of an outcome that has committed."""
+        spec, end = ended.spec, ended.conclusion
+        assert spec is not None
+        self._ledger.count_out(spec.requester)
+        self._ledger.parked -= ended.was_parked
+        if ended.lane:
+            self._scheduler.remove(ended.lane)
+        log.info("run %s ended: %s", spec.run_id, end.outcome.status)
+        if self._watchers.active:
+            row = RunRow(spec, 0, 0, Phase.ENDED, end.outcome, ended_at=end.ended_at)
+            yield Publish(StateChanged(spec.run_id, row.info()))
+        yield Conclude(spec.run_id, end.outcome, end.erase_at)
+        if ended.questions:
+            yield Withdraw(ended.questions)
+        if end.announce:
+            yield Deliver(end.announce)
+
+    def write_failed(self, attempt: Attempt, failure: op.Fenced | StoreError) -> Effects:
+        """The store has refused one of a run's records for good, so that run ends, and no other.
+
+        What is in memory can't be trusted, so its outcome is made from what is stored.
+        """
+        if isinstance(failure, Unavailable):
+            return
+        problem = (
+            "its row was changed by something else" if isinstance(failure, op.Fenced) else failure
+        )
+        ending = Ending(Status.FAILURE, Reason.INTERNAL_ERROR, f"it could not be stored: {problem}")
+        log.error("run %s: %s", attempt.run_id, ending.error)
+        if run := self.of(attempt):
+            yield from self._forget(run, Trigger.FENCED, StoreError(ending.error))
+            if isinstance(failure, op.Fenced) and failure.current is None:
+                self._ledger.count_out(run.spec.requester)
+        self.leaving += 1
+        yield Commit(op.EndRow(attempt.run_id, ending, self._archive, wall_time(), True))
+
+    def publish_state(self, run: LiveRun) -> Effects:
+        if self._watchers.active:
+            yield Publish(StateChanged(run.spec.run_id, run.info()))
+
+    def publish_row(self, row: RunRow) -> Effects:
+        if self._watchers.active:
+            yield Publish(
+                StateChanged(row.spec.run_id, row.info(self._scheduler.waits_for(row.spec)))
+            )
+
+    def _forget(self, run: LiveRun, trigger: Trigger, failure: StoreError | None) -> Effects:
+        yield from self.move(run, trigger)
+        del self.live[run.spec.run_id]
+        for kill in run.kills:
+            yield Reply(kill.asked, failure or kill.caused_ending)
+        for asked in run.asks_after_end:
+            yield AskAgain(asked)
+
+
+def _not_recorded_yet(failure: StoreError) -> StoreError:
+    return StoreError(f"the run stopped, but isn't recorded yet: {failure}")
