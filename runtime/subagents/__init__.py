@@ -1,34 +1,36 @@
 """A durable runtime for LLM sub-agents. Start with `open_supervisor`."""
 
+import importlib
 import logging
+from typing import TYPE_CHECKING
 
-from subagents.api.opening import open_supervisor
-from subagents.api.requester import Requester
-from subagents.api.run import Run
-from subagents.api.supervisor import Supervisor
-from subagents.channels.protocol import Channel
-from subagents.domain.announce import Announce
-from subagents.domain.handoff import Handoff
-from subagents.domain.lifecycle import Reason, Status
-from subagents.domain.options import Attachment, Budget
-from subagents.domain.questions import Question
-from subagents.domain.runs import Outcome, RunInfo
-from subagents.domain.transcript import Usage
-from subagents.errors import (
-    ConfigError,
-    Forbidden,
-    InvalidRequest,
-    Refused,
-    StateDirInUse,
-    StoreError,
-    SubagentsError,
-    SupervisorClosed,
-    ToolError,
-)
-from subagents.models.protocol import Model
-from subagents.supervisor.host_calls import ApprovalRequest
-from subagents.tools.decorator import tool
-from subagents.tools.tool import Tool, ToolContext, ToolOutput
+if TYPE_CHECKING:
+    from subagents.api.opening import open_supervisor
+    from subagents.api.requester import Requester
+    from subagents.api.run import Run
+    from subagents.api.supervisor import Supervisor
+    from subagents.channels.protocol import Channel
+    from subagents.domain.announce import Announce
+    from subagents.domain.handoff import Handoff
+    from subagents.domain.lifecycle import Reason, Status
+    from subagents.domain.options import Attachment, Budget
+    from subagents.domain.runs import Outcome, RunInfo
+    from subagents.domain.transcript import Usage
+    from subagents.errors import (
+        ConfigError,
+        Forbidden,
+        InvalidRequest,
+        Refused,
+        StateDirInUse,
+        StoreError,
+        SubagentsError,
+        SupervisorClosed,
+        ToolError,
+    )
+    from subagents.models.protocol import Model
+    from subagents.supervisor.host_calls import ApprovalRequest
+    from subagents.tools.decorator import tool
+    from subagents.tools.tool import Tool, ToolContext, ToolOutput
 
 __all__ = [
     "Announce",
@@ -42,7 +44,6 @@ __all__ = [
     "InvalidRequest",
     "Model",
     "Outcome",
-    "Question",
     "Reason",
     "Refused",
     "Requester",
@@ -62,5 +63,53 @@ __all__ = [
     "open_supervisor",
     "tool",
 ]
+
+# Each name is imported at its first use, so that a command loads only what it needs.
+_MODULE_OF = {
+    "Announce": "domain.announce",
+    "ApprovalRequest": "supervisor.host_calls",
+    "Attachment": "domain.options",
+    "Budget": "domain.options",
+    "Channel": "channels.protocol",
+    "ConfigError": "errors",
+    "Forbidden": "errors",
+    "Handoff": "domain.handoff",
+    "InvalidRequest": "errors",
+    "Model": "models.protocol",
+    "Outcome": "domain.runs",
+    "Reason": "domain.lifecycle",
+    "Refused": "errors",
+    "Requester": "api.requester",
+    "Run": "api.run",
+    "RunInfo": "domain.runs",
+    "StateDirInUse": "errors",
+    "Status": "domain.lifecycle",
+    "StoreError": "errors",
+    "SubagentsError": "errors",
+    "Supervisor": "api.supervisor",
+    "SupervisorClosed": "errors",
+    "Tool": "tools.tool",
+    "ToolContext": "tools.tool",
+    "ToolError": "errors",
+    "ToolOutput": "tools.tool",
+    "Usage": "domain.transcript",
+    "open_supervisor": "api.opening",
+    "tool": "tools.decorator",
+}
+
+if not TYPE_CHECKING:  # or a checker would take any name for an attribute
+
+    def __getattr__(name):
+        if name in ("events", "models"):
+            return importlib.import_module(f"{__name__}.{name}")
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+        globals()[name] = value
+        return value
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())

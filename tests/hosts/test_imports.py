@@ -9,7 +9,7 @@ ON_DEMAND = {
 
 
 def test_importing_loads_no_protocol_built_in_tool_or_channel():
-    script = "import sys, subagents; print(*sys.modules)"
+    script = "import sys; from subagents import *; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "subagents.models.backends" in loaded
     assert not ON_DEMAND.intersection(loaded)

@@ -1,14 +1,19 @@
-"""The `subagents` command. Each subcommand is a plain function, imported only when it is run."""
+"""The `subagents` command. Each subcommand is a plain function, imported only when it is run.
+
+To add one, give it a row in `_COMMANDS`. Until `main` has set its signal handlers, Ctrl-C would
+print a traceback, so this module imports nothing slow.
+"""
 
 from collections.abc import Sequence
-from functools import partial
-from importlib.metadata import version
+from typing import TYPE_CHECKING
 
-from cyclopts import App, Group, Parameter, UnknownCommandError
-
-from subagents.cli.exits import exit_code_of
+from subagents.cli.startup import exiting_on_signal, raise_file_limit
 from subagents.errors import InvalidRequest
 
+if TYPE_CHECKING:
+    from cyclopts import App
+
+# By the group that `--help` shows: the name, then `module:function` and a summary.
 _COMMANDS = {
     "Run sub-agents": {
         "run": ("run:run", "Run each task in a sub-agent of its own, in parallel."),
@@ -22,7 +27,7 @@ _COMMANDS = {
     },
     "Serve": {
         "serve": ("serving:serve", "Run a supervisor with an HTTP API and a dashboard."),
-        "mcp": ("serving:mcp", "ToolSet the session tools to an MCP client."),
+        "mcp": ("serving:mcp", "Offer the session tools to an MCP client."),
     },
     "Control a running server": {
         "spawn": ("remote:spawn", "Start a sub-agent."),
@@ -35,36 +40,56 @@ _COMMANDS = {
 }
 
 
-def build_app() -> App:
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit code."""
+    with exiting_on_signal():
+        from subagents.cli.exits import exit_code_of
+
+    raise_file_limit()
+    return exit_code_of(lambda: _dispatch(arguments))
+
+
+def build_app() -> "App":
+    from cyclopts import App, Group, Parameter
+
     app = App(
         name="subagents",
         help="Run LLM sub-agents in parallel, and never lose a result.",
-        version=partial(version, "trio-subagents"),
+        help_format="plaintext",  # Markdown takes a sixth of the time to import
+        version=_version,
         default_parameter=Parameter(negative=()),
-        result_action="return_value",
         print_error=False,
         exit_on_error=False,
-        suppress_keyboard_interrupt=False,
     )
     for place, (title, commands) in enumerate(_COMMANDS.items()):
         group = Group(title, sort_key=place)
         for order, (name, (function, summary)) in enumerate(commands.items()):
-            app.command(f"{__name__}.{function}", name, help=summary, group=group, sort_key=order)
+            path = f"{__name__}.{function}"
+            app.command(path, name, help=summary, group=group, sort_key=order)
     options = Group("Options", sort_key=len(_COMMANDS))
     app["--help"].group = app["--version"].group = options
     return app
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Run the command line, and return its exit code."""
-    return exit_code_of(partial(_dispatch, arguments))
-
-
 def _dispatch(arguments: Sequence[str] | None) -> int | None:
-    try:
-        code: int | None = build_app()(arguments)
-    except UnknownCommandError as error:  # whose own text would import every command
-        names = ", ".join(name for commands in _COMMANDS.values() for name in commands)
-        written = (error.unused_tokens or [""])[0]
-        raise InvalidRequest(f'there is no command "{written}" (use {names})') from None
+    with exiting_on_signal():
+        from cyclopts import UnknownCommandError
+
+        app = build_app()
+        try:
+            command, bound, _ = app.parse_args(arguments)  # which imports the command
+        except UnknownCommandError as error:  # whose own text would import every command
+            names = ", ".join(name for commands in _COMMANDS.values() for name in commands)
+            written = (error.unused_tokens or [""])[0]
+            raise InvalidRequest(f'there is no command "{written}" (use {names})') from None
+        if command in (app.help_print, app.version_print):  # these do little but import
+            command(*bound.args, **bound.kwargs)
+            return None
+    code: int | None = command(*bound.args, **bound.kwargs)
     return code
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("trio-subagents")

@@ -5,19 +5,17 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import NoReturn, TypeVar
 
-import trio
 from cyclopts import CycloptsError
 
+from subagents.cli.startup import BY_SIGNAL
 from subagents.cli.terminal import reserved_stdout, tell
 from subagents.errors import SubagentsError
-from subagents.runloop import open_plain_nursery
 
 T = TypeVar("T")
 
 OK = 0
 FAILED = 1
 UNUSABLE = 2
-_BY_SIGNAL = 128
 
 
 class Stopped(KeyboardInterrupt):
@@ -48,9 +46,9 @@ def report(raised: BaseException) -> int:
             line, code = f"error: {error}", UNUSABLE
         case KeyboardInterrupt():
             number = error.number if isinstance(error, Stopped) else signal.SIGINT
-            line, code = f"stopped by {signal.Signals(number).name}", _BY_SIGNAL + number
+            line, code = f"stopped by {signal.Signals(number).name}", BY_SIGNAL + number
         case BrokenPipeError():
-            line, code = "stopped, as the output was closed", _BY_SIGNAL + signal.SIGPIPE
+            line, code = "stopped, as the output was closed", BY_SIGNAL + signal.SIGPIPE
         case _:
             raise raised
     with suppress(OSError):
@@ -60,6 +58,10 @@ def report(raised: BaseException) -> int:
 
 def run_async(main: Callable[..., Awaitable[T]], *arguments: object) -> T:
     """Run an async function. SIGINT, SIGTERM or SIGHUP cancels it, and then raises `Stopped`."""
+    import trio  # here, as several commands never need it
+
+    from subagents.runloop import open_plain_nursery
+
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as under nohup
         numbers.append(signal.SIGHUP)

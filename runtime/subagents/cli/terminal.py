@@ -10,7 +10,6 @@ from contextlib import contextmanager, redirect_stdout
 from typing import TextIO
 
 import msgspec
-import trio
 
 from subagents.domain.announce import Announce, quote
 from subagents.domain.text import printable
@@ -46,6 +45,8 @@ async def say_patiently(text: str) -> None:
 
     It can be cancelled only while it waits for that reader.
     """
+    import trio  # here, as several commands never need it
+
     descriptor = results().fileno()
     data = memoryview(_encoded(text, results()))
     with _explained():

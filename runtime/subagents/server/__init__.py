@@ -1,17 +1,21 @@
 """A supervisor over HTTP: the session tools, MCP, events, metrics and the dashboard."""
 
+from typing import TYPE_CHECKING
+
 import trio
 
-from subagents.api.supervisor import Supervisor
 from subagents.errors import SubagentsError, missing_extra
 from subagents.runloop import import_off_loop
 from subagents.server.address import DEFAULT_PORT, Address
+
+if TYPE_CHECKING:  # a command that only looks for a server needs no runtime
+    from subagents.api.supervisor import Supervisor
 
 __all__ = ["Address", "serve"]
 
 
 async def serve(
-    supervisor: Supervisor,
+    supervisor: "Supervisor",
     *,
     host: str = "127.0.0.1",
     port: int = DEFAULT_PORT,
