@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from subagents.domain.handoff import Handoff
     from subagents.domain.lifecycle import Reason, Status
     from subagents.domain.options import Attachment, Budget
+    from subagents.domain.questions import Question
     from subagents.domain.runs import Outcome, RunInfo
     from subagents.domain.transcript import Usage
     from subagents.errors import (
@@ -44,6 +45,7 @@ __all__ = [
     "InvalidRequest",
     "Model",
     "Outcome",
+    "Question",
     "Reason",
     "Refused",
     "Requester",
@@ -77,6 +79,7 @@ _MODULE_OF = {
     "InvalidRequest": "errors",
     "Model": "models.protocol",
     "Outcome": "domain.runs",
+    "Question": "domain.questions",
     "Reason": "domain.lifecycle",
     "Refused": "errors",
     "Requester": "api.requester",
