@@ -32,7 +32,7 @@ from subagents.models.prices import Prices
 from subagents.models.protocol import Model
 from subagents.policy.admission import Policy
 from subagents.policy.models import ModelCatalog
-from subagents.policy.tool_names import GRANTABLE_SESSION_TOOLS
+from subagents.policy.tool_names import ASK_PARENT, GRANTABLE_SESSION_TOOLS
 from subagents.policy.tools import BUILTIN_TOOLS, ToolOrigin, list_warnings
 from subagents.protocol import requests
 from subagents.protocol.child_messages import FromChild, WatchText
@@ -191,7 +191,7 @@ async def _policy(
     ):
         await prices.load()
     origins: dict[str, ToolOrigin] = dict.fromkeys(BUILTIN_TOOLS, "builtin")
-    origins |= dict.fromkeys(TOOLS, "session")
+    origins |= dict.fromkeys((*TOOLS, ASK_PARENT), "session")
     origins |= {own.name: own.origin for own in resources.tools}
     return Policy(
         config=config,

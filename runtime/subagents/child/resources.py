@@ -13,7 +13,7 @@ from subagents.config.settings import Config
 from subagents.domain.schemas import ToolSchema
 from subagents.models.backends import Backends, open_backends
 from subagents.models.protocol import Model
-from subagents.policy.tools import ToolPolicy
+from subagents.policy.tools import ToolOrigin, ToolPolicy
 from subagents.tools.tool import Tool
 from subagents.tools.toolbox import Toolbox, open_toolbox
 
@@ -22,16 +22,17 @@ from subagents.tools.toolbox import Toolbox, open_toolbox
 class ToolSet:
     """The tools that one child may call, and their schemas. Session tools run in the host.
 
-    `approvals` has the tools that may need an approval, each with a test of a call's arguments.
+    `approvals` has the tools that may need an approval, each with True or a test of a call.
     """
 
     tools: Mapping[str, Tool]
     session_tools: tuple[str, ...]
     schemas: tuple[ToolSchema, ...]
-    approvals: Mapping[str, Callable[[dict[str, Any]], bool]] = {}
+    approvals: Mapping[str, bool | Callable[[dict[str, Any]], object]] = {}
 
 
 NO_TOOLS = ToolSet({}, (), ())
+_SESSION: ToolOrigin = "session"
 
 
 @attrs.frozen
@@ -68,7 +69,13 @@ class ChildResources:
             granted = [s for s in self._session_tools if policy.permits(s.name, "session")]
             schemas = (*(tool.schema for tool in tools.values()), *granted)
             names = tuple(schema.name for schema in granted)
-            known = self._tool_sets[policy] = ToolSet(tools, names, schemas)
+            origins = dict.fromkeys(names, _SESSION) | {n: t.origin for n, t in tools.items()}
+            approvals = {name: tool.ask for name, tool in tools.items() if tool.ask} | {
+                name: True
+                for name, origin in origins.items()
+                if policy.asks_before(name, origin, tools)
+            }
+            known = self._tool_sets[policy] = ToolSet(tools, names, schemas, approvals)
         return known
 
 

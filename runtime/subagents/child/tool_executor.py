@@ -4,14 +4,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
+from subagents.child import asking
 from subagents.child.link import Link
 from subagents.child.resources import ToolSet
 from subagents.config.settings import Config
 from subagents.domain.text import head_and_tail, one_line, storable
 from subagents.domain.transcript import (
-    Answer,
     Started,
     ToolCall,
     ToolResult,
@@ -47,7 +45,13 @@ class ToolExecutor:
         return tool is not None and tool.idempotent and call.id not in self._link.answers
 
     def may_need_permission(self, call: ToolCall) -> bool:
-        return self._has_hook or call.name in self.tool_set.approvals
+        """Whether a call may wait for the hook or for a question, and so starts later."""
+        tool_set = self.tool_set
+        return (
+            self._has_hook
+            or call.name in tool_set.approvals
+            or asking.is_ask_parent(tool_set.tools.get(call.name))
+        )
 
     async def execute(self, call: ToolCall, deferred: set[str]) -> ToolResult | None:
         """The call's result, or None if it has opened a question and must wait for the answer.
@@ -56,6 +60,8 @@ class ToolExecutor:
         """
         try:
             arguments = self._arguments_of(call)
+            if asking.is_ask_parent(self.tool_set.tools.get(call.name)):
+                return await self._ask_parent(call, arguments)
             if not await self._is_permitted(call, arguments):
                 return None
             if call.id in deferred:
@@ -88,17 +94,34 @@ class ToolExecutor:
         The hook comes first, so nobody is asked about a call that it would refuse. An approved
         call comes through here again, so the hook has the last word too.
         """
-        link = self._link
-        if (answer := link.answers.get(call.id)) and answer.verdict != "approved":
-            raise ToolError(f"The call was not run: {_why_not(answer)}")
-        if self._has_hook and isinstance(verdict := await link.ask_hook(call), Denied):
-            raise ToolError(verdict.text)
-        needs_approval = self.tool_set.approvals.get(call.name)
-        if answer or needs_approval is None or not needs_approval(arguments):
+        if answer := self._link.answers.get(call.id):
+            asking.require_approved(answer)
+        test = self.tool_set.approvals.get(call.name, False)
+        if answer or not test:
+            await self._ask_hook(call)
             return True
-        text = f"{call.name} {msgspec.json.encode(arguments).decode()}"
-        link.open_question(call.id, "approval", text, tool=call.name, arguments=arguments)
+        parsed = self._parsed(call, arguments)
+        await self._ask_hook(call)
+        if callable(test) and not test(parsed):
+            return True
+        asking.ask_approval(self._link, self._config, call, parsed)
         return False
+
+    async def _ask_parent(self, call: ToolCall, arguments: dict[str, Any]) -> ToolResult | None:
+        if answer := self._link.answers.get(call.id):
+            return ToolResult(call.id, call.name, self._hide_secrets(asking.answer_text(answer)))
+        parsed = self._parsed(call, arguments)
+        await self._ask_hook(call)
+        asking.ask_question(self._link, self._config, call, parsed)
+        return None
+
+    async def _ask_hook(self, call: ToolCall) -> None:
+        if self._has_hook and isinstance(verdict := await self._link.ask_hook(call), Denied):
+            raise ToolError(verdict.text)
+
+    def _parsed(self, call: ToolCall, arguments: dict[str, Any]) -> dict[str, Any]:
+        tool = self.tool_set.tools.get(call.name)
+        return tool.parse(arguments) if tool and tool.parse else arguments
 
     async def _run(self, call: ToolCall, arguments: dict[str, Any]) -> str | ToolOutput:
         spec = self._spec
@@ -125,12 +148,6 @@ class ToolExecutor:
 
     def _hide_secrets(self, text: str) -> str:
         return self._config.redact(text, SHORTEST_REAL_SECRET)
-
-
-def _why_not(answer: Answer) -> str:
-    if answer.verdict == "expired":
-        return "nobody approved it in time."
-    return f"it was denied ({answer.text})." if answer.text else "it was denied."
 
 
 _path = lru_cache(maxsize=64)(Path)

@@ -25,6 +25,8 @@ _EXEC_UNRESTRICTED = {
     "ask": ("off",),
     "host": ("auto", "gateway"),
 }
+# The values that ask about a command that is on no allowlist. We keep none, so they ask about all.
+_EXEC_ASKS = {"mode": ("ask", "auto"), "ask": ("always", "on-miss")}
 
 
 @attrs.frozen
@@ -141,7 +143,12 @@ def combine(levels: list[Level], sandboxed: bool, report: KeyReport) -> Restrict
     settings = {name: found for level in levels for name, found in level.settings.items()}
     limits = [limit for level in levels for limit in level.limits]
     limits = [limit for limit in limits if sandboxed or limit.binds != "sandboxed"]
-    for where, value in _exec_restrictions(settings, sandboxed):
+    restricted = list(_exec_restrictions(settings, sandboxed))
+    asks = any(value in _EXEC_ASKS.get(name, ()) for name, _, value in restricted)
+    for name, where, value in restricted:
+        if value in _EXEC_ASKS.get(name, ()) or (value == "allowlist" and asks):
+            limits.append(ToolLimit(where, binds="children", ask=("exec",)))
+            continue
         limits.append(ToolLimit(where, deny=("exec",)))
         if value != "deny":
             report.warnings.append(f"{where} can't be applied here, so exec is off")
@@ -167,18 +174,18 @@ def combine(levels: list[Level], sandboxed: bool, report: KeyReport) -> Restrict
 
 def _exec_restrictions(
     settings: dict[str, tuple[Any, str]], sandboxed: bool
-) -> Iterator[tuple[str, Any]]:
-    """The keys, and their values, under which a command may not simply run."""
+) -> Iterator[tuple[str, str, Any]]:
+    """The settings, each with its key path and value, under which a command may not simply run."""
     for name, unrestricted in _EXEC_UNRESTRICTED.items():
         value, where = settings.get(name, (unrestricted[0], ""))
         never_asks = value == "on-miss" and settings.get("security", ("",))[0] == "full"
         if not (value in unrestricted or never_asks or (value == "sandbox" and sandboxed)):
-            yield where, value
+            yield name, where, value
     if sandboxed:
         if "container" in settings:
-            yield settings["container"][1], None
+            yield "container", settings["container"][1], None
         if "backend" in settings and settings["backend"][0] not in ("docker", "podman"):
-            yield settings["backend"][1], None
+            yield "backend", settings["backend"][1], None
 
 
 def _take_tool_keys(block: Block, *, own_timeout: bool) -> Level:
@@ -189,9 +196,6 @@ def _take_tool_keys(block: Block, *, own_timeout: bool) -> Level:
     for key in ("timeoutSeconds", "timeoutSec") if own_timeout else ("timeoutSeconds",):
         level.take("exec_seconds", block, f"tools.exec.{key}", Duration)
     block.take("tools.fs.workspaceOnly", bool)  # the file tools never leave it anyway
-    if asked := block.take("tools.ask", Names):
-        block.fail_closed("tools.ask", "the tools that it names are off")
-        level.limits.append(ToolLimit(block.where("tools.ask"), deny=asked))
     if (lists := block.take_lists("tools.sandbox.tools")) != AgentTools():
         limit = _limit(block.where("tools.sandbox.tools"), lists)
         level.limits.append(attrs.evolve(limit, binds="sandboxed"))
@@ -201,13 +205,13 @@ def _take_tool_keys(block: Block, *, own_timeout: bool) -> Level:
     for sender, lists in block.take_named_lists("tools.toolsBySender").items():
         keys = f"tools.toolsBySender.{sender}"
         level.limits.append(_limit(block.where(keys), lists))
-        if sender != "*" and (lists.allow or lists.deny):
+        if sender != "*" and (lists.allow or lists.deny or lists.ask):
             block.fail_closed(keys, "it binds everyone")
     return level
 
 
 def _limit(path: str, lists: AgentTools) -> ToolLimit:
-    return ToolLimit(path, lists.allow, lists.deny, lists.profile, lists.also_allow)
+    return ToolLimit(path, lists.allow, lists.deny, lists.profile, lists.also_allow, ask=lists.ask)
 
 
 def _tighten_settings(top: Block) -> None:

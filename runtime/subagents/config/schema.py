@@ -135,6 +135,7 @@ class ToolLists(Section, frozen=True):
     allow: tuple[str, ...] = ()
     also_allow: tuple[str, ...] = ()
     deny: tuple[str, ...] = ()
+    ask: tuple[str, ...] = ()
 
 
 class AgentTools(ToolLists, frozen=True):

@@ -34,7 +34,7 @@ def thinking_level(setting: ThinkingSetting | None) -> Thinking | None:
 
 @attrs.frozen
 class ToolLimit:
-    """The lists of one block of the config, at `path`, as far as they take tools away.
+    """The lists of one block of the config, at `path`, as far as they restrict tools.
 
     With `model`, a provider or a `provider/model`, it binds only the children that may use it.
     """
@@ -46,6 +46,7 @@ class ToolLimit:
     also_allow: tuple[str, ...] = ()
     binds: Literal["all", "parent", "children", "sandboxed"] = "all"
     model: str | None = None
+    ask: tuple[str, ...] = ()
 
 
 @attrs.frozen

@@ -12,6 +12,7 @@ BUILTIN_TOOLS = (*FILE_TOOLS, "exec", "web_fetch")
 GRANTABLE_SESSION_TOOLS = ("sessions_list", "sessions_history", "sessions_send")
 PARENT_ONLY_TOOLS = ("sessions_spawn", "subagents", "agents_list")
 SESSION_TOOLS = (*PARENT_ONLY_TOOLS, *GRANTABLE_SESSION_TOOLS)
+ASK_PARENT = "ask_parent"
 MCP_SEPARATOR = "__"
 
 _MAX_SERVER_NAME = 30

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from subagents.config.settings import Agent, Config, ToolLimit
 from subagents.policy.tool_names import (
+    ASK_PARENT,
     BUILTIN_TOOLS,
     FILE_TOOLS,
     GRANTABLE_SESSION_TOOLS,
@@ -51,6 +52,11 @@ class ToolPolicy(Struct, frozen=True, cache_hash=True):
     session_tools: tuple[str, ...]
     sandboxed: bool
     only: tuple[str, ...] | None
+    ask: tuple[str, ...] = ()
+
+    def asks_before(self, name: str, origin: ToolOrigin, known: Collection[str] = ()) -> bool:
+        """Whether an `ask` list covers a tool. It reads names as widely as `deny` does."""
+        return denies(name, origin, self.ask, known)
 
     def permits(self, name: str, origin: ToolOrigin, known: Collection[str] = ()) -> bool:
         """`known` are the host's tools, whose names don't stand for any other tool."""
@@ -86,6 +92,7 @@ def tool_policy(
     named = tuple(name for name in listed if name.strip("* "))
     # `tools.allow` is written for the parent, so only the children's own list grants these.
     granted = {name.strip().lower() for name in (*for_children.allow, *for_children.also_allow)}
+    session_tools = [n for n in GRANTABLE_SESSION_TOOLS if {n, "group:sessions"} & granted]
     sandboxed = agent.sandbox.mode != "off"
     limits = [
         limit
@@ -108,9 +115,10 @@ def tool_policy(
         allowlists=tuple(limit.allow + limit.also_allow for limit in limits if limit.allow),
         deny=tuple(name for limit in limits for name in limit.deny),
         named=named,
-        session_tools=tuple(n for n in GRANTABLE_SESSION_TOOLS if {n, "group:sessions"} & granted),
+        session_tools=(*session_tools, *({ASK_PARENT} & granted)),
         sandboxed=sandboxed,
         only=only,
+        ask=tuple(name for limit in limits for name in limit.ask),
     )
 
 
@@ -125,7 +133,8 @@ def withheld_from_parent(config: Config, agent: Agent) -> dict[str, str]:
         # A list that names no tool of the parent's was written for the children.
         is_for_parent = any(matches(name, allowed) for name in PARENT_ONLY_TOOLS)
         for name in SESSION_TOOLS:
-            if denies(name, "session", limit.deny, ()) or (
+            # Only a child's call can wait for an approval, so `ask` is `deny` to a parent.
+            if denies(name, "session", limit.deny + limit.ask, ()) or (
                 is_for_parent and not matches(name, allowed)
             ):
                 withheld.setdefault(name, limit.path)
@@ -141,13 +150,21 @@ def list_warnings(config: Config, host_tools: Collection[str] = ()) -> list[str]
 
 def _warnings(config: Config, limit: ToolLimit, host_tools: Collection[str]) -> Iterator[str]:
     known: dict[str, ToolOrigin] = dict.fromkeys(BUILTIN_TOOLS, "builtin")
-    known |= dict.fromkeys(SESSION_TOOLS, "session")
+    known |= dict.fromkeys((*SESSION_TOOLS, ASK_PARENT), "session")
     known |= dict.fromkeys(host_tools, "host")
     prefixes = [server_prefix(server).lower() for server in config.document.mcp.servers]
+    if limit.binds != "children" and (
+        lost := [name for name in SESSION_TOOLS if denies(name, "session", limit.ask, ())]
+    ):
+        yield (
+            f"{limit.path}.ask: a parent can't be made to wait, so it loses {', '.join(lost)}; "
+            "tools.subagents.tools.ask binds only children"
+        )
     for key, entries in (
         ("allow", limit.allow),
         ("alsoAllow", limit.also_allow),
         ("deny", limit.deny),
+        ("ask", limit.ask),
     ):
         idle = []
         for entry in entries:
@@ -163,6 +180,9 @@ def _warnings(config: Config, limit: ToolLimit, host_tools: Collection[str]) -> 
             ]
             if not meant:
                 idle.append(f'"{entry}"')
+            elif key == "ask":
+                if "(" in entry:
+                    yield f'{limit.path}.ask: "{entry}" asks before every call of {meant[0]}'
             elif key != "deny":
                 yield f'{limit.path}.{key}: "{entry}" allows nothing; did you mean "{meant[0]}"?'
             elif "(" in entry:
@@ -180,14 +200,17 @@ def may_match(pattern: str, prefix: str) -> bool:
 def _limits(config: Config, agent: Agent) -> list[ToolLimit]:
     tools, own, children = config.document.tools, agent.tools, config.document.tools.subagents.tools
     return [
-        ToolLimit("tools", tools.allow, tools.deny, also_allow=tools.also_allow),
-        ToolLimit(f"agents.{agent.id}.tools", own.allow, own.deny, also_allow=own.also_allow),
+        ToolLimit("tools", tools.allow, tools.deny, also_allow=tools.also_allow, ask=tools.ask),
+        ToolLimit(
+            f"agents.{agent.id}.tools", own.allow, own.deny, also_allow=own.also_allow, ask=own.ask
+        ),
         ToolLimit(
             "tools.subagents.tools",
             children.allow,
             children.deny,
             also_allow=children.also_allow,
             binds="children",
+            ask=children.ask,
         ),
         *agent.restrictions.tool_limits,
     ]

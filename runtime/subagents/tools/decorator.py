@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, get_args, get_type_hints, overload
@@ -30,6 +31,7 @@ def tool(
     description: str | None = None,
     idempotent: bool = False,
     ordered: bool = False,
+    ask: bool | Function = False,
 ) -> Tool: ...
 @overload
 def tool(
@@ -38,6 +40,7 @@ def tool(
     description: str | None = None,
     idempotent: bool = False,
     ordered: bool = False,
+    ask: bool | Function = False,
 ) -> Callable[[Function], Tool]: ...
 def tool(
     function: Function | None = None,
@@ -47,6 +50,7 @@ def tool(
     description: str | None = None,
     idempotent: bool = False,
     ordered: bool = False,
+    ask: bool | Function = False,
 ) -> Tool | Callable[[Function], Tool]:
     """Make a tool from a function, a bound method or a `functools.partial`.
 
@@ -55,12 +59,16 @@ def tool(
     that isn't text or a `ToolOutput` is sent as JSON. A kill or a timeout cancels an async
     function; a plain one runs in a thread, which they abandon.
 
+    With `ask`, a call waits for a stored approval. It may be a quick, plain function that says
+    which calls do. That takes some of the tool's parameters by name, or else one dict of them all.
+
     Raises `TypeError` for a function that a model couldn't call.
     """
 
     def decorate(function: Function) -> Tool:
         made = function_tool(function, name, description, aliases={})
-        return attrs.evolve(made, idempotent=idempotent, ordered=ordered)
+        test = ask if isinstance(ask, bool) else _approval_test(ask, function, made)
+        return attrs.evolve(made, idempotent=idempotent, ordered=ordered, ask=test)
 
     return decorate if function is None else decorate(function)
 
@@ -74,7 +82,47 @@ def builtin_tool(
 ) -> Tool:
     """One of our own tools, which also takes the argument names that other agents' prompts use."""
     made = function_tool(function, None, None, aliases)
-    return Tool(made.schema, made.run, idempotent, ordered, origin="builtin")
+    return attrs.evolve(made, idempotent=idempotent, ordered=ordered, origin="builtin")
+
+
+@attrs.frozen
+class _ApprovalTest:
+    """A host's `ask` function. It gets the arguments that `names` lists or, with None, a dict."""
+
+    function: Function
+    names: tuple[str, ...] | None
+    defaults: dict[str, Any]
+
+    def __call__(self, given: dict[str, Any]) -> object:
+        arguments = self.defaults | given
+        if self.names is None:
+            return self.function(arguments)
+        return self.function(**{name: arguments[name] for name in self.names})
+
+
+def _approval_test(ask: Function, function: Function, made: Tool) -> _ApprovalTest:
+    if not callable(ask) or inspect.iscoroutinefunction(ask):
+        raise TypeError(f'tool "{made.name}": ask must be True, False or a plain function')
+    offered = made.schema.parameters["properties"]
+    declared = inspect.signature(function).parameters
+    defaults = {
+        name: declared[name].default
+        for name in offered
+        if declared[name].default is not inspect.Parameter.empty
+    }
+    signature = inspect.signature(ask)
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+    names = tuple(name for name in offered if takes_all or name in signature.parameters)
+    with suppress(TypeError):
+        signature.bind(**dict.fromkeys(names))
+        return _ApprovalTest(ask, names, defaults)
+    with suppress(TypeError):
+        signature.bind({})
+        if not names:
+            return _ApprovalTest(ask, None, defaults)
+    raise TypeError(
+        f'tool "{made.name}": ask must take one dict, or some of these: {", ".join(offered)}'
+    )
 
 
 @attrs.frozen
@@ -83,6 +131,9 @@ class _Call:
     is_async: bool
     arguments: Arguments
     context_names: tuple[str, ...]
+
+    def parse(self, given: dict[str, Any]) -> dict[str, Any]:
+        return self.arguments.parse(given)[0]
 
     async def __call__(self, given: dict[str, Any], context: ToolContext) -> str | ToolOutput:
         keywords, ignored = self.arguments.parse(given)
@@ -143,10 +194,12 @@ def function_tool(
     if definitions:
         schema["$defs"] = definitions
     is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(body)
+    call = _Call(function, is_async, Arguments(parameters, aliases), tuple(context_names))
     return Tool(
         ToolSchema(name, description or (docs.description or "").strip(), schema),
-        _Call(function, is_async, Arguments(parameters, aliases), tuple(context_names)),
+        call,
         any_loop=is_async,
+        parse=call.parse,
     )
 
 

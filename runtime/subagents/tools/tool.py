@@ -47,6 +47,9 @@ class Tool:
     An `idempotent` tool is run again if the host died during a call. Within one batch, calls to
     `ordered` tools run one at a time, in call order. With `any_loop`, `run` only awaits the host's
     own async function, so it can be awaited on whichever event loop that function needs.
+
+    `parse` gives the arguments as `run` will pass them on, or raises `ToolError`. `ask` says if
+    a call waits for an approval: always, never, or by a test of those arguments.
     """
 
     schema: ToolSchema
@@ -55,6 +58,8 @@ class Tool:
     ordered: bool = False
     origin: ToolOrigin = "host"
     any_loop: bool = False
+    ask: bool | Callable[[dict[str, Any]], object] = False
+    parse: Callable[[dict[str, Any]], dict[str, Any]] | None = None
 
     @property
     def name(self) -> str:

@@ -89,6 +89,7 @@ async def open_toolbox(
 
 def _builtin_tools(config: Config, protected: Sequence[Path], seen: SeenFiles) -> list[Tool]:
     """Importing them and working out their schemas would hold up the event loop."""
+    from subagents.tools.ask_parent import ASK_PARENT
     from subagents.tools.files import Files
     from subagents.tools.search import Search
     from subagents.tools.shell import Shell
@@ -100,4 +101,4 @@ def _builtin_tools(config: Config, protected: Sequence[Path], seen: SeenFiles) -
         Shell(config, protected),
         Web(config),
     )
-    return [tool for group in groups for tool in group.tools()]
+    return [*(tool for group in groups for tool in group.tools()), ASK_PARENT]
