@@ -41,6 +41,7 @@ _BLAMES_KEY = re.compile(
 _MODERATED = re.compile(r"moderation|flagged|guardrail|content[ _](policy|filter)")
 _NO_SUCH_MODEL = re.compile(r"model_not_found|(not have|not allowed to) access (to )?(the )?model")
 _RETRY_IN = re.compile(r"Please retry in (\d{1,6}(\.\d+)?)s")  # Gemini sends no Retry-After
+_FILES_RETRY_SECONDS = 3
 _PASSING_STATUSES = (429, 502, 503, 504, 529)
 # An error inside a stream has no status, so its name stands in for one.
 _STATUS_BY_NAME = {
@@ -83,7 +84,9 @@ def error_body(data: bytes) -> object:
 def classify_exception(error: Exception) -> ModelError:
     """The error for an exception that a call raised on our own side."""
     if lacks_descriptors(error):
-        return ModelError(describe(error), Failure.UNAVAILABLE, transient=True)
+        return ModelError(
+            describe(error), Failure.UNAVAILABLE, transient=True, retry_after=_FILES_RETRY_SECONDS
+        )
     return ModelError(describe(error))
 
 
@@ -93,6 +96,8 @@ def lacks_descriptors(error: BaseException | None) -> bool:
         return False
     if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
         return True
+    if isinstance(error, ImportError) and "Too many open files" in str(error):
+        return True  # the loader of a compiled module gives no number
     inner = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
     return any(map(lacks_descriptors, (*inner, error.__cause__ or error.__context__)))
 

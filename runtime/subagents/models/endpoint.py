@@ -1,144 +1,104 @@
-"""One provider's server, reached through its protocol's official SDK."""
+"""One provider's server: its address, the headers that it is sent, and what its responses mean."""
 
-import importlib
-import ssl
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
-from urllib.parse import urlsplit
+import math
+import os
+from collections.abc import Mapping
+from typing import Literal
+from urllib.parse import quote, urlsplit
 
-import attrs
 import msgspec
 import trio
 
 from subagents.config.schema import Provider
 from subagents.domain.failures import Failure
-from subagents.errors import describe
-from subagents.models.classify import classify, error_body, lacks_descriptors
+from subagents.models.classify import classify, error_body
+from subagents.models.curl_transport import CurlTransport
+from subagents.models.network_settings import network_settings
 from subagents.models.protocol import ModelError
 from subagents.models.reply import Reply
+from subagents.models.transport import Transport, TransportError
 
-# A connection pool's cost per request grows with its size, so there are many small ones.
-_STREAMS_PER_CLIENT = 16
-_CONNECT_SECONDS = 15
-_IDLE_SECONDS = 30
+Vendor = Literal["openai", "anthropic"]
+"""Whose conventions a protocol follows, for its paths and its headers."""
+
 _DRAIN_SECONDS = 1
 _ERROR_BODY_BYTES = 65_536
 _ERROR_BODY_SECONDS = 5
-_PROTOCOL_HEADERS = ("accept", "content-type", "user-agent")
-# We write the bodies, so an upgrade of the SDK mustn't change their meaning. Compatible servers
-# know this version too.
+_COMMON_HEADERS = {
+    "accept": "application/json",  # as the official SDKs send, also for a stream
+    "content-type": "application/json",
+    "user-agent": "trio-subagents",
+}
+# Compatible servers know this version too.
 _ANTHROPIC_VERSION = "2023-06-01"
-
-
-@attrs.frozen
-class Sdk:
-    """An official SDK: its module, its client class and that client's options."""
-
-    module: str
-    client: str
-    options: dict[str, Any] = attrs.Factory(dict)
-
-
-OPENAI = Sdk("openai", "AsyncOpenAI")
-ANTHROPIC = Sdk("anthropic", "AsyncAnthropic", {"open_telemetry": False})
-
-
-class _BadStatus(Exception):
-    """Carries an error through the SDK, which logs an exception's text. That may quote a key."""
-
-    def __init__(self, verdict: ModelError) -> None:
-        super().__init__()
-        self.verdict = verdict
+_OPENAI_VARIABLES = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
+_SAFE_IN_A_URL = "%/:@!$&'()*+,;=?"
 
 
 class Endpoint:
-    """The connections to one provider. Make it in a thread: it imports an SDK and certificates."""
+    """Where one provider's requests go. It holds no credential but the config's."""
 
-    def __init__(self, name: str, provider: Provider, url: str, sdk: Sdk) -> None:
-        self._http = importlib.import_module("httpx2")
-        self._module = importlib.import_module(sdk.module)
-        importlib.import_module("anyio._backends._trio")  # the SDKs would do it on the loop
-        self._sdk = sdk
-        self._lost = (self._module.APIConnectionError, self._http.RequestError)
+    def __init__(self, name: str, provider: Provider, url: str, vendor: Vendor) -> None:
+        self._vendor = vendor
+        parts = urlsplit(url.strip())
+        user, at, host = parts.netloc.rpartition("@")
+        self._shown = f"{parts.scheme}://{host}{parts.path}"
+        path = parts.path.rstrip("/")
         # Anthropic's paths begin with /v1, which people also write into its base URL.
-        self._url = url.rstrip("/").removesuffix("/v1") if sdk is ANTHROPIC else url
-        parts = urlsplit(url)
-        self._shown = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-        # Loading certificates is slow, and plain HTTP has no use for them.
-        plain = parts.scheme == "http"
-        self._tls = (
-            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if plain else self._http.create_ssl_context()
-        )
-        self._clients: list[Any] = []
-        self._free: list[Any] = []
-        self._add_client()
-        self._options = {"headers": self._headers(name, provider)}
+        path = quote(path.removesuffix("/v1") if vendor == "anthropic" else path, _SAFE_IN_A_URL)
+        self._base = f"{parts.scheme}://{quote(user, '%:')}{at}{host.encode('idna').decode()}{path}"
+        self._query = f"?{quote(parts.query, _SAFE_IN_A_URL)}" if parts.query else ""
+        # Servers that imitate Anthropic's differ in which of the two forms of a key they read.
+        self._takes_bearer = not user and parts.hostname != "api.anthropic.com"
+        self._key = str(provider.api_key or "")
+        # The variables are meant for the provider of the vendor's name, and no other may see them.
+        self._defaults = _COMMON_HEADERS | (_environment_headers(vendor) if name == vendor else {})
+        if vendor == "anthropic":
+            self._defaults["anthropic-version"] = _ANTHROPIC_VERSION
+        self._configured = {h.lower(): str(v).strip() for h, v in provider.headers.items() if v}
+        self._transport: Transport = CurlTransport(network_settings(self._base))
 
-    async def stream(self, path: str, body: bytes, reply: Reply) -> None:
-        """Post `body`, and feed the answer to `reply`. Cancelling closes the connection."""
-        if not self._free:
-            self._add_client()
-        client = self._free.pop()
+    async def stream(self, path: str, body: bytes, reply: Reply, key: str | None = None) -> None:
+        """Post `body`, and feed the answer to `reply`. Cancelling closes the connection.
+
+        `key` stands in for the configured one, in this call alone. With "", none is sent.
+        """
+        url, headers = self._base + path + self._query, self._headers(key)
+        response = _Response(reply)
         try:
-            # `post` with bytes skips the SDK's walk over the parameters, and its typed events.
-            response = await client.post(
-                path, cast_to=self._http.Response, content=body, options=self._options, stream=True
-            )
-            await self._read(response, reply)
-        except _BadStatus as bad:
-            raise bad.verdict from None
-        except self._lost as error:
-            if isinstance(error.__cause__, _BadStatus):  # Anthropic's SDK wraps what a hook raises
-                raise error.__cause__.verdict from None
-            message = f"no answer from {self._shown} ({_root_cause(error)})"
-            passing = lacks_descriptors(error)
-            raise ModelError(message, Failure.UNAVAILABLE, transient=passing) from None
-        finally:
-            self._free.append(client)
-
-    async def aclose(self) -> None:
-        for client in self._clients:
-            await client.close()
-
-    async def _raise_for_status(self, response: Any) -> None:
-        """A hook that gets to an error's body before the SDK, which would read all of it."""
-        if response.is_success:
-            return
-        body = b""
-        with suppress(*self._lost), trio.move_on_after(_ERROR_BODY_SECONDS) as reading:
-            async for chunk in response.aiter_bytes():
-                body += chunk[: _ERROR_BODY_BYTES - len(body)]
-                if len(body) == _ERROR_BODY_BYTES:
-                    reading.cancel()  # see `_read` for why this isn't a break
-        raise _BadStatus(classify(error_body(body), response.status_code, response.headers))
-
-    async def _read(self, response: Any, reply: Reply) -> None:
-        # The SDKs' nested generators close only when an exception starts in the innermost.
-        # So the loop is never left from here: it is cancelled, and the failure is raised after.
-        failure: BaseException | None = None
-        try:
-            with trio.CancelScope() as reading:
-                async for chunk in response.aiter_bytes():
-                    if failure or reply.over:
-                        continue
-                    try:
-                        reply.feed(chunk)
-                    except BaseException as error:
-                        failure = error
-                        reading.cancel()
-                    if reply.over:
-                        # Reading to the end frees the connection for reuse, but isn't worth a wait.
-                        reading.relative_deadline = _DRAIN_SECONDS
-        except self._lost as error:
-            if not failure and not reply.whole:
-                message = f"the connection to {self._shown} broke mid-reply ({_root_cause(error)})"
-                failure = ModelError(message, Failure.UNAVAILABLE)
-        if failure:
-            raise failure
+            with response.reading:
+                await self._transport.post(url, headers, body, response.on_head, response.on_body)
+        except TransportError as error:
+            if not response.status:
+                message = f"no answer from {self._shown} ({error})"
+                raise ModelError(message, Failure.UNAVAILABLE) from None
+            if response.is_success and not reply.whole:
+                message = f"the connection to {self._shown} broke mid-reply ({error})"
+                raise ModelError(message, Failure.UNAVAILABLE) from None
+        except _ReadEnough:
+            pass
+        if not response.is_success:
+            raise classify(error_body(response.error), response.status, response.headers)
         reply.feed(b"\n\n")
         if reply.start is not None:
             raise self._no_events(reply.start, response.headers.get("content-type", "no type"))
+
+    def close(self) -> None:
+        self._transport.close()
+
+    def _headers(self, key: str | None) -> dict[str, str]:
+        headers = self._defaults.copy()
+        if key := (self._key if key is None else key.strip()):
+            if self._takes_bearer:
+                headers["authorization"] = f"Bearer {key}"
+            if self._vendor == "anthropic":
+                headers["x-api-key"] = key
+        headers |= self._configured
+        text = "".join([*headers, *headers.values()])
+        if not (text.isascii() and text.isprintable()):
+            problem = "the API key or a header holds a line break or a character outside ASCII"
+            raise ModelError(problem, Failure.AUTH)
+        return headers
 
     def _no_events(self, start: bytes, content_type: str) -> ModelError:
         try:
@@ -148,54 +108,44 @@ class Endpoint:
             hint = "" if "event-stream" in content_type else "; check the baseUrl and api"
             return ModelError(message + hint, Failure.UNAVAILABLE)
 
-    def _add_client(self) -> None:
-        limits = self._http.Limits(max_connections=None, keepalive_expiry=_IDLE_SECONDS)
-        client_type: Callable[..., Any] = getattr(self._module, self._sdk.client)
-        client = client_type(
-            api_key="unused",  # it stops the search of the environment; `_headers` has the key
-            base_url=self._url,
-            max_retries=0,
-            timeout=self._http.Timeout(None, connect=_CONNECT_SECONDS),
-            # Unlike the SDKs' own, this client follows no redirect, which could carry a key away.
-            http_client=self._http.AsyncClient(
-                verify=self._tls, limits=limits, event_hooks={"response": [self._raise_for_status]}
-            ),
-            **self._sdk.options,
-        )
-        self._clients.append(client)
-        self._free += [client] * _STREAMS_PER_CLIENT
 
-    def _headers(self, name: str, provider: Provider) -> dict[str, object]:
-        omit = self._module.omit
-        own: dict[str, str] = {}
-        if key := provider.api_key:
-            # Servers that imitate Anthropic's differ in which of the two forms they read.
-            if not self._url.startswith("https://api.anthropic.com"):
-                own["authorization"] = f"Bearer {key}"
-            if self._sdk is ANTHROPIC:
-                own["x-api-key"] = str(key)
-        if self._sdk is ANTHROPIC:
-            own["anthropic-version"] = _ANTHROPIC_VERSION
-        own |= {h.lower(): str(value).strip() for h, value in provider.headers.items() if value}
-        if not all(value.isascii() and value.isprintable() for value in own.values()):
-            problem = "the API key or a header holds a line break or a character outside ASCII"
-            raise ModelError(problem, Failure.AUTH)
-        # The SDKs add headers from variables such as OPENAI_ORG_ID and ANTHROPIC_CUSTOM_HEADERS.
-        # Those are meant for the provider of the same name, and no other may see them.
-        defaults = [header.lower() for header in self._clients[0].default_headers]
-        unwanted = [
-            header
-            for header in (*defaults, "x-stainless-retry-count", "x-stainless-timeout")
-            if header.startswith("x-stainless")
-            or (name != self._sdk.module and header not in _PROTOCOL_HEADERS)
-        ]
-        return dict.fromkeys([*unwanted, "authorization"], omit) | own
+class _ReadEnough(Exception):
+    """Ends the reading of an error's body."""
 
 
-def _root_cause(error: BaseException) -> str:
-    """The libraries wrap an error such as "connection refused" in several vaguer ones."""
-    if isinstance(error, BaseExceptionGroup):
-        return _root_cause(error.exceptions[0])
-    cause = error.__cause__ or error.__context__
-    ours = not isinstance(cause, Exception) or isinstance(cause, trio.TooSlowError)
-    return describe(error) if cause is None or ours else _root_cause(cause)
+class _Response:
+    """One response as it arrives. A good one's body goes to the reply, and a bad one's is kept."""
+
+    def __init__(self, reply: Reply) -> None:
+        self.status, self.is_success = 0, False
+        self.headers: Mapping[str, str] = {}
+        self.error = b""
+        self.reading = trio.CancelScope()
+        self._reply = reply
+
+    def on_head(self, status: int, headers: Mapping[str, str]) -> None:
+        self.status, self.headers, self.is_success = status, headers, status < 300
+        seconds = math.inf if self.is_success else _ERROR_BODY_SECONDS
+        self.reading.deadline = trio.current_time() + seconds
+
+    def on_body(self, chunk: bytes) -> None:
+        if not self.is_success:
+            self.error += chunk[: _ERROR_BODY_BYTES - len(self.error)]
+            if len(self.error) == _ERROR_BODY_BYTES:
+                raise _ReadEnough
+        elif not (reply := self._reply).over:
+            reply.feed(chunk)
+            if reply.over:
+                # Reading to the end frees the connection for reuse, but isn't worth a wait.
+                self.reading.deadline = trio.current_time() + _DRAIN_SECONDS
+
+
+def _environment_headers(vendor: Vendor) -> dict[str, str]:
+    """The headers that the vendor's own SDK would take from the environment, except for a key."""
+    variables = _OPENAI_VARIABLES if vendor == "openai" else {}
+    headers = {name: os.environ[each] for name, each in variables.items() if os.environ.get(each)}
+    for line in os.environ.get(f"{vendor.upper()}_CUSTOM_HEADERS", "").split("\n"):
+        name, colon, value = line.partition(":")
+        if colon and (name := name.strip().lower()) not in ("", "authorization"):
+            headers[name] = value
+    return {name: value.strip() for name, value in headers.items()}

@@ -1,6 +1,7 @@
 """Calls to models that are behind one of the three HTTP protocols."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import attrs
 import msgspec
@@ -11,31 +12,38 @@ from subagents.config.settings import Config
 from subagents.domain.transcript import AssistantTurn, Usage
 from subagents.models import chat, messages, refused_history, responses
 from subagents.models.chat_reply import ChatReply
-from subagents.models.endpoint import ANTHROPIC, OPENAI, Endpoint, Sdk
+from subagents.models.endpoint import Endpoint, Vendor
 from subagents.models.images import ImageFitter, has_images
 from subagents.models.prices import Prices
 from subagents.models.protocol import ModelError, ModelRequest
 from subagents.models.quirks import Target, base_url
 from subagents.models.replay import Json, keep, kept
 from subagents.models.reply import Reply, signs_of_life
+from subagents.runloop import open_plain_nursery
 
 _MAX_PAUSES = 8
+# Enough for a first request to be on its way, before an import competes with it for the CPU.
+_HEAD_START_SECONDS = 0.25
 
 
 @attrs.frozen
 class _Protocol:
     """Where one protocol's requests go, how they are written, and how its replies are read."""
 
-    sdk: Sdk
+    vendor: Vendor
     path: str
     build_body: Callable[[ModelRequest, Target], Json]
     reply: Callable[[Callable[[str], None], int], Reply]
 
 
 _PROTOCOLS = {
-    chat.API: _Protocol(OPENAI, "/chat/completions", chat.build_body, ChatReply),
-    responses.API: _Protocol(OPENAI, "/responses", responses.build_body, responses.ResponsesReply),
-    messages.API: _Protocol(ANTHROPIC, "/v1/messages", messages.build_body, messages.MessagesReply),
+    chat.API: _Protocol("openai", "/chat/completions", chat.build_body, ChatReply),
+    responses.API: _Protocol(
+        "openai", "/responses", responses.build_body, responses.ResponsesReply
+    ),
+    messages.API: _Protocol(
+        "anthropic", "/v1/messages", messages.build_body, messages.MessagesReply
+    ),
 }
 
 
@@ -45,11 +53,35 @@ class HttpModels:
     def __init__(self, config: Config, prices: Prices) -> None:
         self._config = config
         self._prices = prices
-        self._endpoints: dict[tuple[str, str], Endpoint] = {}
-        self._setting_up = trio.Lock()
+        self._endpoints: dict[tuple[str, Vendor], Endpoint] = {}
         self._images = ImageFitter()
 
     async def complete(
+        self, request: ModelRequest, target: Target, on_text: Callable[[str], None]
+    ) -> AssistantTurn:
+        if self._prices.is_loaded:
+            return await self._complete(request, target, on_text)
+        # Prices are slow to import, and aren't needed until the reply is in.
+        outcome: AssistantTurn | ModelError
+        async with open_plain_nursery() as nursery:
+            nursery.start_soon(self._load_prices_soon)
+            try:
+                outcome = await self._complete(request, target, on_text)
+            except ModelError as error:
+                outcome = error
+            async with signs_of_life(on_text):
+                await self._prices.load()
+            nursery.cancel_scope.cancel()
+        if isinstance(outcome, ModelError):
+            raise outcome
+        return outcome
+
+    async def _load_prices_soon(self) -> None:
+        await trio.sleep(_HEAD_START_SECONDS)
+        with suppress(Exception):  # it is tried again once the reply is in
+            await self._prices.load()
+
+    async def _complete(
         self, request: ModelRequest, target: Target, on_text: Callable[[str], None]
     ) -> AssistantTurn:
         request = refused_history.as_last_accepted(request)
@@ -75,8 +107,7 @@ class HttpModels:
         protocol = _PROTOCOLS.get(target.info.api or "")
         if protocol is None:
             raise ModelError("it has no configured provider with a supported api")
-        key = (target.info.provider, protocol.sdk.module)
-        endpoint = self._endpoints.get(key) or await self._set_up(key, protocol.sdk, on_text)
+        endpoint = self._endpoint(target.info.provider, protocol.vendor)
         asked = request
         so_far = AssistantTurn()
         for _ in range(_MAX_PAUSES):
@@ -99,23 +130,17 @@ class HttpModels:
 
     async def aclose(self) -> None:
         for endpoint in self._endpoints.values():
-            await endpoint.aclose()
+            endpoint.close()
 
-    async def _set_up(
-        self, key: tuple[str, str], sdk: Sdk, on_text: Callable[[str], None]
-    ) -> Endpoint:
-        name = key[0]
+    def _endpoint(self, name: str, vendor: Vendor) -> Endpoint:
+        if endpoint := self._endpoints.get((name, vendor)):
+            return endpoint
         provider, url = self._config.providers[name], base_url(self._config, name)
         secrets = provider.api_key, *provider.headers.values()
         if problem := self._config.unresolved(url, *secrets) if url else "baseUrl is not set":
             raise ModelError(f"models.providers.{name}: {problem}")
-        async with signs_of_life(on_text), self._setting_up:
-            if key not in self._endpoints:
-                await self._prices.load()
-                self._endpoints[key] = await trio.to_thread.run_sync(
-                    Endpoint, name, provider, url, sdk, abandon_on_cancel=True
-                )
-        return self._endpoints[key]
+        endpoint = self._endpoints[name, vendor] = Endpoint(name, provider, url, vendor)
+        return endpoint
 
 
 def _sum(first: Usage | None, second: Usage | None) -> Usage | None:

@@ -54,6 +54,10 @@ class Prices:
         self._listings = BoundedCache[str, _Listing]()
         self._loading = trio.Lock()
 
+    @property
+    def is_loaded(self) -> bool:
+        return self._table is not None
+
     async def load(self) -> None:
         """Import the table that genai-prices ships, once, in a thread. It uses no network."""
         if self._table is not None:
