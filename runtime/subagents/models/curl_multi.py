@@ -85,7 +85,7 @@ class CurlMulti:
                             await trio.sleep(_TICK_SECONDS)
                         else:
                             await trio.lowlevel.wait_readable(self._descriptor)
-                self._timer = trio.CancelScope()
+                self._timer = trio.CancelScope()  # before libcurl sets its next deadline
                 self._act(pycurl.SOCKET_TIMEOUT, 0)
 
     async def _serve_sockets(self) -> bool:
@@ -97,7 +97,7 @@ class CurlMulti:
             if time.perf_counter() > turn_ends:
                 await trio.lowlevel.cancel_shielded_checkpoint()
                 turn_ends = time.perf_counter() + _TURN_SECONDS
-        if self._alive.cancel_called:
+        if self._alive.cancel_called:  # closed meanwhile, so there is nothing to wait on
             await trio.lowlevel.checkpoint()
         return bool(ready)
 
