@@ -42,7 +42,6 @@ async def test_the_config_withholds_a_parents_tools(config, withheld):
     "option",
     [
         {"runtime": "acp"},
-        {"cwd": "/srv/other"},
         {"worktree": True},
         {"context": "fork"},
         {"placement": {"kind": "device", "deviceId": "d"}},

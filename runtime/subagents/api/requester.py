@@ -1,6 +1,7 @@
 """A handle for one of the host's sessions, through which it spawns and hears back."""
 
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, Literal, TypedDict, Unpack, get_args
@@ -45,6 +46,7 @@ class SpawnKeywords(TypedDict, total=False):
     output_schema: Any
     budget: Budget | Mapping[str, float] | None
     idempotency_key: str | None
+    cwd: str | os.PathLike[str] | None
 
 
 class Requester(QuestionMethods):
@@ -75,6 +77,8 @@ class Requester(QuestionMethods):
         """
         values: dict[str, Any] = {k: v for k, v in options.items() if v is not None}
         values["task"] = task.render() if isinstance(task, Handoff) else task
+        if isinstance(values.get("cwd"), os.PathLike):
+            values["cwd"] = os.fspath(values["cwd"])
         output_type = None
         if not isinstance(values.get("output_schema"), Mapping | None):
             output_type = values["output_schema"]

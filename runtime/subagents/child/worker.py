@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from typing import Protocol
 
 import trio
+from msgspec.structs import replace
 
 from subagents.child.drivers.loop import LoopDriver
 from subagents.child.link import Link, MustWait, RunFailed
@@ -66,6 +67,8 @@ class Worker:
     @trio.lowlevel.enable_ki_protection
     async def _run_child(self, start: Start, link: Link) -> None:
         driver = self._drivers[start.spec.runtime]
+        if start.spec.cwd:
+            start = replace(start, spec=replace(start.spec, workspace=start.spec.cwd))
         try:
             await run_attempt(driver, start, link, self.resources.config)
         finally:

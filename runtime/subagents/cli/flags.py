@@ -18,6 +18,12 @@ ModelFlag = Annotated[str | None, Parameter(help="An alias, or provider/model.")
 TaskTypeFlag = Annotated[str | None, Parameter(help="A route, which picks the model.")]
 AgentFlag = Annotated[str | None, Parameter(help="The configured agent to run as.")]
 ThinkingFlag = Annotated[Thinking | None, Parameter(help="How hard the model thinks.")]
+CwdFlag = Annotated[Path | None, Parameter(help="The folder to work in. Default: the workspace.")]
+
+
+def absolute(folder: Path | None) -> str | None:
+    """A folder in a command starts from the current directory, and not from the workspace."""
+    return str(user_path(folder).absolute()) if folder else None
 
 
 def checked_timeout(seconds: float | None) -> float | None:

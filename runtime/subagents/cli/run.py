@@ -13,11 +13,13 @@ from subagents.cli.exits import UNUSABLE, report
 from subagents.cli.flags import (
     AgentFlag,
     ConfigFlag,
+    CwdFlag,
     JsonFlag,
     ModelFlag,
     StateDirFlag,
     TaskTypeFlag,
     ThinkingFlag,
+    absolute,
     checked_timeout,
     read_attachment,
 )
@@ -52,6 +54,7 @@ def run(
     timeout: Annotated[float | None, Parameter(help="Seconds that each task may run.")] = None,
     state_dir: StateDirFlag = None,
     json: JsonFlag = False,
+    cwd: CwdFlag = None,
 ) -> int:
     loaded = load_config(config)
     handoffs = [read_handoff(path) for path in handoff or ()]
@@ -64,6 +67,7 @@ def run(
         model=model,
         task_type=task_type,
         thinking=thinking,
+        cwd=absolute(cwd),
         run_timeout_seconds=checked_timeout(timeout),
         attachments=[Attachment(path.name, read_attachment(path, limit)) for path in attach or ()],
     )

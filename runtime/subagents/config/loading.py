@@ -118,18 +118,22 @@ def _agent(name: str, own: dict[str, Any], defaults: dict[str, Any], folder: Pat
     if subagents.allow_agents is not None:
         allowed = tuple(listed.strip().lower() for listed in subagents.allow_agents)
         subagents = replace(subagents, allow_agents=allowed)
-    workspace = entry.workspace and os.path.realpath(folder / user_path(entry.workspace))
+
+    def real(*paths: str | None) -> tuple[str, ...]:
+        return tuple(os.path.realpath(folder / user_path(path)) for path in paths if path)
+
     return Agent(
         id=name,
         name=entry.name,
-        workspace=workspace or None,
+        workspace=next(iter(real(entry.cwd, entry.workspace)), None),
         instructions=entry.instructions or "",
         sandbox=entry.sandbox,
         tools=entry.tools,
         subagents=subagents,
         child_models=(_choice(own.get("subagents", {})), _choice(defaults["subagents"])),
         own_models=(_choice(own), _choice(defaults)),
-        read_paths=tuple(os.path.realpath(folder / user_path(p)) for p in entry.read_paths if p),
+        read_paths=real(*entry.read_paths),
+        allow_workspaces=real(*entry.allow_workspaces),
     )
 
 

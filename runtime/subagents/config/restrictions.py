@@ -128,7 +128,6 @@ def take_agent_level(agent: Block, top: Block, *, is_defaults: bool = False) -> 
                 f"{agent.where('tools')} only takes tools away; turn them on under `tools`"
             )
     level.take("runtime", agent, "runtime.type", str)
-    level.take("cwd", agent, "cwd", str)
     level.take("models", agent, "modelPolicy.allow", Names)
     level.take("backend", agent, "sandbox.backend", str)
     for key in (*_CONTAINER_LIMITS, *_CONTAINER_PROFILES):
@@ -159,8 +158,6 @@ def combine(levels: list[Level], sandboxed: bool, report: KeyReport) -> Restrict
     refusal = None
     if value_of("runtime") not in (None, "embedded", "subagent"):
         refusal = f"{settings['runtime'][1]} can't be applied here"
-    elif value_of("cwd"):
-        refusal = f"{settings['cwd'][1]} can't be applied here (set workspace instead)"
     if refusal:
         report.warnings.append(f"{refusal}, so that agent can't be spawned")
     return Restrictions(

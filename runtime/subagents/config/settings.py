@@ -78,6 +78,7 @@ class Agent:
     child_models: tuple[ModelChoice, ModelChoice]
     own_models: tuple[ModelChoice, ModelChoice]
     read_paths: tuple[str, ...] = ()
+    allow_workspaces: tuple[str, ...] = ()
     restrictions: Restrictions = Restrictions()
 
 

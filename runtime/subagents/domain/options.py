@@ -59,3 +59,4 @@ class SpawnOptions(Struct, frozen=True, forbid_unknown_fields=True):
     idempotency_key: Annotated[
         str | None, about("Repeating a key returns the first run instead of a new one.")
     ] = None
+    cwd: Annotated[str | None, about("The folder to work in. Default: the workspace.")] = None

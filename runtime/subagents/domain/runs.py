@@ -27,12 +27,19 @@ class File(Struct, frozen=True, gc=False):
     data: bytes
 
 
+class Location(Struct, frozen=True):
+    """What was found on the disk for a spawn that chose where to work."""
+
+    cwd: str | None = None
+
+
 class RunSpec(Struct, frozen=True, gc=False, omit_defaults=True):
     """A run as admitted, with nothing left to choose.
 
     `summary` is the start of the task, which is whole in the transcript. `route` and
     `output_schema` are JSON text. `models` is the chain. `tools` is the spawn's own narrowing.
-    `runtime` names its driver, where that isn't the agent loop.
+    `runtime` names its driver, where that isn't the agent loop. `cwd` is the folder that the spawn
+    chose in place of `workspace`. A driver is given the folder to work in as its `workspace`.
     """
 
     run_id: str
@@ -60,6 +67,7 @@ class RunSpec(Struct, frozen=True, gc=False, omit_defaults=True):
     thread: str | None = None
     runtime: str | None = None
     payer: str | None = None
+    cwd: str | None = None
 
     @property
     def billed_to(self) -> str:

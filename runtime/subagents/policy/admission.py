@@ -17,8 +17,9 @@ from subagents.domain.options import Budget
 from subagents.domain.runs import LEAD_RUNTIME, File, RunSpec
 from subagents.domain.text import exceeds, one_line, storable
 from subagents.domain.transcript import UserTurn
-from subagents.errors import Forbidden, InvalidRequest
+from subagents.errors import Forbidden, InvalidRequest, Refused
 from subagents.policy import agents as agent_policy
+from subagents.policy import folders
 from subagents.policy.models import ModelCatalog
 from subagents.policy.tools import MCP_SEPARATOR, ToolOrigin, matches, tool_policy
 from subagents.protocol.requests import Caller, Continue, Spawn
@@ -75,6 +76,8 @@ def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: floa
         raise InvalidRequest(f"thread can't be used: {problem}. Leave thread out")
     if options.thread and (key := agent.restrictions.threads_off_by):
         raise Forbidden(f"{key} is false. Leave thread out")
+    if isinstance(location := request.location, Refused):
+        raise location
 
     inherited_model = caller.model if agent_id == caller.agent_id else None
     model, task_type = (
@@ -120,6 +123,7 @@ def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: floa
         else None,
         idempotency_key=checked_name("idempotencyKey", options.idempotency_key),
         payer=caller.payer,
+        cwd=location.cwd,
     )
     spec = _under_current_rules(policy, spec)
     _check_prices(policy, spec, caller.agent_id)
@@ -187,6 +191,8 @@ def _under_current_rules(policy: Policy, spec: RunSpec) -> RunSpec:
     unresolved = policy.config.unresolved(agent.workspace, agent.instructions, *agent.read_paths)
     if problem := unresolved or agent.restrictions.refusal:
         raise InvalidRequest(f'agent "{spec.agent_id}" can\'t be used: {problem}')
+    if spec.cwd:
+        folders.check_allowed("cwd", spec.cwd, agent, agent.workspace or spec.workspace)
     sandboxed = agent.sandbox.mode != "off"
     if sandboxed and (problem := policy.sandbox_problem()):
         raise Forbidden(f'agent "{spec.agent_id}" must be sandboxed: {problem}')

@@ -3,8 +3,9 @@
 from msgspec import Struct
 
 from subagents.domain.options import SpawnOptions
-from subagents.domain.runs import RunSpec
+from subagents.domain.runs import Location, RunSpec
 from subagents.domain.transcript import Entry, Verdict
+from subagents.errors import Refused
 
 
 class Caller(Struct, frozen=True):
@@ -30,6 +31,7 @@ class Spawn(_Request, frozen=True):
 
     caller: Caller
     options: SpawnOptions
+    location: Location | Refused = Location()
 
 
 class Continue(_Request, frozen=True):

@@ -74,7 +74,8 @@ TOOLS = {
         "or suits another model; don't delegate one-liners or live conversation. The sub-agent "
         "sees only the task, not this conversation, and can't spawn others. Spawn several to work "
         "in parallel.",
-        {"timeoutseconds": "run_timeout_seconds"},
+        {"timeoutseconds": "run_timeout_seconds"}
+        | dict.fromkeys(("workdir", "workingdirectory", "workspace"), "cwd"),
     ),
     "subagents": SessionTool(
         SubagentsCall,

@@ -9,7 +9,7 @@ from subagents.domain.spelling import fold, is_blank
 from subagents.domain.text import one_line
 from subagents.errors import InvalidRequest
 
-_PLACE = "The sub-agent works in its agent's workspace. Leave it out, or choose another agentId"
+_PLACE = "Name the folder to work in with cwd"
 _TOOLS = "List the tools that it may use in tools"
 
 # Each folded name, with the values that ask for what happens anyway, and the advice for others.
@@ -19,7 +19,6 @@ _ARGUMENTS: dict[str, tuple[tuple[object, ...], str]] = {
     "forkcontext": ((), "The sub-agent sees only its task, so put what it needs there"),
     "resumesessionid": ((), "To continue a sub-agent, use sessions_send"),
     "placement": (("local", {"kind": "local"}), "Leave it out"),
-    **dict.fromkeys(("cwd", "workdir", "workingdirectory", "workspace"), ((".", "./"), _PLACE)),
     **dict.fromkeys(("worktree", "isolation", "projectid", "projectgiturl"), ((), _PLACE)),
     **dict.fromkeys(("toolsallow", "allowedtools", "toolsdeny", "disallowedtools"), ((), _TOOLS)),
     "readonly": ((), _TOOLS),

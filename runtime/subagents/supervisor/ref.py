@@ -6,6 +6,7 @@ from typing import Any, TypeVar, cast
 
 import attrs
 import trio
+from msgspec.structs import replace
 
 from subagents.caching import BoundedCache
 from subagents.child.worker import INSIDE_CHILD
@@ -25,6 +26,7 @@ from subagents.store.records import RunRow
 from subagents.supervisor.actor import SupervisorActor, Surroundings
 from subagents.supervisor.outbox import Outbox
 from subagents.supervisor.outcomes import RunTicket
+from subagents.workplaces.locating import locate
 
 T = TypeVar("T")
 
@@ -64,7 +66,14 @@ class SupervisorRef:
             await run_blocking(checked_schema, options.output_schema)
         if options.budget and options.budget.usd is not None:
             await self.prices.load()
-        return cast("RunTicket", await self.ask(requests.Spawn(_as_now(caller), options)))
+        request = requests.Spawn(_as_now(caller), options)
+        if options.cwd:
+            state_dir = str(self.state_dir) if self.state_dir else None
+            found = await run_blocking(
+                locate, self.config, state_dir, caller.agent_id, options, abandon=True
+            )
+            request = replace(request, location=found)
+        return cast("RunTicket", await self.ask(request))
 
     async def continue_session(self, caller: Caller, session_key: str, text: str) -> RunTicket:
         request = requests.Continue(_as_now(caller), session_key, text)

@@ -1,0 +1,28 @@
+"""Which folders a spawn may choose to work in. All paths here are real ones."""
+
+from pathlib import PurePath
+
+from subagents.config.settings import Agent
+from subagents.errors import Forbidden
+
+
+def check_allowed(
+    what: str, folder: str, agent: Agent, workspace: str, state_dir: str | None = None
+) -> None:
+    """Raises `Forbidden` unless the agent's children may have `folder` as their workspace."""
+    allowed = (workspace, *agent.allow_workspaces)
+    holding = [root for root in allowed if is_within(folder, root)]
+    if not holding:
+        raise Forbidden(
+            f"{what} {folder} is outside the agent's workspace and its allowWorkspaces "
+            f"(allowed: {', '.join(allowed)})"
+        )
+    # A child can change its workspace even inside one of these, which only the config may grant.
+    for guarded in filter(None, (*agent.read_paths, state_dir)):
+        if is_within(folder, guarded) and not any(is_within(root, guarded) for root in holding):
+            kind = "the state directory" if guarded == state_dir else "one of the agent's readPaths"
+            raise Forbidden(f"{what} {folder} is in {guarded}, which is {kind}")
+
+
+def is_within(path: str, folder: str) -> bool:
+    return PurePath(path).is_relative_to(folder)

@@ -1,0 +1,1 @@
+"""Where a run works: the folder that its spawn named, and its Git worktree."""
