@@ -1,9 +1,9 @@
 """Requests in OpenAI's Chat Completions protocol, which most other servers speak too."""
 
-from collections.abc import Iterable
 
 from subagents.config.schema import Thinking
-from subagents.domain.transcript import AssistantTurn, Image, Message, UserTurn
+from subagents.domain.transcript import AssistantTurn, Image, UserTurn
+from subagents.models.encoded_history import NOTHING, Encoded
 from subagents.models.protocol import ModelRequest
 from subagents.models.quirks import Quirks, Target
 from subagents.models.replay import CACHE_HERE, Json, data_url, kept, marked, sendable
@@ -12,12 +12,13 @@ from subagents.models.tool_schemas import declared
 API = "openai-completions"
 
 
-def build_body(request: ModelRequest, target: Target) -> Json:
+def build_body(request: ModelRequest, target: Target, earlier: Encoded = NOTHING) -> Json:
     quirks = target.quirks
     system = [{"role": "system", "content": request.system}] if request.system else []
-    body: Json = {"messages": system + _messages(sendable(request, quirks), quirks)}
+    body: Json = {"messages": system + encode_messages(earlier.rest_of(request), quirks)}
     if quirks.cache_control_format == "anthropic" and quirks.supports_cache_control:
         _mark_for_caching(body["messages"])
+    body["messages"][len(system) : len(system)] = earlier.pieces
     if quirks.supports_usage_in_streaming:
         body["stream_options"] = {"include_usage": True}
     if request.tools and quirks.supports_tools:
@@ -55,7 +56,7 @@ def _mark_for_caching(sent: list[Json]) -> None:
             sent[at]["content"] = [*parts[:-1], parts[-1] | CACHE_HERE]
 
 
-def _messages(messages: Iterable[Message], quirks: Quirks) -> list[Json]:
+def encode_messages(request: ModelRequest, quirks: Quirks) -> list[Json]:
     sent: list[Json] = []
     # Many chat templates insist that roles alternate, and a tool message can't hold an image.
     # So what the user and the tools' images have to say waits, and goes as one message.
@@ -74,7 +75,7 @@ def _messages(messages: Iterable[Message], quirks: Quirks) -> list[Json]:
         texts.clear()
         images.clear()
 
-    for message in messages:
+    for message in sendable(request, quirks):
         if isinstance(message, AssistantTurn):
             send_user_turn()
             sent.append(_assistant(message, quirks))

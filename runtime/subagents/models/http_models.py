@@ -12,6 +12,7 @@ from subagents.config.settings import Config
 from subagents.domain.transcript import AssistantTurn, Usage
 from subagents.models import chat, messages, refused_history, responses
 from subagents.models.chat_reply import ChatReply
+from subagents.models.encoded_history import Encoded, EncodedHistories, EncodeMessages
 from subagents.models.endpoint import Endpoint, Vendor
 from subagents.models.images import ImageFitter, has_images
 from subagents.models.prices import Prices
@@ -32,17 +33,28 @@ class _Protocol:
 
     vendor: Vendor
     path: str
-    build_body: Callable[[ModelRequest, Target], Json]
+    build_body: Callable[[ModelRequest, Target, Encoded], Json]
+    encode_messages: EncodeMessages
     reply: Callable[[Callable[[str], None], int], Reply]
 
 
 _PROTOCOLS = {
-    chat.API: _Protocol("openai", "/chat/completions", chat.build_body, ChatReply),
+    chat.API: _Protocol(
+        "openai", "/chat/completions", chat.build_body, chat.encode_messages, ChatReply
+    ),
     responses.API: _Protocol(
-        "openai", "/responses", responses.build_body, responses.ResponsesReply
+        "openai",
+        "/responses",
+        responses.build_body,
+        responses.encode_messages,
+        responses.ResponsesReply,
     ),
     messages.API: _Protocol(
-        "anthropic", "/v1/messages", messages.build_body, messages.MessagesReply
+        "anthropic",
+        "/v1/messages",
+        messages.build_body,
+        messages.encode_messages,
+        messages.MessagesReply,
     ),
 }
 
@@ -55,6 +67,7 @@ class HttpModels:
         self._prices = prices
         self._endpoints: dict[tuple[str, Vendor], Endpoint] = {}
         self._images = ImageFitter()
+        self._histories = EncodedHistories()
 
     async def complete(
         self, request: ModelRequest, target: Target, on_text: Callable[[str], None]
@@ -111,8 +124,7 @@ class HttpModels:
         asked = request
         so_far = AssistantTurn()
         for _ in range(_MAX_PAUSES):
-            body = {"model": target.info.id, "stream": True} | protocol.build_body(asked, target)
-            content = msgspec.json.encode(body | target.quirks.extra_body)
+            content = self._encode(protocol, asked, target)
             reply = protocol.reply(on_text, request.max_reply_bytes)
             try:
                 reply.count(so_far.text)
@@ -127,6 +139,12 @@ class HttpModels:
             paused = replace(so_far, model=request.model)
             asked = replace(request, messages=(*request.messages, paused))
         raise ModelError(f"the model paused {_MAX_PAUSES} times", usage=so_far.usage)
+
+    def _encode(self, protocol: _Protocol, request: ModelRequest, target: Target) -> bytes:
+        earlier = self._histories.start_of(request, target.quirks, protocol.encode_messages)
+        body = {"model": target.info.id, "stream": True}
+        body |= protocol.build_body(request, target, earlier)
+        return msgspec.json.encode(body | target.quirks.extra_body)
 
     async def aclose(self) -> None:
         for endpoint in self._endpoints.values():

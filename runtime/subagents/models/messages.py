@@ -1,6 +1,6 @@
 """Anthropic's Messages protocol."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -9,12 +9,14 @@ from msgspec import Raw, Struct
 
 from subagents.domain.transcript import AssistantTurn, Image, Message, ToolCall, Usage, UserTurn
 from subagents.models.classify import classify
+from subagents.models.encoded_history import NOTHING, Encoded
 from subagents.models.protocol import ModelRequest
-from subagents.models.quirks import Target
+from subagents.models.quirks import Quirks, Target
 from subagents.models.replay import (
     CACHE_HERE,
     Json,
     encoded,
+    is_sent,
     keep,
     kept,
     sendable,
@@ -31,16 +33,11 @@ _LEAST_BUDGET = 1024
 _THOUGHTS = ("thinking", "redacted_thinking")
 
 
-def build_body(request: ModelRequest, target: Target) -> Json:
+def build_body(request: ModelRequest, target: Target, earlier: Encoded = NOTHING) -> Json:
     quirks = target.quirks
-    messages: list[Json] = []
-    for message in sendable(request, quirks):
-        role = "assistant" if isinstance(message, AssistantTurn) else "user"
-        if not messages or messages[-1]["role"] != role:
-            messages.append({"role": role, "content": []})
-        messages[-1]["content"] += _blocks(message)
+    messages = encode_messages(earlier.rest_of(request), quirks)
     max_tokens = target.info.max_tokens or quirks.default_max_tokens
-    body: Json = {"max_tokens": max_tokens, "messages": messages}
+    body: Json = {"max_tokens": max_tokens, "messages": [*earlier.pieces, *messages]}
     cache = CACHE_HERE if quirks.supports_cache_control else {}
     # One mark covers what runs share. Two more cover this request and the one before it, which
     # a large batch of calls would otherwise put beyond the provider's search for a cached prefix.
@@ -50,13 +47,23 @@ def build_body(request: ModelRequest, target: Target) -> Json:
         sent["content"][-1] |= cache
     if request.tools and quirks.supports_tools:
         body["tools"] = declared(request.tools, "anthropic")
-    body |= _thinking(request, target, max_tokens, messages)
+    body |= _thinking(request, target, max_tokens)
     if target.temperature is not None and "thinking" not in body:
         body["temperature"] = target.temperature
     return body
 
 
-def _thinking(request: ModelRequest, target: Target, max_tokens: int, sent: list[Json]) -> Json:
+def encode_messages(request: ModelRequest, quirks: Quirks) -> list[Json]:
+    messages: list[Json] = []
+    for message in sendable(request, quirks):
+        role = "assistant" if isinstance(message, AssistantTurn) else "user"
+        if not messages or messages[-1]["role"] != role:
+            messages.append({"role": role, "content": []})
+        messages[-1]["content"] += _blocks(message)
+    return messages
+
+
+def _thinking(request: ModelRequest, target: Target, max_tokens: int) -> Json:
     if request.thinking == "off" and target.quirks.thinking_off_type:
         return {"thinking": {"type": target.quirks.thinking_off_type}}
     effort = target.quirks.effort(request.thinking)
@@ -67,21 +74,24 @@ def _thinking(request: ModelRequest, target: Target, max_tokens: int, sent: list
         thinking = {"type": "adaptive", "display": "summarized"}
         return {"thinking": thinking, "output_config": {"effort": effort}}
     budget = min(_BUDGETS.get(request.thinking or "", 0), max_tokens * 3 // 4)
-    if budget < _LEAST_BUDGET or _began_without_thinking(sent):
+    if budget < _LEAST_BUDGET or _began_without_thinking(request, target.quirks):
         return {}
     return {"thinking": {"type": "enabled", "budget_tokens": budget}}
 
 
-def _began_without_thinking(sent: Sequence[Json]) -> bool:
+def _began_without_thinking(request: ModelRequest, quirks: Quirks) -> bool:
     """Whether a tool loop is under way that another model opened. A budget can't start there."""
-    opening = None
-    for message in reversed(sent):
-        first = message["content"][0]["type"]
-        if message["role"] == "assistant":
-            opening = first
-        elif first != "tool_result":
-            break
-    return opening is not None and opening not in _THOUGHTS
+    opening: tuple[Message, ...] = ()
+    in_loop = True
+    for message in reversed(request.messages):
+        if not isinstance(message, AssistantTurn):
+            in_loop = quirks.supports_tools and not isinstance(message, UserTurn)
+        elif is_sent(message):
+            if not in_loop:
+                break
+            opening = (message,)
+    sent = encode_messages(msgspec.structs.replace(request, messages=opening), quirks)
+    return bool(sent) and sent[0]["content"][0]["type"] not in _THOUGHTS
 
 
 def _blocks(message: Message) -> list[Json]:

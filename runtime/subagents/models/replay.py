@@ -38,8 +38,13 @@ def sendable(request: ModelRequest, quirks: Quirks) -> Iterator[Message]:
     for message in request.messages:
         if not isinstance(message, AssistantTurn):
             yield _input(message, quirks)
-        elif message.calls or message.text.strip():
+        elif is_sent(message):
             yield _output(message, request.model, quirks)
+
+
+def is_sent(turn: AssistantTurn) -> bool:
+    """Servers refuse an empty turn."""
+    return bool(turn.calls or turn.text.strip())
 
 
 def keep(api: str, items: list[Json]) -> tuple[str, ...]:

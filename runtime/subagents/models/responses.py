@@ -9,8 +9,9 @@ from msgspec import Raw, Struct
 from subagents.domain.transcript import AssistantTurn, Image, Message, ToolCall, UserTurn
 from subagents.models.chat_reply import TokenDetails, openai_usage
 from subagents.models.classify import classify
+from subagents.models.encoded_history import NOTHING, Encoded
 from subagents.models.protocol import ModelError, ModelRequest
-from subagents.models.quirks import Target
+from subagents.models.quirks import Quirks, Target
 from subagents.models.replay import Json, data_url, keep, kept, marked, sendable, with_calls
 from subagents.models.reply import CUT_SHORT, REFUSED, Reply
 from subagents.models.tool_schemas import declared
@@ -18,9 +19,9 @@ from subagents.models.tool_schemas import declared
 API = "openai-responses"
 
 
-def build_body(request: ModelRequest, target: Target) -> Json:
+def build_body(request: ModelRequest, target: Target, earlier: Encoded = NOTHING) -> Json:
     quirks = target.quirks
-    items = [item for message in sendable(request, quirks) for item in _items(message)]
+    items = [*earlier.pieces, *encode_messages(earlier.rest_of(request), quirks)]
     body: Json = {"input": items, "store": False}
     if request.system:
         body["instructions"] = request.system
@@ -38,6 +39,10 @@ def build_body(request: ModelRequest, target: Target) -> Json:
     if effort := quirks.effort(request.thinking):
         body["reasoning"] = {"effort": effort}
     return body
+
+
+def encode_messages(request: ModelRequest, quirks: Quirks) -> list[Json]:
+    return [item for message in sendable(request, quirks) for item in _items(message)]
 
 
 def _items(message: Message) -> list[Json]:
