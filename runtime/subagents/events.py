@@ -13,6 +13,7 @@ __all__ = [
     "ModelCalled",
     "ModelFailed",
     "StateChanged",
+    "Summarised",
     "TextDelta",
     "ToolEnded",
     "ToolStarted",
@@ -65,6 +66,16 @@ class FellBack(_RunEvent, frozen=True):
     why: str
 
 
+class Summarised(_RunEvent, frozen=True):
+    """Older turns left the model's context, and `text` took their place.
+
+    `model` wrote it. With None, no model could, and those turns were only cut down.
+    """
+
+    model: str | None
+    text: str
+
+
 class ToolStarted(_RunEvent, frozen=True):
     """The model called a tool. `arguments` is JSON text as the model wrote it."""
 
@@ -94,6 +105,7 @@ Event = (
     | ModelAnswered
     | ModelFailed
     | FellBack
+    | Summarised
     | ToolStarted
     | ToolEnded
     | Missed

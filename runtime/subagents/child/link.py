@@ -9,13 +9,14 @@ from msgspec.structs import replace
 
 from subagents.domain.lifecycle import Reason
 from subagents.domain.questions import QuestionKind
-from subagents.domain.runs import Ending
+from subagents.domain.runs import Ending, File
 from subagents.domain.transcript import Answer, Entry, ToolCall
 from subagents.future import Future
 from subagents.protocol import child_messages as messages
 from subagents.protocol.child_messages import Denied, FromChild, Granted, Leave, WaitsFor
 
-_Response = Granted | Denied | Leave
+_Response = Granted | Denied | Leave | messages.KeptResults
+_Notice = messages.Steered | messages.Answered | messages.NearsLimit | messages.Stop
 
 
 class RunFailed(Exception):
@@ -45,6 +46,7 @@ class Link:
         "anchors",
         "answers",
         "attempt",
+        "nears_limit",
         "run_id",
         "scope",
         "steers",
@@ -68,6 +70,8 @@ class Link:
         self.anchors = 0
         # What there is of a reply that hasn't completed. It is the result if the run stops now.
         self.streamed: list[str] = []
+        # The limit that the driver has yet to tell its model of.
+        self.nears_limit: messages.NearsLimit | None = None
         self._tickets = 0
         self._responses: dict[int, Future[_Response]] = {}
         self._held: tuple[Entry, ...] = ()
@@ -108,6 +112,13 @@ class Link:
         ticket = self._ticket()
         return await self._ask(messages.CallSessionTool(self.run_id, self.attempt, ticket, call))
 
+    async def fetch_kept_results(self, names: tuple[str, ...], most_bytes: int) -> tuple[File, ...]:
+        ask = messages.FetchKeptResults(
+            self.run_id, self.attempt, self._ticket(), names, most_bytes
+        )
+        response = await self._exchange(ask)
+        return response.files if isinstance(response, messages.KeptResults) else ()
+
     def open_question(self, call_id: str, kind: QuestionKind, text: str, **details: Any) -> None:
         """Have a question stored and announced. Its answer will be in `answers`."""
         self.send(messages.OpenQuestion(self.run_id, self.attempt, call_id, kind, text, **details))
@@ -134,10 +145,8 @@ class Link:
         held, self._held = self._held, ()
         self._post(messages.Exited(self.run_id, self.attempt, ending, partial, waits_for, held))
 
-    def receive(
-        self, message: _Response | messages.Steered | messages.Answered | messages.Stop
-    ) -> None:
-        if isinstance(message, Granted | Denied | Leave):
+    def receive(self, message: _Response | _Notice) -> None:
+        if isinstance(message, _Response):
             if response := self._responses.get(message.ticket):
                 response.succeed(message)
         elif isinstance(message, messages.Steered):
@@ -148,6 +157,8 @@ class Link:
             self.answers[message.answer.call_id] = message.answer
             if self._answer_arrived is not None:
                 self._answer_arrived.set()
+        elif isinstance(message, messages.NearsLimit):
+            self.nears_limit = message
         else:
             self.scope.cancel()
 
@@ -156,14 +167,17 @@ class Link:
         return self._tickets
 
     async def _ask(self, message: FromChild) -> Granted | Denied:
+        response = await self._exchange(message)
+        if isinstance(response, Granted | Denied):
+            return response
+        raise MustWait("model")
+
+    async def _exchange(self, message: FromChild) -> _Response:
         """Send the message that has the latest ticket, even if the task is already cancelled."""
         ticket = self._tickets
         future = self._responses[ticket] = Future()
         self.send(message)
         try:
-            response = await future.wait()
+            return await future.wait()
         finally:
             del self._responses[ticket]
-        if isinstance(response, Leave):
-            raise MustWait("model")
-        return response

@@ -12,6 +12,8 @@ from subagents.domain.transcript import (
     AssistantTurn,
     Entry,
     Note,
+    Summary,
+    SummaryDraft,
     ToolCall,
     ToolResult,
     Usage,
@@ -19,6 +21,7 @@ from subagents.domain.transcript import (
 )
 
 NO_FINAL_REPLY = "There was no final reply, so the result is the latest tool result"
+TOLD_TO_REPORT = "It was told to report, as it was near its "
 
 _MAX_NOTES = 20
 _NOTHING = Usage()
@@ -40,6 +43,9 @@ class Tally(Struct, omit_defaults=True):
     batch_is_clean: bool = True
     unanswered_steers: tuple[str, ...] = ()
     notes: dict[str, int] | None = None
+    latest_tokens: int = 0
+    latest_cost: float = 0
+    told_to_report: bool = False
 
     def add(self, entry: Entry) -> None:
         if isinstance(entry, AssistantTurn):
@@ -48,6 +54,8 @@ class Tally(Struct, omit_defaults=True):
             if entry.text and not entry.text.isspace():
                 self.latest_text = entry.text
             self.open_calls, self.batch_is_clean, self.unanswered_steers = entry.calls, True, ()
+            self.latest_tokens = entry.usage.total if entry.usage else 0
+            self.latest_cost = entry.cost or 0
             self._bill(entry.usage, entry.cost)
         elif isinstance(entry, ToolResult):
             self.open_calls = tuple([c for c in self.open_calls if c.id != entry.call_id])
@@ -60,8 +68,11 @@ class Tally(Struct, omit_defaults=True):
             if entry.text not in notes and len(notes) >= _MAX_NOTES:
                 del notes[next(iter(notes))]
             notes[entry.text] = notes.get(entry.text, 0) + 1
+            self.told_to_report |= entry.text.startswith(TOLD_TO_REPORT)
             if entry.usage:
                 self._bill(entry.usage, entry.cost)
+        elif isinstance(entry, Summary | SummaryDraft) and entry.model:
+            self._bill(entry.usage, entry.cost)
         elif isinstance(entry, UserTurn) and entry.steer is not None:
             self.unanswered_steers += (entry.text,)
 

@@ -13,6 +13,8 @@ from subagents.domain.spelling import fold
 from subagents.domain.text import storable
 from subagents.errors import ToolError
 
+# Ends each call id made after a summary, with its number, as the ids before it aren't loaded.
+_SUMMARY_SUFFIX = re.compile(r"-s\d+\Z")
 _NAMESPACE = re.compile(r"^(functions?|tools?|default_api)[./:_]", re.IGNORECASE)
 
 Tokens = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
@@ -124,7 +126,48 @@ class Answer(_Entry, frozen=True, tag="answer"):
 
 
 Message = UserTurn | AssistantTurn | ToolResult
-Entry = Message | Note | Deferred | Started | Answer
+
+
+class Summary(_Entry, frozen=True, tag="summary"):
+    """Stands for every entry before it. From here on, a model is sent `held`, `text` and `recent`.
+
+    It is the session's `number`th, and `text` covers `turns` replies. `held` is the task and the
+    like, word for word. `model` wrote the text; with none, old turns were only cut down.
+    `windows`, `density` and `repeats` carry on what `Context` had learned from earlier entries.
+    """
+
+    text: str
+    number: int
+    turns: int
+    held: tuple[UserTurn, ...]
+    recent: tuple[Message, ...]
+    model: str = ""
+    usage: Usage | None = None
+    cost: float | None = None
+    windows: tuple[tuple[str, int], ...] = ()
+    density: float = 1
+    repeats: int = 0
+
+
+class SummaryDraft(_Entry, frozen=True, tag="summary draft"):
+    """A summary that needs more calls. It covers the first `read` characters of the context."""
+
+    text: str
+    read: int
+    model: str
+    usage: Usage | None = None
+    cost: float | None = None
+
+
+class Window(_Entry, frozen=True, tag="window"):
+    """The tokens that a model can take, as an overflow error showed."""
+
+    model: str
+    tokens: int
+
+
+ModelReply = AssistantTurn | Summary | SummaryDraft
+Entry = Message | Note | Deferred | Started | Answer | Summary | SummaryDraft | Window
 
 E = TypeVar("E", bound=Entry)
 
@@ -245,20 +288,31 @@ def parse_arguments(text: str) -> dict[str, Any]:
     return arguments or {}
 
 
+def bare_id(call_id: str) -> str:
+    """A call's id as its model knows it. That is unique within a request, but not a session."""
+    return _SUMMARY_SUFFIX.sub("", call_id) if "-s" in call_id else call_id
+
+
 def well_formed(
-    turn: AssistantTurn, model: str, cost: float | None, used: set[str], offered: Sequence[str]
+    turn: AssistantTurn,
+    model: str,
+    cost: float | None,
+    used: set[str],
+    offered: Sequence[str],
+    summaries: int = 0,
 ) -> AssistantTurn:
     """A reply fit to store: no lone surrogates, and tools named as they were `offered`.
 
-    Each call gets an id that isn't in `used`, and is added there.
+    Each call gets a bare id that isn't in `used`, and is added there.
     """
     calls = []
     for call in turn.calls:
         call_id, serial = storable(call.id), len(used)
-        while not call_id or call_id in used:
+        while not call_id or call_id in used or bare_id(call_id) != call_id:
             serial += 1
             call_id = f"call_{serial}"
         used.add(call_id)
+        call_id += f"-s{summaries}" if summaries else ""
         name = _offered_name(storable(call.name), offered)
         calls.append(ToolCall(call_id, name, storable(call.arguments)))
     text = storable(turn.text)

@@ -78,13 +78,38 @@ class Answered(Addressed, frozen=True):
     answer: Answer
 
 
+class NearsLimit(Addressed, frozen=True):
+    """Sent ahead of a permit: the run is about to use up `limit`, such as its "turn budget"."""
+
+    limit: str
+    turns_left: int
+
+
+class KeptResults(Addressed, frozen=True):
+    """What `FetchKeptResults` asked for, as far as the store has it."""
+
+    ticket: int
+    files: tuple[File, ...]
+
+
 class WatchText(Struct, frozen=True, tag=True, array_like=True):
     """To every child: whether anyone reads text deltas."""
 
     on: bool
 
 
-ToChild = Start | Steered | Stop | Granted | Denied | Leave | Answered | WatchText
+ToChild = (
+    Start
+    | Steered
+    | Stop
+    | Granted
+    | Denied
+    | Leave
+    | Answered
+    | NearsLimit
+    | KeptResults
+    | WatchText
+)
 
 
 class Step(Addressed, frozen=True):
@@ -92,6 +117,20 @@ class Step(Addressed, frozen=True):
 
     entries: tuple[Entry, ...]
     ticket: int = 0
+
+
+class KeepResult(Addressed, frozen=True):
+    """Store the whole of a result that was cut."""
+
+    file: File
+
+
+class FetchKeptResults(Addressed, frozen=True):
+    """Load the session's kept results with these names, or with none its newest."""
+
+    ticket: int
+    names: tuple[str, ...]
+    most_bytes: int
 
 
 class Delta(Addressed, frozen=True):
@@ -187,6 +226,8 @@ class Lost(Addressed, frozen=True):
 
 FromChild = (
     Step
+    | KeepResult
+    | FetchKeptResults
     | Delta
     | AskModel
     | ModelFailed

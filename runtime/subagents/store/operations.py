@@ -93,11 +93,17 @@ class Steps(Struct, frozen=True):
 
 
 class Append(_Retried, frozen=True):
-    """Add steps. A steer among them leaves the unread ones. Gives None, or `Fenced`."""
+    """Add steps. A steer among them leaves the unread ones. Gives None, or `Fenced`.
+
+    A `Summary` comes with the run's `progress`, as no step before it is loaded again.
+    `kept_result` is the whole of a tool's result that was cut, and lasts as the steps do.
+    """
 
     attempt: Attempt
     steps: Steps
     clears_crashes: bool = False
+    progress: Progress | None = None
+    kept_result: File | None = None
 
 
 class Requeue(_Retried, frozen=True):

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from subagents.domain.announce import Announce
 from subagents.domain.questions import Question
-from subagents.domain.runs import Outcome
+from subagents.domain.runs import File, Outcome
 from subagents.domain.transcript import Entry, Message
 from subagents.store.records import RunRow
 
@@ -58,6 +58,9 @@ class Reader(Protocol):
 
     def history(self, session: int) -> list[Entry]:
         """A session's entries, without any that are corrupt."""
+
+    def kept_results(self, session: int, names: Sequence[str], most_bytes: int) -> list[File]:
+        """The kept results with these names, or any with none: the newest that fit the bytes."""
 
     def newest_messages(self, session: int, limit: int, with_tools: bool) -> list[Message]:
         """Newest first. Without tools, that is only what was said."""

@@ -9,7 +9,13 @@ from subagents.domain.announce import Announce
 from subagents.domain.runs import Outcome, RunSpec
 from subagents.events import Event
 from subagents.policy.admission import Admitted
-from subagents.protocol.child_messages import AskHook, CallSessionTool, Granted, ToChild
+from subagents.protocol.child_messages import (
+    AskHook,
+    CallSessionTool,
+    FetchKeptResults,
+    Granted,
+    ToChild,
+)
 from subagents.store.operations import Operation
 from subagents.store.store import Query
 from subagents.supervisor.mailbox import Asked
@@ -20,7 +26,7 @@ class Commit(Struct, frozen=True):
     """Submit a job to the store. Its result comes back as `Committed`, with this `context`."""
 
     job: Operation | Query
-    context: Asked | Granted | None = None
+    context: Asked | Granted | FetchKeptResults | None = None
 
 
 class Send(Struct, frozen=True):

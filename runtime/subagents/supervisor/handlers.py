@@ -154,6 +154,10 @@ class Handlers:
                 yield from self._steps.record(run, message)
             case child.AskModel():
                 yield from self._steps.ask_model(run, message)
+            case child.KeepResult():
+                yield from self._steps.keep_result(run, message)
+            case child.FetchKeptResults():
+                yield from self._steps.fetch_kept_results(run, message)
             case child.Delta():
                 yield Publish(events.TextDelta(message.run_id, message.text))
             case child.Exited():
@@ -208,6 +212,8 @@ class Handlers:
                 if context:
                     problem = result and f"the runs stopped, but aren't recorded yet: {result}"
                     yield Reply(context, problem and StoreError(problem))
+            case Query() if isinstance(context, child.FetchKeptResults):
+                yield from self._steps.found_kept_results(context, result)
             case Query():
                 yield from _refusals_to(context, self._on_found(context, result))
             case _:

@@ -4,11 +4,12 @@ import logging
 
 from msgspec.structs import replace
 
+from subagents.domain import session_keys
 from subagents.domain.conclusion import ArchivePolicy
 from subagents.domain.lifecycle import Reason, Status
 from subagents.domain.phases import AS_ROW, Phase, Trigger
-from subagents.domain.runs import TIMED_OUT, Ending, interrupted
-from subagents.domain.transcript import AssistantTurn, Entry, Note
+from subagents.domain.runs import TIMED_OUT, Ending, RunSpec, interrupted
+from subagents.domain.transcript import Entry, ModelReply, Note
 from subagents.errors import Refused, StoreError
 from subagents.events import StateChanged
 from subagents.policy import admission
@@ -132,9 +133,17 @@ class Runs:
         for entry in entries:
             run.progress.tally.add(entry)
             self._ledger.charge(run.spec, entry)
-            if isinstance(entry, AssistantTurn):
+            if isinstance(entry, ModelReply) and entry.model:
                 self._permits.succeeded(run)
         return run.steps(entries)
+
+    def spent_today(self, spec: RunSpec) -> tuple[float, float | None]:
+        """What a run's payer has spent today, and may."""
+        if not (spent := self._ledger.spent_by(spec.billed_to)):
+            return 0, None
+        config = self._policy.config
+        requester_agent = config.agent(session_keys.parse(config, spec.requester)[1])
+        return spent, requester_agent.subagents.budget.usd_per_day
 
     def exited(self, run: LiveRun, exit: Exited) -> Effects:
         run.last_entries, run.partial = self.add_up(run, exit.entries).entries, exit.partial

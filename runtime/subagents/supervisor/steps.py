@@ -1,20 +1,37 @@
 """What a running child reports: its steps, its failures and its calls to the host."""
 
+from copy import deepcopy
+
 from subagents import events
+from subagents.domain.runs import File
 from subagents.domain.text import one_line
-from subagents.domain.transcript import AssistantTurn, Entry, ToolResult, UserTurn
+from subagents.domain.transcript import (
+    AssistantTurn,
+    Entry,
+    ModelReply,
+    Summary,
+    ToolResult,
+    UserTurn,
+)
 from subagents.errors import StoreError
+from subagents.policy.limits import nearest_limit
 from subagents.protocol.child_messages import (
     AskHook,
     AskModel,
     CallSessionTool,
     Denied,
     Exited,
+    FetchKeptResults,
     Granted,
+    KeepResult,
+    KeptResults,
     ModelFailed,
+    NearsLimit,
     Step,
 )
+from subagents.runloop import wall_time
 from subagents.store import operations as op
+from subagents.store.store import Query
 from subagents.supervisor.broadcast import Broadcast
 from subagents.supervisor.effects import CallHost, CancelHostCalls, Commit, Effects, Publish, Send
 from subagents.supervisor.permits import ModelPermits
@@ -46,8 +63,21 @@ class Steps:
             run.crashes = 0
             self._scheduler.end_trial(step.run_id)
         granted = Granted(step.run_id, step.attempt, step.ticket) if step.ticket else None
-        yield Commit(op.Append(run.attempt, steps, clears_crashes=progressed), granted)
+        # A copy, as the run goes on counting while the store's thread writes.
+        progress = deepcopy(run.progress) if Summary in map(type, step.entries) else None
+        yield Commit(op.Append(run.attempt, steps, progressed, progress), granted)
         yield from self._publish(step.run_id, step.entries)
+
+    def keep_result(self, run: LiveRun, keep: KeepResult) -> Effects:
+        yield Commit(op.Append(run.attempt, run.steps(()), kept_result=keep.file))
+
+    def fetch_kept_results(self, run: LiveRun, ask: FetchKeptResults) -> Effects:
+        what = (run.attempt.session, ask.names, ask.most_bytes)
+        yield Commit(Query(lambda reader: reader.kept_results(*what), wall_time()), ask)
+
+    def found_kept_results(self, ask: FetchKeptResults, found: list[File] | StoreError) -> Effects:
+        files = () if isinstance(found, StoreError) else tuple(found)
+        yield Send(KeptResults(ask.run_id, ask.attempt, ask.ticket, files))
 
     def recorded(
         self, append: op.Append, failure: op.Fenced | StoreError | None, granted: Granted | None
@@ -67,6 +97,9 @@ class Steps:
             run.host_calls = {}
             yield CancelHostCalls(ask.run_id)
             yield from self._show_hooks(run)
+        tally, spent_today = run.progress.tally, self._runs.spent_today(run.spec)
+        if limit := nearest_limit(run.spec, tally, run.elapsed(), *spent_today):
+            yield Send(NearsLimit(ask.run_id, ask.attempt, limit, run.spec.max_turns - tally.turns))
         yield from self._permits.ask(run, ask)
 
     def model_failed(self, run: LiveRun, failure: ModelFailed) -> Effects:
@@ -93,8 +126,11 @@ class Steps:
 
     def _publish(self, run_id: str, entries: tuple[Entry, ...]) -> Effects:
         for entry in entries if self._watchers.active else ():
-            if isinstance(entry, AssistantTurn):
+            if isinstance(entry, ModelReply) and entry.model:
                 yield Publish(events.ModelAnswered(run_id, entry.model, entry.usage, entry.cost))
+            if isinstance(entry, Summary):
+                yield Publish(events.Summarised(run_id, entry.model or None, entry.text))
+            elif isinstance(entry, AssistantTurn):
                 for call in entry.calls:
                     yield Publish(events.ToolStarted(run_id, call.id, call.name, call.arguments))
             elif isinstance(entry, ToolResult):

@@ -91,6 +91,7 @@ MIGRATIONS = [
     ALTER TABLE runs ADD COLUMN abandoned INTEGER;      -- the host was away too long to resume it
     ALTER TABLE runs ADD COLUMN progress_step INTEGER;  -- the last step that `progress` counts
     ALTER TABLE runs ADD COLUMN progress BLOB;
+    ALTER TABLE runs ADD COLUMN summary_step INTEGER;   -- a session's latest, on its first run
     UPDATE runs SET lane = iif(crashes < 2, '', 'suspects'), position = number, queued_at = 0,
         after_restart = attempt > 0 WHERE ended_at IS NULL AND state != 'running';
     CREATE INDEX runs_queued ON runs (requester, lane, position) WHERE lane IS NOT NULL;
@@ -117,6 +118,14 @@ MIGRATIONS = [
     CREATE UNIQUE INDEX questions_by_call ON questions (session, run, call_id);
     CREATE INDEX questions_by_requester ON questions (requester) WHERE expires_at IS NOT NULL;
     CREATE INDEX questions_by_expiry ON questions (expires_at) WHERE expires_at IS NOT NULL;
+
+    CREATE TABLE kept_results (
+        number INTEGER PRIMARY KEY,
+        session INTEGER NOT NULL,
+        name TEXT NOT NULL,
+        data BLOB NOT NULL
+    );
+    CREATE INDEX kept_results_by_name ON kept_results (session, name);
 
     CREATE TABLE models_that_answered (name TEXT PRIMARY KEY) WITHOUT ROWID;
     INSERT OR IGNORE INTO models_that_answered

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from subagents.domain import session_keys
 from subagents.domain.announce import Announce, announce_of, announce_question
 from subagents.domain.questions import Question
-from subagents.domain.runs import Outcome
+from subagents.domain.runs import File, Outcome
 from subagents.domain.text import folded
 from subagents.domain.transcript import Entry, Message, ToolResult
 from subagents.store.records import CORRUPT, RunRow, stand_in_outcome, stand_in_spec
@@ -109,6 +109,16 @@ class SqliteReader:
         rows = self._db.execute(query, (session,)).fetchall()
         entries = (self._db.decode(ENTRY, record, f"step {step}") for step, record in rows)
         return list(filter(None, entries))
+
+    def kept_results(self, session: int, names: Sequence[str], most_bytes: int) -> list[File]:
+        rows = self._db.execute(
+            "SELECT name, CAST(data AS BLOB) FROM kept_results WHERE number IN (SELECT number FROM "
+            "(SELECT number, sum(length(data)) OVER (ORDER BY number DESC) AS bytes "
+            "FROM kept_results WHERE session = ? "
+            "AND (? OR name IN (SELECT value FROM json_each(?)))) WHERE bytes <= ?)",
+            (session, not names, encode(names).decode(), most_bytes),
+        )
+        return [File(*row) for row in rows]
 
     def newest_messages(self, session: int, limit: int, with_tools: bool) -> list[Message]:
         query = "SELECT number, entry FROM steps WHERE session = ? ORDER BY number DESC"

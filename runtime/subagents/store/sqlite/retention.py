@@ -49,6 +49,6 @@ def erase_once_announced(db: Connection, session: int) -> None:
 
 
 def _erase(db: Connection, session: int) -> None:
-    for table in ("steps", "attachments", "questions"):
+    for table in ("steps", "attachments", "kept_results", "questions"):
         db.execute(f"DELETE FROM {table} WHERE session = ?", (session,))
     db.execute("UPDATE runs SET erased = 1, erase_at = NULL WHERE session = ?", (session,))

@@ -72,7 +72,7 @@ def _run_row(db: Connection, row: tuple[Any, ...]) -> RunRow:
 
 
 def unfinished(db: Connection, number: int, *, next_attempt: bool = False) -> Unfinished:
-    """A run with its session's history, as the row has it now."""
+    """A run with its session's history from the last summary on, as the row has it now."""
     row = db.execute(
         "SELECT id, requester, agent, spec, session, attempt, state, crashes, elapsed, lane, "
         "iif(delayed, queued_at, NULL), after_restart, abandoned, progress, progress_step "
@@ -82,16 +82,22 @@ def unfinished(db: Connection, number: int, *, next_attempt: bool = False) -> Un
     spec, requester = _spec(db, *row[:4]), row[1]
     session, attempt, state, crashes, elapsed, lane, delayed_since, after_restart = row[4:12]
     abandoned, progress, counted = row[12], _progress(db, row[13], number), row[14]
+    query = "SELECT ifnull(summary_step, 0) FROM runs WHERE number = ?"
+    first_step = (db.execute(query, (session,)).fetchone() or [0])[0]
     if progress is None:
-        progress, counted = Progress(), 0
+        # If it was stored and is corrupt, the steps before the summary must be counted again.
+        progress, counted, first_step = Progress(), 0, 0 if counted else first_step
     intact = bool(spec.models)
     if state not in ("queued", "running"):
         db.set_aside(f"the state of run {spec.run_id}", "it is not a state", state)
         intact = False
 
     history = []
-    query = "SELECT number, run, elapsed, entry FROM steps WHERE session = ? ORDER BY number"
-    for step, run, at, record in db.execute(query, (session,)).fetchall():
+    query = (
+        "SELECT number, run, elapsed, entry FROM steps WHERE session = ? AND number >= ? "
+        "ORDER BY number"
+    )
+    for step, run, at, record in db.execute(query, (session, first_step)).fetchall():
         if (entry := db.decode(ENTRY, record, f"step {step}")) is None:
             intact = False
             continue

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from subagents.domain.conclusion import ArchivePolicy, Conclusion
 from subagents.domain.runs import Ending
 from subagents.domain.text import folded
-from subagents.domain.transcript import AssistantTurn, Entry, UserTurn
+from subagents.domain.transcript import AssistantTurn, Entry, Summary, UserTurn
 from subagents.store import operations as op
 from subagents.store.overdue import ending_or_deadline
 from subagents.store.records import Attempt, Progress, lane_of
@@ -59,7 +59,13 @@ def accept(db: Connection, new: op.Accept) -> int | None:
 def append(db: Connection, write: op.Append) -> op.Fenced | None:
     if fenced := queue.fenced(db, write.attempt):
         return fenced
-    _add_steps(db, write.attempt, write.steps)
+    if write.progress:
+        _add_steps_and_progress(db, write.attempt, write.steps, write.progress)
+    else:
+        _add_steps(db, write.attempt, write.steps)
+    if file := write.kept_result:
+        values = (write.attempt.session, file.name, file.data)
+        db.execute("INSERT INTO kept_results VALUES (NULL, ?, ?, ?)", values)
     if write.clears_crashes:
         db.execute("UPDATE runs SET crashes = 0 WHERE number = ?", (write.attempt.row,))
     return None
@@ -69,7 +75,7 @@ def requeue(db: Connection, write: op.Requeue) -> op.Left | op.Fenced:
     if fenced := queue.fenced(db, write.attempt):
         return fenced
     number = write.attempt.row
-    _leave(db, write.attempt, write.steps, write.progress)
+    _add_steps_and_progress(db, write.attempt, write.steps, write.progress)
     db.execute(
         "UPDATE runs SET crashes = ?, after_restart = ? WHERE number = ?",
         (write.crashes, write.for_restart or None, number),
@@ -83,7 +89,7 @@ def park(db: Connection, write: op.Park) -> op.Left | op.Fenced:
     attempt = write.attempt
     if fenced := queue.fenced(db, attempt):
         return fenced
-    _leave(db, attempt, write.steps, write.progress)
+    _add_steps_and_progress(db, attempt, write.steps, write.progress)
     interrupted = db.execute("SELECT 1 FROM steers WHERE run = ? AND interrupts", (attempt.row,))
     if interrupted.fetchall() or not questions.are_open(db, attempt, write.call_ids):
         return queue.enqueue(db, attempt.row, 0, write.now)
@@ -151,9 +157,11 @@ def _insert_entries(
     db: Connection, session: int, run: int, elapsed: float, entries: Iterable[Entry]
 ) -> None:
     for entry in entries:
-        db.execute(
+        step = db.execute(
             "INSERT INTO steps VALUES (NULL, ?, ?, ?, ?)", (session, run, elapsed, encode(entry))
-        )
+        ).lastrowid
+        if isinstance(entry, Summary):
+            db.execute("UPDATE runs SET summary_step = ? WHERE number = ?", (step, session))
 
 
 def _add_steps(db: Connection, attempt: Attempt, steps: op.Steps) -> None:
@@ -171,7 +179,9 @@ def _add_steps(db: Connection, attempt: Attempt, steps: op.Steps) -> None:
             )
 
 
-def _leave(db: Connection, attempt: Attempt, steps: op.Steps, progress: Progress) -> None:
+def _add_steps_and_progress(
+    db: Connection, attempt: Attempt, steps: op.Steps, progress: Progress
+) -> None:
     _add_steps(db, attempt, steps)
     db.execute(
         "UPDATE runs SET elapsed = ?, progress = ?, "
