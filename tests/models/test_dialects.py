@@ -100,6 +100,46 @@ async def test_done_ends_a_reply_only_if_it_is_whole(server):
         assert (await read(server, *events, DONE)).kind is Failure.UNAVAILABLE
 
 
+COUNTS = {"prompt_tokens": 9, "completion_tokens": 2}
+
+
+@pytest.mark.parametrize(
+    ("events", "usage"),
+    [
+        ([{"choices": [{"usage": COUNTS | {"cached_tokens": 4}}]}], Usage(9, 2, 4)),  # Kimi
+        ([{"usage": {"prompt_tokens": 9.0, "completion_tokens": 2.0}}], Usage(9, 2)),
+        ([{"usage": COUNTS}, {"usage": dict.fromkeys(COUNTS, 0)}], Usage(9, 2)),
+    ],
+)
+async def test_usage_is_counted_wherever_it_comes(server, events, usage):
+    assert (await read(server, delta("stop", content="Hi"), *events)).usage == usage
+
+
+@pytest.mark.parametrize("streamed", [[], [delta(content="Hi")]])
+async def test_a_whole_message_in_the_last_event_is_read_once(server, streamed):
+    last = {"choices": [{"message": {"content": "Hi"}, "finish_reason": "stop"}]}
+    assert (await read(server, *streamed, last)).text == "Hi"
+
+
+@pytest.mark.parametrize(
+    "start", [delta(function_call={"name": "read"}), piece("read", index=0, id=7)]
+)
+async def test_a_call_in_the_older_form_or_with_a_number_as_its_id(server, start):
+    rest = delta("function_call", function_call={"arguments": '{"path":"a"}'})
+    turn = await read(server, start, rest)
+    assert [(call.name, call.arguments) for call in turn.calls] == [("read", '{"path":"a"}')]
+
+
+async def test_a_reply_that_stops_for_calls_and_has_nothing_fails(server):
+    error = await read(server, delta("tool_calls"), {"usage": COUNTS})
+    assert (error.kind, error.usage) == (Failure.REJECTED, Usage(9, 2))
+
+
+async def test_mistrals_own_reasoning_tags_are_left_out(server):
+    turn = await read(server, delta(content="[THI"), delta("stop", content="NK]Hm.[/THINK]Hi"))
+    assert turn.text == "Hi"
+
+
 async def test_content_in_parts_is_read_and_its_thinking_goes_back(server):
     def thinking(text):
         return [{"type": "thinking", "thinking": [{"type": "text", "text": text}]}]

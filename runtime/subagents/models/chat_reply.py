@@ -13,7 +13,7 @@ from subagents.models.classify import classify
 from subagents.models.inline_reasoning import InlineReasoning, answer_in
 from subagents.models.protocol import ModelError
 from subagents.models.replay import Json, is_json_object, keep
-from subagents.models.reply import REFUSED, Reply
+from subagents.models.reply import BAD_CALL, REFUSED, Reply
 
 # The field that grows, in each type of OpenRouter's `reasoning_details` that comes in fragments.
 _GROWING_FIELD = {"reasoning.text": "text", "reasoning.summary": "summary"}
@@ -26,7 +26,7 @@ class _Function(Struct, gc=False):
 
 class _CallDelta(Struct, gc=False):
     index: int | None = None
-    id: str | None = None
+    id: str | int | None = None
     function: _Function | None = None
     extra_content: Json | None = None
 
@@ -44,13 +44,7 @@ class _Delta(Struct, gc=False):
     reasoning_content: str | None = None
     reasoning_details: list[Json] | None = None
     tool_calls: list[_CallDelta] | None = None
-
-
-class _Choice(Struct, gc=False):
-    delta: _Delta | None = None
-    finish_reason: str | None = None
-    native_finish_reason: Any = None
-    error: Any = None
+    function_call: _Function | None = None  # the form that came before `tool_calls`
 
 
 class TokenDetails(Struct, gc=False):
@@ -67,6 +61,16 @@ class _Usage(Struct, gc=False):
     total_tokens: int | None = None
     prompt_tokens_details: TokenDetails | None = None
     completion_tokens_details: TokenDetails | None = None
+    cached_tokens: int | None = None  # where Kimi puts it
+
+
+class _Choice(Struct, gc=False):
+    delta: _Delta | None = None
+    message: _Delta | None = None  # a whole reply, from a gateway that only pretends to stream
+    finish_reason: str | None = None
+    native_finish_reason: Any = None
+    usage: _Usage | None = None  # where Kimi puts it
+    error: Any = None
 
 
 class _Chunk(Struct, gc=False):
@@ -77,7 +81,8 @@ class _Chunk(Struct, gc=False):
     type: Any = None
 
 
-_decode_chunk = msgspec.json.Decoder(_Chunk).decode
+# Not strict, as some servers write a count as 5.0.
+_decode_chunk = msgspec.json.Decoder(_Chunk, strict=False).decode
 _NO_DETAILS = TokenDetails()
 
 
@@ -132,27 +137,45 @@ class ChatReply(Reply):
         self._thinking_parts: list[str] = []
         self._details: list[tuple[Json, list[str]]] = []
         self._refusal: list[str] = []
+        self._promised_calls = False
 
     def read_event(self, name: bytes, data: bytes) -> None:
         chunk = _decode_chunk(data)
         if chunk.usage:
-            self.usage = openai_usage(*msgspec.structs.astuple(chunk.usage)) or self.usage
+            self._read_usage(chunk.usage)
         if chunk.error or chunk.object == "error" or chunk.type == "error":
             raise classify(msgspec.json.decode(data))
         if chunk.choices:
             choice = chunk.choices[0]
+            if choice.usage and not chunk.usage:
+                self._read_usage(choice.usage)
             if choice.error:
                 raise classify(choice.error)
             if choice.delta:
                 self._read_delta(choice.delta)
             if choice.finish_reason:
+                if choice.message and not (self._calls or self.text):
+                    self._read_delta(choice.message)
                 self.whole = True
+                self._promised_calls = choice.finish_reason == "tool_calls"
                 self.judge_stop(str(choice.native_finish_reason))
                 self.judge_stop(choice.finish_reason)
 
     def read_done(self) -> None:
         if not self.whole and (self._calls or self._refusal or self.text.strip()):
             self.whole = all(call.has_whole_arguments for call in self._calls)
+
+    def _read_usage(self, given: _Usage) -> None:
+        usage = openai_usage(
+            given.prompt_tokens,
+            given.completion_tokens,
+            given.total_tokens,
+            given.prompt_tokens_details or TokenDetails(given.cached_tokens),
+            given.completion_tokens_details,
+        )
+        # Some gateways send zeros in every chunk that has no count, even after the real one.
+        if usage and (usage.input or usage.output or not self.usage):
+            self.usage = usage
 
     def _read_delta(self, delta: _Delta) -> None:
         if isinstance(delta.content, list):
@@ -170,6 +193,8 @@ class ChatReply(Reply):
             self.add_other(delta.refusal)
         for piece in delta.tool_calls or ():
             self._read_call(piece)
+        if delta.function_call and not delta.tool_calls:
+            self._read_call(_CallDelta(0, function=delta.function_call))
 
     def _read_parts(self, parts: list[_Part]) -> None:
         for part in parts:
@@ -199,18 +224,18 @@ class ChatReply(Reply):
         self.add_other(piece + str(detail or ""))
 
     def _read_call(self, piece: _CallDelta) -> None:
-        function = piece.function or _Function()
+        function, call_id = piece.function or _Function(), str(piece.id or "")
         name, arguments = function.name or "", function.arguments or ""
         if not isinstance(arguments, str):
             arguments = msgspec.json.encode(arguments).decode()
-        if not (name or arguments or piece.id or piece.extra_content):
+        if not (name or arguments or call_id or piece.extra_content):
             return
         call = self._call_at.get(piece.index)
-        if piece.id and (piece.index is None or (call and call.id != piece.id)):
-            call = self._call_with_id.get(piece.id, call)
+        if call_id and (piece.index is None or (call and call.id != call_id)):
+            call = self._call_with_id.get(call_id, call)
         if call and call.has_whole_arguments and arguments.lstrip().startswith("{"):
             so_far = "".join(call.arguments)
-            restated = piece.id and (piece.id, name or call.name, arguments) == (
+            restated = call_id and (call_id, name or call.name, arguments) == (
                 call.id,
                 call.name,
                 so_far,
@@ -219,14 +244,14 @@ class ChatReply(Reply):
                 call.arguments.clear()  # a last chunk repeats the call, or {} held its place
             else:
                 name, call = name or call.name, None
-        if call is None or _starts_another(call, piece, name, arguments):
+        if call is None or _starts_another(call, piece.index, call_id, name, arguments):
             self._calls.append(call := _Call())
             self.add_other(repr(call))  # an empty call takes room too
         self._call_at[piece.index] = self._call_at[None] = call
-        if piece.id and not call.id:
-            call.id = piece.id
-            self._call_with_id[piece.id] = call
-            self.add_other(piece.id)
+        if call_id and not call.id:
+            call.id = call_id
+            self._call_with_id[call_id] = call
+            self.add_other(call_id)
         if name and name != call.name:
             call.name += name
             self.add_other(name)
@@ -244,6 +269,8 @@ class ChatReply(Reply):
         text = answer_in(written)
         if text is None and not self._calls:
             raise ModelError("the reply ended within its reasoning, with no answer")
+        if self._promised_calls and not (self._calls or written.strip()):
+            raise ModelError(BAD_CALL)
         fields: Json = {name: "".join(pieces) for name, pieces in self._reasoning.items()}
         if self._details:
             fields["reasoning_details"] = [_whole_detail(*detail) for detail in self._details]
@@ -261,13 +288,15 @@ class ChatReply(Reply):
         )
 
 
-def _starts_another(call: _Call, piece: _CallDelta, name: str, arguments: str) -> bool:
+def _starts_another(
+    call: _Call, index: int | None, call_id: str, name: str, arguments: str
+) -> bool:
     """Some servers give every call the same index or none, and some give no ids."""
     if not name or not call.name:
         return False
-    if piece.id and call.id and piece.id != call.id:
+    if call_id and call.id and call_id != call.id:
         return True
-    unnumbered = piece.index is None and not piece.id
+    unnumbered = index is None and not call_id
     if name != call.name:
         return unnumbered or bool(call.arguments)  # else it is the rest of the name
     return unnumbered and not arguments and (not call.arguments or call.has_whole_arguments)

@@ -2,7 +2,13 @@
 
 import re
 
-_TAGS = ("<think>", "<thinking>", "<thought>")
+# Each opening tag, with its closing one.
+_TAGS = {
+    "<think>": "</think>",
+    "<thinking>": "</thinking>",
+    "<thought>": "</thought>",
+    "[THINK]": "[/THINK]",
+}
 _LONGEST_LEAD = 256
 # Some chat templates write the opening tag themselves, so the reply has only the closing one.
 _LONE_CLOSING_TAG = re.compile(r"^</think>\s*\n|</think>\n\n\s*", re.MULTILINE)
@@ -24,7 +30,7 @@ class InlineReasoning:
         if not self._closing_tag and not self._thought:
             start = self._held.lstrip()
             if tag := next((tag for tag in _TAGS if start.startswith(tag)), None):
-                self._closing_tag = f"</{tag[1:]}"
+                self._closing_tag = _TAGS[tag]
             elif len(self._held) < _LONGEST_LEAD and any(tag.startswith(start) for tag in _TAGS):
                 return ""
         if self._closing_tag:
@@ -43,7 +49,7 @@ def answer_in(text: str) -> str | None:
     start = text.lstrip()
     for tag in _TAGS:
         if start.startswith(tag):
-            _, closed, answer = start.partition(f"</{tag[1:]}")
+            _, closed, answer = start.partition(_TAGS[tag])
             if closed:
                 return answer.lstrip()
             return text if start.startswith(f"{tag} ") else None  # a sentence about the tag
