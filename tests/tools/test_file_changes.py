@@ -222,3 +222,32 @@ async def test_a_read_path_around_the_state_shows_only_the_workspace_in_it(tmp_p
         await desk.ok("write", path="f", content="")
         assert "protected" in await desk.error("read", path="../subagents.db")
         assert await desk.ok("exec", command="touch g; ls ..") == "work\n"
+
+
+@pytest.mark.parametrize(
+    "option", [{"append": True}, {"mode": "a"}, {"overwrite": False}, {"start_line": 2}]
+)
+async def test_a_write_that_asks_to_keep_the_rest_replaces_nothing(workspace, option):
+    (workspace / "f").write_text("old\n")
+    async with open_desk(workspace=workspace) as desk:
+        assert "use edit" in await desk.error("write", path="f", content="new\n", **option)
+        await desk.error("edit", path="f", old_text="old", new_text="new", dryRun=True)
+        assert (workspace / "f").read_text() == "old\n"
+        await desk.ok("write", path="f", content="new\n", append=False, mode="w", why="asked")
+    assert (workspace / "f").read_text() == "new\n"
+
+
+async def test_a_file_made_since_the_child_found_none_is_not_overwritten(workspace):
+    write = ("write", {"path": "f", "content": "mine"})
+    theirs = meanwhile(lambda: (workspace / "f").write_text("theirs"), write)
+    async with open_desk(workspace=workspace) as desk:
+        assert "changed after you read it" in (await last_result(desk, READ, theirs)).text
+        assert (workspace / "f").read_text() == "theirs"
+        (workspace / "f").unlink()
+        assert not (await last_result(desk, READ, [write])).is_error
+
+
+async def test_the_encoding_that_failed_is_not_the_one_suggested(workspace):
+    (workspace / "f").write_bytes(b"a\x81")
+    async with open_desk(workspace=workspace) as desk:
+        assert 'encoding="cp1252"' not in await desk.error("read", path="f", encoding="cp1252")

@@ -19,6 +19,7 @@ from subagents.errors import ToolError
 from subagents.tools import file_pages, text_files
 from subagents.tools.decorator import builtin_tool
 from subagents.tools.edits import MAX_EDIT_BYTES, Replacement, substitute
+from subagents.tools.file_options import refusing_other_options
 from subagents.tools.file_pages import Position
 from subagents.tools.seen_files import Seen, SeenFiles, SessionFiles, digest
 from subagents.tools.text_files import BOM, PLACEHOLDER, UTF8, codec_named, display_for
@@ -58,8 +59,8 @@ class Files:
     def tools(self) -> list[Tool]:
         return [
             builtin_tool(self.read, _ALIASES, idempotent=True),
-            builtin_tool(self.write, _ALIASES),
-            builtin_tool(self.edit, _ALIASES),
+            refusing_other_options(builtin_tool(self.write, _ALIASES)),
+            refusing_other_options(builtin_tool(self.edit, _ALIASES)),
         ]
 
     def read(
@@ -84,6 +85,7 @@ class Files:
         session, room = self.seen.of(context.session_key), result_room(self.config, context)
         with (
             explained("read", path),
+            session.noting_absence(real),
             open_folder(real.parent) as folder,
             open_file(folder, real.name) as file,
         ):

@@ -3,8 +3,8 @@
 import hashlib
 import sys
 import threading
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import attrs
@@ -13,6 +13,7 @@ from subagents.caching import BoundedCache
 from subagents.domain.transcript import AssistantTurn, ToolResult, parse_arguments
 from subagents.errors import ToolError
 from subagents.tools.file_pages import START, Page, Position
+from subagents.tools.text_files import UTF8
 
 _MAX_SESSIONS = 10_000
 _END = Position(sys.maxsize, 0)
@@ -49,6 +50,15 @@ class SessionFiles:
 
     files: dict[Path, Seen] = attrs.Factory(dict)
     earlier: dict[str, set[bytes]] = attrs.Factory(dict)
+
+    @contextmanager
+    def noting_absence(self, path: Path) -> Iterator[None]:
+        """A child that was told there is no such file must not overwrite one made since."""
+        try:
+            yield
+        except FileNotFoundError:
+            self.files[path] = Seen(b"absent", UTF8)
+            raise
 
     def add_page(self, path: Path, version: bytes, codec: str, page: Page) -> None:
         spans = frozenset({(page.start, page.next or _END)})

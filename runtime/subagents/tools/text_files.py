@@ -89,9 +89,10 @@ def require_text(text: str, codec: str, start: bytes, first_line: int = 1) -> No
         raise OSError(f"it is binary, or not {codec.upper()}. If it is text, give its encoding")
     if (at := text.find(UNDECODABLE)) >= 0:
         line = first_line + text.count("\n", 0, at)
+        likely = "cp1252" if codec == UTF8 else UTF8
         raise OSError(
             f"it is not {codec.upper()} (line {line}). Call again with its encoding, such as "
-            'encoding="cp1252". With encoding="latin-1", any byte can be read and is kept'
+            f'encoding="{likely}". With encoding="latin-1", any byte can be read and is kept'
         )
 
 
