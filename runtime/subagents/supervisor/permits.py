@@ -202,6 +202,9 @@ class ModelPermits:
             self._stop_waiting(run)
             yield Send(Denied(*address, refusal[1], refusal[0]))
             return
+        if not ask.models:  # a function or an ACP agent, which asks only about its budgets
+            yield Send(Granted(*address))
+            return
         choice = self.cooldowns.choose(ask.models, CONFIGS_CREDENTIAL, now)
         if isinstance(choice, str):
             self._stop_waiting(run)
@@ -237,8 +240,10 @@ class ModelPermits:
 
     def _grant(self, run: LiveRun, ask: AskModel, model: str) -> Effects:
         chain, now = run.spec.models, trio.current_time()
-        previous, run.model = run.model or chain[0], model
-        if model != previous and chain.index(model) > chain.index(previous):
+        previous = run.model or chain[0]
+        if model in chain:  # a summary may be asked of another model
+            run.model = model
+        if model != previous and model in chain and chain.index(model) > chain.index(previous):
             cooldown = self.cooldowns.blocking(previous, CONFIGS_CREDENTIAL, now)
             why = f"is cooling ({cooldown.kind})" if cooldown else "failed"
             note = Note(f"Fell back to {model}, as {previous} {why}")
