@@ -31,7 +31,10 @@ _LONGEST_ABSENCE_SECONDS = 24 * 3600
 
 
 class Placement(Protocol):
-    """Where children run. `send` never waits, and keeps each child's messages in order."""
+    """Where children run: `child.worker.Worker` in this process, or `cluster` on Ray.
+
+    `send` never waits, and keeps each child's messages in order.
+    """
 
     @property
     def sandbox_problem(self) -> str | None:
@@ -122,7 +125,7 @@ class SupervisorActor:
     def _handle_some(self, handlers: Handlers, performer: "_Performer") -> None:
         for mail in self.mailbox.take_some():
             if type(mail) is Committed and type(mail.context) is Future:
-                _resolve(mail.context, mail.result)  # a task's own job, not the actor's
+                _resolve(mail.context, mail.result)  # a task awaits this `Store` call
             else:
                 performer.perform(handlers.on_mail(mail))
         performer.perform(handlers.after_mail())

@@ -14,7 +14,7 @@ _ENDED.succeed(None)
 
 @attrs.frozen
 class RunTicket:
-    """A stored run, and a future for its outcome. None there means that the store has it."""
+    """A stored run, and a future for its outcome. If that gives None, read it from the store."""
 
     spec: RunSpec
     outcome: Future[Outcome | None]

@@ -51,7 +51,7 @@ class LiveRun:
     steers: dict[int, StoredSteer] = attrs.Factory(dict)
     # Its open questions, each in a few words, by the id of the call that asked.
     questions: dict[str, str] = attrs.Factory(dict)
-    # The host's calls that it waits for, by ticket. One to the `approve` hook has its tool's name.
+    # Its calls to the host, by ticket: the tool's name for the `approve` hook, or else None.
     host_calls: dict[int, str | None] = attrs.Factory(dict)
     # What it waits for while it keeps its slot.
     waits_for: str | None = None
@@ -156,7 +156,7 @@ class LiveRun:
         return SetTimer(ChildOverdue(self.spec.run_id, self.attempt.number), when)
 
     def _requeue(self, delayed: bool, for_restart: bool) -> Requeue:
-        # A probe that failed goes to the back, so that the runs take turns to be the probe.
+        # A run that tested a cooling model in vain goes to the back, so another tests it next.
         return Requeue(
             self.attempt,
             self.steps(self.last_entries),
