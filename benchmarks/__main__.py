@@ -41,12 +41,21 @@ _TELEMETRY_OFF = {
 }
 
 
+def _arguments(contender: plan.Contender, workload: str, size: int) -> list[str]:
+    if workload == "launch":
+        return ["benchmarks.launch"]
+    work = [workload + contender.variant, str(size), *["--durable"] * contender.durable]
+    if contender.module == plan.SOCKETS:
+        return ["benchmarks.peers.sockets", *work]
+    if contender.module:
+        peer = [contender.module, json.dumps(_TEXTS), f"--python={sys.executable}"]
+        return ["benchmarks.peers", *peer, *work]
+    return ["benchmarks.ours", *work]
+
+
 def _sample(python: Path, contender: plan.Contender, workload: str, size: int) -> Figures | None:
     """Run one fresh process. If it fails, it has said why on stderr."""
-    side = ["benchmarks.ours"]
-    if contender.module:
-        side = ["benchmarks.peers", contender.module, json.dumps(_TEXTS)]
-    command = [python, "-m", *side, workload, str(size), *["--durable"] * contender.durable]
+    command = [python, "-m", *_arguments(contender, workload, size)]
     variables = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     try:
         output = subprocess.check_output(
@@ -65,11 +74,11 @@ def _count(text: str) -> int:
 
 def _parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    add, peers = parser.add_argument, [plan.BARE, *plan.PEERS]
+    add, peers = parser.add_argument, plan.OTHERS
     add("--workloads", nargs="+", choices=plan.WORKLOADS, default=plan.WORKLOADS)
     add("--sizes", nargs="+", type=int, choices=plan.SIZES, default=plan.SIZES)
     add("--peers", nargs="*", choices=peers, default=peers, help="name none for our side alone")
-    add("--min-samples", type=_count, default=0, help="1 adds the slow peers to W at 10,000")
+    add("--min-samples", type=_count, default=0, help="1 adds the slow peers to W at every size")
     add("--max-samples", type=_count)
     add("--shrink", type=_count, default=1, help="divide every size by this, for a trial")
     add("--out", type=Path, default=_ROOT / "benchmarks" / "results", help="a folder")
@@ -81,7 +90,7 @@ def main() -> int:
     options = _parse_options()
     if not importlib.util.find_spec("matplotlib"):
         sys.exit(missing_extra("The chart", "bench"))
-    names = [plan.OURS, plan.OURS_DURABLE, *options.peers]
+    names = [name for name in plan.CONTENDERS if name not in plan.OTHERS or name in options.peers]
     cases = [c for c in plan.CASES if c.workload in options.workloads and c.size in options.sizes]
     if not cases:
         sys.exit("None of those workloads has any of those sizes")

@@ -9,12 +9,11 @@ from benchmarks.plan import CONTENDERS
 from benchmarks.report import number
 from benchmarks.results import Results, shrunk
 
-# Workload, size, figure, its divisor, and the title.
+# Workload, size, figure and the title.
 _PANELS = (
-    ("W", 1000, "cpu_us", 1, "Overhead, with an instant model\nCPU µs per run, {} at once"),
-    ("M", 2000, "kib", 1, "Memory\nKiB per run, {} waiting for their model"),
-    ("http", 64, "cpu_us", 1000, "End to end over HTTP\nClient CPU ms per run, {} streams"),
-    ("http", 512, "cpu_us", 1000, "End to end over HTTP\nClient CPU ms per run, {} streams"),
+    ("streams", 64, "event_us", "Streams over TLS\nCPU µs per event, {} streams"),
+    ("W", 1000, "cpu_us", "Overhead, with an instant model\nCPU µs per run, {} at once"),
+    ("M", 2000, "kib", "Memory\nKiB per run, {} waiting for their model"),
 )
 _OUR_COLOUR, _THEIR_COLOUR = "#1565c0", "#a7b0b8"
 
@@ -22,17 +21,18 @@ _OUR_COLOUR, _THEIR_COLOUR = "#1565c0", "#a7b0b8"
 def draw(results: Results, path: Path) -> None:
     """Draws nothing if no compared workload was measured."""
     panels = []
-    for workload, size, figure, divisor, title in _PANELS:
+    for workload, size, figure, title in _PANELS:
         medians = {name: results.median(workload, size, name, figure) for name in CONTENDERS}
-        if bars := {name: value / divisor for name, value in medians.items() if value is not None}:
+        if bars := {name: value for name, value in medians.items() if value is not None}:
             panels.append((title.format(f"{shrunk(size, results.shrink):,}"), bars))
     if not panels:
         return
-    columns, rows = min(2, len(panels)), (len(panels) + 1) // 2
-    picture = Figure(figsize=(6 * columns, 3.2 * rows), layout="constrained")
+    heights = [len(bars) + 2 for _, bars in panels]
+    picture = Figure(figsize=(8, 0.28 * sum(heights) + 0.5), layout="constrained")
+    grid = picture.add_gridspec(len(panels), height_ratios=heights)
     picture.get_layout_engine().set(hspace=0.08, wspace=0.04)
-    for place, (title, bars) in enumerate(panels, 1):
-        _draw_panel(picture.add_subplot(rows, columns, place), title, bars)
+    for place, (title, bars) in enumerate(panels):
+        _draw_panel(picture.add_subplot(grid[place]), title, bars)
     picture.supxlabel("Shorter is better. Each panel has its own linear scale.", fontsize=9)
     picture.savefig(path, dpi=120)
 

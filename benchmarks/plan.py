@@ -7,20 +7,33 @@ import attrs
 
 @attrs.frozen
 class Contender:
-    """`module` is a peer's adapter, and `environment` is where it runs if not in ours."""
+    """`module` is a peer's adapter, and `environment` is where it runs if not in ours.
+
+    `variant` is added to the workload's name, for another protocol or an open dashboard.
+    """
 
     title: str
     module: str | None = None
     environment: str | None = None
     durable: bool = False
+    variant: str = ""
 
 
-OURS, OURS_DURABLE, BARE = "ours", "ours-durable", "bare"
+OURS, OURS_DURABLE, OURS_DASHBOARD = "ours", "ours-durable", "ours-dashboard"
+OURS_RESPONSES, OURS_MESSAGES = "ours-responses", "ours-messages"
+BARE, SOCKETS = "bare", "sockets"
+SOCKETS_RESPONSES, SOCKETS_MESSAGES = "sockets-responses", "sockets-messages"
 AUTOGEN, LANGCHAIN_SQLITE = "autogen", "langchain-sqlite"
 
 CONTENDERS = {
     OURS: Contender("trio-subagents, in memory"),
     OURS_DURABLE: Contender("trio-subagents, durable", durable=True),
+    OURS_RESPONSES: Contender("trio-subagents, Responses", durable=True, variant="-responses"),
+    OURS_MESSAGES: Contender("trio-subagents, Messages", durable=True, variant="-messages"),
+    OURS_DASHBOARD: Contender("trio-subagents, dashboard open", durable=True, variant="-dashboard"),
+    SOCKETS: Contender("Bare sockets", SOCKETS),
+    SOCKETS_RESPONSES: Contender("Bare sockets, Responses", SOCKETS, variant="-responses"),
+    SOCKETS_MESSAGES: Contender("Bare sockets, Messages", SOCKETS, variant="-messages"),
     BARE: Contender("Bare loop on the openai SDK", "bare"),
     AUTOGEN: Contender("AutoGen", "autogen", "autogen"),
     "langchain": Contender("LangChain", "langchain", "langchain"),
@@ -29,11 +42,22 @@ CONTENDERS = {
     "pydantic-ai": Contender("Pydantic AI", "pydantic_ai", "pydantic-ai"),
 }
 PEERS = [name for name, contender in CONTENDERS.items() if contender.environment]
+OTHERS = [name for name, contender in CONTENDERS.items() if contender.module]
+
+
+LAUNCHES = {
+    "bare": "A bare trio program",
+    "request": "A host's first request",
+    "run": "`run`'s first request",
+    "help": "`--help`",
+    "list": "`list`",
+    "mcp": "`mcp`'s first answer",
+}
 
 
 @attrs.frozen
 class Case:
-    """`samples` is by contender. One with 0 takes minutes, and runs only if asked for."""
+    """`samples` is by contender. One with 0 is slow, and runs only if asked for."""
 
     workload: str
     size: int
@@ -49,12 +73,13 @@ def _they(samples: int, *, autogen: int) -> dict[str, int]:
 
 
 CASES = [
-    Case("W", 100, _we(7) | _they(1, autogen=3)),
-    Case("W", 1000, _we(5) | _they(3, autogen=5)),
+    Case("streams", 64, {name: 3 for name in CONTENDERS if name != OURS}),
+    Case("streams", 512, {OURS_DURABLE: 1}),
+    Case("launch", 1, {OURS_DURABLE: 1}),
+    Case("W", 100, _we(5) | _they(0, autogen=3)),
+    Case("W", 1000, _we(5) | _they(1, autogen=5)),
     Case("W", 10_000, _we(3) | _they(0, autogen=1)),
     Case("M", 2000, _we(3) | _they(1, autogen=3)),
-    Case("http", 64, {OURS_DURABLE: 3, BARE: 3} | _they(1, autogen=1)),
-    Case("http", 512, {OURS_DURABLE: 3, BARE: 3} | _they(1, autogen=1)),
     Case("hold", 50_000, _we(1)),
     Case("latency", 1000, _we(1)),
     Case("burst-loop", 10_000, _we(1)),

@@ -1,109 +1,116 @@
-"""A Chat Completions server on loopback, in a process of its own, that streams at a steady pace.
+"""A model server on loopback, in a process of its own, that streams small events over TLS.
 
-It asks for `add`, and answers once it is sent the right sum. It shares a machine with the client
-that is being measured, so it writes prepared bytes from a bare protocol.
+A run is three replies, of which the first two end in a call to `add`. The server shares a machine
+with the client that is being measured, so it writes prepared bytes from a bare protocol.
 """
 
 import asyncio
 import json
+import os
 import re
 import resource
+import ssl
 import subprocess
 import sys
+import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
-from benchmarks.meter import WARM_UP_RUNS, expect
+from benchmarks.meter import WARM_UP_RUNS, Figures, Stopwatch, expect
+from benchmarks.provider_events import ANSWER, PATHS, WORDS, response
 
-_CHUNK_SECONDS = 0.02
-_WORDS = ["42", *(f" word{number}" for number in range(39))]
-_ARGUMENT_PIECES = ['{"a"', ":19", ',"b"', ":23", "}"]
-ANSWER = "".join(_WORDS)
+__all__ = ["ANSWER", "TOOL_TURNS", "per_event", "serving", "trusted_tls"]
 
-_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+TOOL_TURNS = 2
+_EVENTS_A_SECOND = 50
+_EVENTS_A_RUN = (TOOL_TURNS + 1) * len(WORDS)
 _REFUSAL = b"HTTP/1.1 400 Bad Request\r\ncontent-length: 0\r\n\r\n"
+# A tool's result, in any of the protocols and with any client's spacing.
+_RIGHT_SUM = re.compile(rb'"(?:content|output)": ?"42"')
+_OFFERS_ADD = re.compile(rb'"tools": ?\[.*"name": ?"add"')
+_STREAMS = re.compile(rb'"stream": ?true')
 
 
 @contextmanager
-def serving(runs: int) -> Iterator[str]:
-    """Gives the base URL. On leaving, checks that these runs and the warm-up made both calls."""
+def serving(runs: int, python: str = sys.executable) -> Iterator[str]:
+    """Gives the base URL, whose certificate `SSL_CERT_FILE` trusts meanwhile.
+
+    On leaving, checks that these runs and the warm-up made each call once. `python` has trustme.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 4096)), hard))  # macOS has 256
-    command = [sys.executable, "-m", __name__, str(runs)]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
-        assert process.stdout
-        yield f"http://127.0.0.1:{int(process.stdout.readline())}/v1"
-        seen = json.loads(process.communicate()[0])
-    total = runs + WARM_UP_RUNS
-    expect("requests served", seen, {"calls": total, "answers": total, "refused": 0})
+    with tempfile.TemporaryDirectory() as folder:
+        command = [python, "-m", __name__, str(runs), ca_file := f"{folder}/ca.pem"]
+        with (
+            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process,
+            patch.dict(os.environ, SSL_CERT_FILE=ca_file, no_proxy="127.0.0.1"),
+        ):
+            assert process.stdout
+            yield f"https://127.0.0.1:{int(process.stdout.readline())}/v1"
+            seen = json.loads(process.communicate()[0])
+    expect("requests served", seen, {str(n): runs + WARM_UP_RUNS for n in range(TOOL_TURNS + 1)})
 
 
-def _response(deltas: list[dict[str, Any]], finish_reason: str) -> list[bytes]:
-    """The pieces that are written one at a time."""
-
-    def framed(data: str) -> bytes:
-        event = f"data: {data}\n\n".encode()
-        return b"%x\r\n%s\r\n" % (len(event), event)
-
-    def chunk(**fields: Any) -> bytes:
-        common = {"id": "r", "object": "chat.completion.chunk", "created": 1, "model": "adder"}
-        return framed(json.dumps(common | fields))
-
-    def choice(delta: dict[str, Any], reason: str | None = None) -> bytes:
-        return chunk(choices=[{"index": 0, "delta": delta, "finish_reason": reason}])
-
-    usage = {"prompt_tokens": 10, "completion_tokens": len(deltas)}
-    last = chunk(choices=[], usage=usage | {"total_tokens": sum(usage.values())})
-    return [
-        _HEAD + choice({"role": "assistant"}),
-        *map(choice, deltas),
-        choice({}, finish_reason) + last + framed("[DONE]") + b"0\r\n\r\n",
-    ]
+def per_event(watch: Stopwatch, runs: int) -> Figures:
+    """All that the runs cost, shared between their events of text."""
+    seconds = watch.cpu / runs / _EVENTS_A_RUN
+    return {
+        "event_us": seconds * 1e6,
+        "run_ms": seconds * _EVENTS_A_RUN * 1e3,
+        "streams_a_core": 1 / (seconds * _EVENTS_A_SECOND),
+        "seconds": watch.wall,
+    }
 
 
-def _call_deltas() -> list[dict[str, Any]]:
-    opening = {"id": "c0", "type": "function", "function": {"name": "add", "arguments": ""}}
-    rest = [{"function": {"arguments": piece}} for piece in _ARGUMENT_PIECES]
-    return [{"tool_calls": [{"index": 0} | part]} for part in (opening, *rest)]
+def trusted_tls(ca_file: Path) -> ssl.SSLContext:
+    """A server's context for 127.0.0.1, from a new authority whose certificate goes in the file."""
+    import trustme  # which the peers' environments lack
+
+    authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(ca_file)
+    return tls
 
 
 class _Server:
     def __init__(self, runs: int) -> None:
-        self.seen = {"calls": 0, "answers": 0, "refused": 0}
+        self.seen: Counter[int | str] = Counter()
         self._runs = runs
-        self._held: list[asyncio.Transport] = []
+        self._held: list[tuple[asyncio.Transport, list[bytes]]] = []
+        self._loop = asyncio.get_running_loop()
         self._responses = {
-            "calls": _response(_call_deltas(), "tool_calls"),
-            "answers": _response([{"content": word} for word in _WORDS], "stop"),
-            "refused": [_REFUSAL],
+            (path.encode(), turn): response(api, f"call_{turn}" if turn < TOOL_TURNS else None)
+            for api, path in PATHS.items()
+            for turn in range(TOOL_TURNS + 1)
         }
 
-    def respond(self, transport: asyncio.Transport, request: dict[str, Any]) -> None:
-        last = request["messages"][-1]
-        offered = [tool["function"]["name"] for tool in request.get("tools", ())]
-        if not request.get("stream") or offered != ["add"]:
-            kind = "refused"
-        elif last["role"] == "tool":
-            kind = "answers" if last["content"] == "42" else "refused"
-        else:
-            kind = "calls"
-        self.seen[kind] += 1
-        if kind != "calls" or self.seen[kind] <= WARM_UP_RUNS:
-            self._write(transport, self._responses[kind], 0)
+    def respond(self, transport: asyncio.Transport, path: bytes, body: bytes) -> None:
+        turn = len(_RIGHT_SUM.findall(body))
+        pieces = self._responses.get((path, turn))
+        if not (pieces and _STREAMS.search(body) and _OFFERS_ADD.search(body)):
+            self.seen["refused"] += 1
+            transport.write(_REFUSAL)
+            return
+        self.seen[turn] += 1
+        if self.seen[turn] <= WARM_UP_RUNS:
+            transport.write(b"".join(pieces))
             return
         # Otherwise a client that is short of CPU would never have all of its streams open.
-        self._held.append(transport)
+        self._held.append((transport, pieces))
         if len(self._held) >= self._runs:
+            self._runs = 0
             while self._held:
-                self._write(self._held.pop(), self._responses[kind], 0)
-            self._runs = 0  # a retry mustn't hang; the count of requests will show it
+                self._write(*self._held.pop(), 0)
 
     def _write(self, transport: asyncio.Transport, pieces: list[bytes], index: int) -> None:
-        transport.write(pieces[index])
-        if index + 1 < len(pieces) and not transport.is_closing():
-            loop = asyncio.get_running_loop()
-            loop.call_later(_CHUNK_SECONDS, self._write, transport, pieces, index + 1)
+        if not transport.is_closing():
+            transport.write(pieces[index])
+            if (index := index + 1) < len(pieces):
+                self._loop.call_later(1 / _EVENTS_A_SECOND, self._write, transport, pieces, index)
 
 
 class _Connection(asyncio.Protocol):
@@ -120,12 +127,14 @@ class _Connection(asyncio.Protocol):
         length = re.search(rb"(?i)content-length: *(\d+)", head)
         if blank_line and length and len(body) >= int(length[1]):
             self._received = b""
-            self._server.respond(self._transport, json.loads(body))
+            self._server.respond(self._transport, head.split()[1], body)
 
 
-async def _serve_until_stdin_closes(runs: int) -> None:
+async def _serve_until_stdin_closes(runs: int, tls: ssl.SSLContext) -> None:
     server, loop = _Server(runs), asyncio.get_running_loop()
-    listener = await loop.create_server(lambda: _Connection(server), "127.0.0.1", 0, backlog=4096)
+    listener = await loop.create_server(
+        lambda: _Connection(server), "127.0.0.1", 0, backlog=4096, ssl=tls
+    )
     print(listener.sockets[0].getsockname()[1], flush=True)
     await asyncio.to_thread(sys.stdin.read)
     listener.close()
@@ -133,4 +142,4 @@ async def _serve_until_stdin_closes(runs: int) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(_serve_until_stdin_closes(int(sys.argv[1])))
+    asyncio.run(_serve_until_stdin_closes(int(sys.argv[1]), trusted_tls(Path(sys.argv[2]))))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from benchmarks.environments import REQUIREMENTS
-from benchmarks.plan import CONTENDERS
+from benchmarks.plan import CONTENDERS, LAUNCHES
 from benchmarks.results import Cell, Results, shrunk
 from benchmarks.targets import targets
 
@@ -12,17 +12,23 @@ _BURST = {"stall_ms": "Longest stall (ms)", "burst_ms": "Whole burst (ms)"}
 
 # For each workload: its heading, what its size counts, and the figures that are shown.
 _SECTIONS = {
+    "streams": (
+        "Streams over TLS",
+        "Streams",
+        {"event_us": "CPU per event (µs)", "run_ms": "CPU per run (ms)"}
+        | {"streams_a_core": "Live streams a core", "seconds": "Time (s)"},
+    ),
+    "launch": (
+        "From the start of a process (ms)",
+        "Processes",
+        {f"{name}_ms": title for name, title in LAUNCHES.items()},
+    ),
     "W": (
         "The runtime's overhead (W)",
         "Runs at once",
         {"cpu_us": "CPU per run (µs)", "runs_per_second": "Runs a second"},
     ),
     "M": ("Memory per live run (M)", "Live runs", {"kib": "Per run (KiB)"}),
-    "http": (
-        "End to end, over streaming HTTP",
-        "Streams",
-        {"cpu_us": "Client CPU per run (µs)"},
-    ),
     "hold": (
         "Held, then killed and announced",
         "Live runs",

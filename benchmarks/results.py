@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from benchmarks.meter import Figures
 
-_OUR_PACKAGES = ("trio-subagents", "trio", "msgspec", "openai", "httpx2")
+_OUR_PACKAGES = ("trio-subagents", "trio", "msgspec", "pycurl", "openai")
 
 
 class Cell(Struct):
@@ -63,7 +63,7 @@ class Results(Struct):
 
 
 def shrunk(size: int, shrink: int) -> int:
-    return max(2, size // shrink)
+    return max(min(2, size), size // shrink)
 
 
 def our_versions() -> dict[str, str]:

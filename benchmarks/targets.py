@@ -5,12 +5,13 @@ from collections.abc import Iterator
 
 import attrs
 
+from benchmarks import plan
 from benchmarks.plan import AUTOGEN, BARE, CONTENDERS, LANGCHAIN_SQLITE, OURS, OURS_DURABLE, PEERS
 from benchmarks.results import Results
 
 _RELATIONS = {"≥": operator.ge, ">": operator.gt, "≤": operator.le, "<": operator.lt}
 _STORES = {OURS: "in memory", OURS_DURABLE: "durable"}
-# Ten times the work "in step" may cost this much: tenfold, with the margin that W and http have.
+# Ten times the work "in step" may cost this much: tenfold, with the margin that W and streams have.
 _IN_STEP = 13
 # The most that counts as level, over the first tenth's figure.
 _LEVEL = 1.1
@@ -34,7 +35,7 @@ class Target:
 
 
 def targets(results: Results) -> list[Target]:
-    groups = (_overhead, _memory, _http, _steadiness, _scaling)
+    groups = (_overhead, _memory, _streams, _launches, _steadiness, _scaling)
     return [target for group in groups for target in group(results)]
 
 
@@ -48,7 +49,7 @@ def _overhead(results: Results) -> Iterator[Target]:
 
     for peer, us, factor in (
         (AUTOGEN, OURS, 4),
-        (AUTOGEN, OURS_DURABLE, 2),
+        (AUTOGEN, OURS_DURABLE, 4),
         (LANGCHAIN_SQLITE, OURS_DURABLE, 15),
     ):
         name = f"CPU per run, W at 1,000: {CONTENDERS[peer].title} / ours {_STORES[us]}"
@@ -68,18 +69,33 @@ def _memory(results: Results) -> Iterator[Target]:
         yield Target(f"50,000 live runs, {store}: peak memory / 1 GiB", _over(peak, 1024), "<", 1)
 
 
-def _http(results: Results) -> Iterator[Target]:
-    def cpu(contender: str, streams: int) -> float | None:
-        return results.median("http", streams, contender, "cpu_us")
+def _streams(results: Results) -> Iterator[Target]:
+    def cpu(contender: str, streams: int = 64) -> float | None:
+        return results.median("streams", streams, contender, "event_us")
 
-    for streams in (64, 512):
-        name, ours = f"CPU per run, {streams} HTTP streams", cpu(OURS_DURABLE, streams)
-        yield Target(f"{name}: bare loop / ours durable", _over(cpu(BARE, streams), ours), "≥", 1)
-        theirs = [cpu(peer, streams) for peer in PEERS]
-        best = None if None in theirs else min(theirs)
-        yield Target(f"{name}: best peer / ours durable", _over(best, ours), "≥", 2)
-    growth = _over(cpu(OURS_DURABLE, 512), cpu(OURS_DURABLE, 64))
-    yield Target("CPU per run, durable: 512 HTTP streams / 64", growth, "≤", 1.3)
+    for case, us, floor, bound in (
+        ("Chat Completions", OURS_DURABLE, plan.SOCKETS, 1.25),
+        ("Responses", plan.OURS_RESPONSES, plan.SOCKETS_RESPONSES, 1.25),
+        ("Messages", plan.OURS_MESSAGES, plan.SOCKETS_MESSAGES, 1.25),
+        ("dashboard open", plan.OURS_DASHBOARD, plan.SOCKETS, 1.5),
+    ):
+        name = f"CPU per event, {case}: ours durable / bare sockets"
+        yield Target(name, _over(cpu(us), cpu(floor)), "≤", bound)
+    ours, theirs = cpu(OURS_DURABLE), [cpu(peer) for peer in PEERS]
+    best = None if None in theirs else min(theirs)
+    yield Target("CPU per event: bare SDK loop / ours durable", _over(cpu(BARE), ours), "≥", 4)
+    yield Target("CPU per event: best peer / ours durable", _over(best, ours), "≥", 6)
+    growth = _over(cpu(OURS_DURABLE, 512), ours)
+    yield Target("CPU per event, durable: 512 streams / 64", growth, "≤", 1.3)
+
+
+def _launches(results: Results) -> Iterator[Target]:
+    def took(name: str) -> float | None:
+        return results.median("launch", 1, OURS_DURABLE, f"{name}_ms")
+
+    for name, bound in (("request", 3), ("help", 2), ("list", 3), ("mcp", 6)):
+        title = f"{plan.LAUNCHES[name]} / a bare trio program"
+        yield Target(title, _over(took(name), took("bare")), "≤", bound)
 
 
 def _steadiness(results: Results) -> Iterator[Target]:

@@ -3,16 +3,21 @@
 import argparse
 import json
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import trio
 
 from benchmarks.ours import compared, growth, pressure
+from benchmarks.provider_events import MESSAGES, RESPONSES
 
 WORKLOADS = {
     "W": compared.work,
     "M": compared.memory,
-    "http": compared.http,
+    "streams": compared.streams,
+    "streams-responses": partial(compared.streams, api=RESPONSES),
+    "streams-messages": partial(compared.streams, api=MESSAGES),
+    "streams-dashboard": partial(compared.streams, dashboard=True),
     "hold": pressure.hold,
     "latency": pressure.latency,
     "burst-loop": pressure.burst_from_one_task,

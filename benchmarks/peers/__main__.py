@@ -4,10 +4,12 @@ import argparse
 import asyncio
 import importlib
 import json
+import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from benchmarks import provider
@@ -22,7 +24,7 @@ async def _complete(run_once: RunOnce, work: Work, runs: int) -> None:
     results = await asyncio.gather(*(run_once() for _ in range(runs)))
     expect("results", set(results), {work.answer})
     expect("model calls", work.model_calls, 0 if work.base_url else 2 * runs)
-    expect("tool calls", work.tool_calls, runs)
+    expect("tool calls", work.tool_calls, runs * work.tool_turns)
 
 
 async def _work(open_agent: OpenAgent, work: Work, runs: int) -> Figures:
@@ -30,12 +32,13 @@ async def _work(open_agent: OpenAgent, work: Work, runs: int) -> Figures:
         await _complete(run_once, work, WARM_UP_RUNS)
         watch = Stopwatch()
         await _complete(run_once, work, runs)
-        return watch.per_run(runs)
+        return provider.per_event(watch, runs) if work.base_url else watch.per_run(runs)
 
 
-async def _http(open_agent: OpenAgent, work: Work, streams: int) -> Figures:
-    with provider.serving(streams) as url:
-        return await _work(open_agent, replace(work, base_url=url, answer=provider.ANSWER), streams)
+async def _streams(open_agent: OpenAgent, work: Work, runs: int, python: str) -> Figures:
+    with provider.serving(runs, python) as url:
+        work = replace(work, base_url=url, answer=provider.ANSWER, tool_turns=provider.TOOL_TURNS)
+        return await _work(open_agent, work, runs)
 
 
 async def _memory(open_agent: OpenAgent, work: Work, runs: int) -> Figures:
@@ -54,7 +57,7 @@ async def _memory(open_agent: OpenAgent, work: Work, runs: int) -> Figures:
     return {"kib": grown / runs}
 
 
-WORKLOADS = {"W": _work, "M": _memory, "http": _http}
+WORKLOADS = {"W": _work, "M": _memory, "streams": _streams}
 
 
 def main() -> None:
@@ -64,11 +67,13 @@ def main() -> None:
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("size", type=int)
     parser.add_argument("--durable", action="store_true")
+    parser.add_argument("--python", default=sys.executable, help="what runs the model server")
     options = parser.parse_args()
     open_agent = importlib.import_module(f"benchmarks.peers.{options.peer}").open_agent
+    workloads = WORKLOADS | {"streams": partial(_streams, python=options.python)}
     with tempfile.TemporaryDirectory() as folder:
         work = Work(**options.texts, state_dir=Path(folder) if options.durable else None)
-        print(json.dumps(asyncio.run(WORKLOADS[options.workload](open_agent, work, options.size))))
+        print(json.dumps(asyncio.run(workloads[options.workload](open_agent, work, options.size))))
 
 
 if __name__ == "__main__":

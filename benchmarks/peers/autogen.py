@@ -73,7 +73,7 @@ async def open_agent(work: Work) -> AsyncIterator[RunOnce]:
             model,
             tools=tools,
             system_message=work.instructions,
-            max_tool_iterations=2,
+            max_tool_iterations=work.tool_turns + 1,
             model_client_stream=bool(work.base_url),
         )
         return (await agent.run(task=work.task)).messages[-1].content

@@ -57,7 +57,7 @@ async def open_agent(work: Work) -> AsyncIterator[RunOnce]:
             text, calls = await _reply(client, messages)
             if not calls:
                 return text
-            messages.append({"role": "assistant", "tool_calls": calls})
+            messages.append({"role": "assistant", "content": text, "tool_calls": calls})
             for call in calls:
                 result = await work.add(**json.loads(call["function"]["arguments"]))
                 messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})

@@ -18,6 +18,7 @@ class Work:
     answer: str
     state_dir: Path | None = None
     base_url: str | None = None
+    tool_turns: int = 1
     silent: bool = False
     model_calls: int = 0
     tool_calls: int = 0

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import plan, provider
+from benchmarks import launch, plan, provider
 from benchmarks.meter import WorkNotDone
 from benchmarks.ours.__main__ import WORKLOADS
 from benchmarks.ours.checked import complete
@@ -20,21 +20,23 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.mark.slow
 def test_one_command_measures_in_fresh_processes_and_writes_the_reports(tmp_path):
-    options = "--workloads W http start soak --sizes 1000 64 100000 --peers bare --shrink 1000"
+    options = "--workloads W streams start soak --sizes 1000 64 100000 --peers bare sockets"
     command = [sys.executable, "-m", "benchmarks", *options.split(), "--max-samples=1"]
+    command.append("--shrink=1000")
     subprocess.run([*command, f"--out={tmp_path}"], cwd=ROOT, check=True)
     written = (tmp_path / "results.json").read_text()
     cells = json.loads(written)["cells"]
     assert [(cell["workload"], cell["contender"]) for cell in cells] == [
+        *(("streams", f"ours-{way}") for way in ("durable", "responses", "messages", "dashboard")),
+        ("streams", "sockets"),
+        ("streams", "bare"),
         ("W", "ours"),
         ("W", "ours-durable"),
-        ("http", "ours-durable"),
-        ("http", "bare"),
         ("start", "ours-durable"),
         ("soak", "ours-durable"),
     ]
     assert len(cells[-1]["samples"][0]["tenths"]) == 10
-    verdicts, figures = (tmp_path / "results.md").read_text().split("## The runtime's overhead")
+    verdicts, figures = (tmp_path / "results.md").read_text().split("## Streams over TLS")
     assert "| not judged |" in verdicts
     assert "| pass |" not in verdicts
     assert "| - |" not in figures
@@ -53,16 +55,22 @@ async def test_each_other_workload_gives_every_figure_of_its_table(name, tmp_pat
     assert "| - |" not in figures
 
 
+@pytest.mark.slow
+def test_each_launch_is_timed_up_to_its_first_useful_output(monkeypatch):
+    monkeypatch.setattr(launch, "_ROUNDS", 1)
+    figures = launch.measure()
+    assert all(0 < figures[f"{name}_ms"] < 60_000 for name in plan.LAUNCHES)
+
+
 def test_contenders_and_sizes_take_turns():
-    cases = [case for case in plan.CASES if case.workload == "http"]
+    cases = [case for case in plan.CASES if case.workload == "streams"]
     turns = plan.schedule(cases, [plan.OURS_DURABLE, "autogen"], least=0, most=2)
     assert [(case.size, name) for case, name in turns] == [
         (64, "ours-durable"),
         (64, "autogen"),
         (512, "ours-durable"),
-        (512, "autogen"),
         (64, "ours-durable"),
-        (512, "ours-durable"),
+        (64, "autogen"),
     ]
 
 

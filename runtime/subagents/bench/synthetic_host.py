@@ -133,11 +133,12 @@ async def open_synthetic_host(
     state_dir: Path | None = None,
     *,
     base_url: str | None = None,
+    api: str = "openai-completions",
     retain_days: float = 30,
 ) -> AsyncIterator[SyntheticHost]:
     """Only the caps differ from a host's defaults, and `add` is the only tool.
 
-    With `base_url`, the model is the Chat Completions server there.
+    With `base_url`, the model is the server there, which speaks `api`.
     """
     limits = {
         "maxConcurrent": concurrency,
@@ -149,7 +150,12 @@ async def open_synthetic_host(
     config: dict[str, Any] = {"agents": {"defaults": defaults}, "tools": {"profile": "minimal"}}
     if base_url:
         defaults["model"] = "remote/adder"
-        provider = {"baseUrl": base_url, "apiKey": "unused", "models": [{"id": "adder"}]}
+        provider = {
+            "baseUrl": base_url,
+            "api": api,
+            "apiKey": "unused",
+            "models": [{"id": "adder"}],
+        }
         config["models"] = {"providers": {"remote": provider}}
     silent = SilentModel()
     async with open_supervisor(

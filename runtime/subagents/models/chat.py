@@ -1,6 +1,5 @@
 """Requests in OpenAI's Chat Completions protocol, which most other servers speak too."""
 
-
 from subagents.config.schema import Thinking
 from subagents.domain.transcript import AssistantTurn, Image, UserTurn
 from subagents.models.encoded_history import NOTHING, Encoded
