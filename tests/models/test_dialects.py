@@ -131,8 +131,11 @@ async def test_a_call_in_the_older_form_or_with_a_number_as_its_id(server, start
 
 
 async def test_a_reply_that_stops_for_calls_and_has_nothing_fails(server):
-    error = await read(server, delta("tool_calls"), {"usage": COUNTS})
-    assert (error.kind, error.usage) == (Failure.REJECTED, Usage(9, 2))
+    errors = [await read(server, delta("tool_calls"), {"usage": COUNTS})]
+    server.script(Reply("", stop="tool_use", usage=(9, 2)))
+    errors.append(await attempt(server.config(api=MESSAGES)))
+    for error in errors:
+        assert (error.kind, error.usage) == (Failure.REJECTED, Usage(9, 2))
 
 
 async def test_mistrals_own_reasoning_tags_are_left_out(server):

@@ -13,7 +13,7 @@ from subagents.models.classify import classify
 from subagents.models.inline_reasoning import InlineReasoning, answer_in
 from subagents.models.protocol import ModelError
 from subagents.models.replay import Json, is_json_object, keep
-from subagents.models.reply import BAD_CALL, REFUSED, Reply
+from subagents.models.reply import REFUSED, Reply
 
 # The field that grows, in each type of OpenRouter's `reasoning_details` that comes in fragments.
 _GROWING_FIELD = {"reasoning.text": "text", "reasoning.summary": "summary"}
@@ -137,7 +137,6 @@ class ChatReply(Reply):
         self._thinking_parts: list[str] = []
         self._details: list[tuple[Json, list[str]]] = []
         self._refusal: list[str] = []
-        self._promised_calls = False
 
     def read_event(self, name: bytes, data: bytes) -> None:
         chunk = _decode_chunk(data)
@@ -157,7 +156,6 @@ class ChatReply(Reply):
                 if choice.message and not (self._calls or self.text):
                     self._read_delta(choice.message)
                 self.whole = True
-                self._promised_calls = choice.finish_reason == "tool_calls"
                 self.judge_stop(str(choice.native_finish_reason))
                 self.judge_stop(choice.finish_reason)
 
@@ -269,8 +267,6 @@ class ChatReply(Reply):
         text = answer_in(written)
         if text is None and not self._calls:
             raise ModelError("the reply ended within its reasoning, with no answer")
-        if self._promised_calls and not (self._calls or written.strip()):
-            raise ModelError(BAD_CALL)
         fields: Json = {name: "".join(pieces) for name, pieces in self._reasoning.items()}
         if self._details:
             fields["reasoning_details"] = [_whole_detail(*detail) for detail in self._details]

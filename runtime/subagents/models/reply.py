@@ -81,7 +81,7 @@ class Reply(ABC):
         self._on_text = on_text
         self._limit = self._room = limit
         self._events = EventDecoder()
-        self._has_stand_ins = False
+        self._has_stand_ins = self._stopped_for_calls = False
         self.start: bytes | None = b""
         """The first bytes, while no event has come: it may be no event stream at all."""
 
@@ -113,6 +113,8 @@ class Reply(ABC):
         if not self.whole:
             raise ModelError("the stream ended before the reply did", Failure.UNAVAILABLE)
         turn = self.assemble()
+        if self._stopped_for_calls and not (turn.calls or turn.text.strip()):
+            raise ModelError(BAD_CALL)
         if not self._has_stand_ins:
             return turn
         return replace(
@@ -125,6 +127,7 @@ class Reply(ABC):
     def judge_stop(self, reason: str) -> None:
         """Fail the reply if the reason that the server gave for its end is a bad one."""
         if (word := reason[:100].lower()) in _GOOD_STOPS:
+            self._stopped_for_calls = word in ("tool_calls", "tool_use")
             return
         for pattern, (kind, cause) in _BAD_STOPS.items():
             if pattern.search(word):
