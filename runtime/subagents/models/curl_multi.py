@@ -25,7 +25,7 @@ _READY = {
 # Waking costs more than reading an event. So with this many transfers, the sockets are read on a
 # tick, which delays an event by no more than its length.
 _MANY_TRANSFERS = 16
-_TICK_SECONDS = 0.005
+_TICK_SECONDS = 0.01
 # A burst of TLS handshakes would otherwise hold up the host's tasks.
 _TURN_SECONDS = 0.002
 _KEPT_CONNECTIONS = 10_000
@@ -46,7 +46,7 @@ class CurlMulti:
         self._multi.setopt(pycurl.M_MAXCONNECTS, _KEPT_CONNECTIONS)
         self._transfers: dict[pycurl.Curl, OnEnd] = {}
         self._timer = trio.CancelScope()
-        self._alive = trio.CancelScope()
+        self._alive, self._is_closed = trio.CancelScope(), False
         # It belongs to no run, and it ends at `close`.
         trio.lowlevel.spawn_system_task(self._drive, name="subagents HTTP transport")
 
@@ -63,7 +63,8 @@ class CurlMulti:
 
     @enable_ki_protection
     def close(self) -> None:
-        if not self._alive.cancel_called:
+        if not self._is_closed:
+            self._is_closed = True
             self._alive.cancel()
             self._fail_all(pycurl.error(pycurl.E_ABORTED_BY_CALLBACK, "the transport was closed"))
             self._multi.close()
@@ -78,9 +79,9 @@ class CurlMulti:
 
     async def _drive(self) -> None:
         with self._alive:
-            while not self._alive.cancel_called:
+            while not self._is_closed:
                 with self._timer:
-                    while not self._alive.cancel_called:
+                    while not self._is_closed:
                         if await self._serve_sockets() and len(self._transfers) >= _MANY_TRANSFERS:
                             await trio.sleep(_TICK_SECONDS)
                         else:
@@ -89,20 +90,21 @@ class CurlMulti:
                 self._act(pycurl.SOCKET_TIMEOUT, 0)
 
     async def _serve_sockets(self) -> bool:
-        """Give libcurl each socket that is ready, and say whether any was."""
-        ready = self._selector.select(0)
+        """Give libcurl each socket that is ready. True if there was some reading, and no more."""
+        ready, seen = self._selector.select(0), 0
         turn_ends = time.perf_counter() + _TURN_SECONDS
         for key, events in ready:
+            seen |= events
             self._act(key.fd, _READY[events])
             if time.perf_counter() > turn_ends:
                 await trio.lowlevel.cancel_shielded_checkpoint()
                 turn_ends = time.perf_counter() + _TURN_SECONDS
-        if self._alive.cancel_called:  # closed meanwhile, so there is nothing to wait on
+        if self._is_closed:  # closed meanwhile, so there is nothing to wait on
             await trio.lowlevel.checkpoint()
-        return bool(ready)
+        return seen == selectors.EVENT_READ
 
     def _act(self, socket: int, events: int) -> None:
-        if self._alive.cancel_called:
+        if self._is_closed:
             return
         try:
             if self._multi.socket_action(socket, events)[1] < len(self._transfers):

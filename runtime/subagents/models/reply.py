@@ -45,6 +45,8 @@ _BAD_STOPS = {
 }
 _GOOD_STOPS = frozenset({"stop", "tool_calls", "end_turn", "tool_use", "none", "completed"})
 _KEEP_ALIVES = (b"ping", b"keepalive", b"keep-alive", b"heartbeat")
+_NOT_FOR_THE_PROTOCOL = frozenset({b"error", *_KEEP_ALIVES})
+_OPENING_BRACE, _BACKSLASH = b"{\\"
 _START_BYTES = 4096
 _PULSE_SECONDS = 0.1
 
@@ -80,6 +82,8 @@ class Reply(ABC):
         self._text: list[str] = []
         self._on_text = on_text
         self._limit = self._room = limit
+        # An event may repeat the request and the whole reply, with each byte escaped as six.
+        self._event_limit = 6 * limit + 4 * MIB
         self._events = EventDecoder()
         self._has_stand_ins = self._stopped_for_calls = False
         self.start: bytes | None = b""
@@ -98,13 +102,21 @@ class Reply(ABC):
         """Take the next bytes of a stream of server-sent events."""
         if self.start is not None and len(self.start) < _START_BYTES:
             self.start += chunk[:_START_BYTES]
-        # An event may repeat the request and the whole reply, with each byte escaped as six.
-        if self._events.pending_bytes + len(chunk) > 6 * self._limit + 4 * MIB:
+        if self._events.pending_bytes + len(chunk) > self._event_limit:
             raise self._too_long()
         for name, data in self._events.feed(chunk):
-            if not self.over:
-                self.start = None
-                self._take_event(name, data)
+            if self.over:
+                return
+            self.start = None
+            # This loop is most of what a stream costs, so an ordinary event takes no further call.
+            is_plain = data[0] == _OPENING_BRACE and _BACKSLASH not in data
+            needs_a_look = not is_plain or name in _NOT_FOR_THE_PROTOCOL
+            if needs_a_look and not (data := self._screened(name, data)):
+                continue
+            try:
+                self.read_event(name, data)
+            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+                raise ModelError(f"the reply is malformed: {error}", Failure.UNAVAILABLE) from None
 
     def finish(self) -> AssistantTurn:
         """The turn, once the stream has ended. Raises `ModelError` unless it is whole."""
@@ -155,7 +167,8 @@ class Reply(ABC):
         if self._room < 0:
             raise self._too_long()
 
-    def _take_event(self, name: bytes, data: bytes) -> None:
+    def _screened(self, name: bytes, data: bytes) -> bytes:
+        """Deal with what all protocols share, and give what is left for this one to read."""
         if data.startswith(b"[DONE]"):
             self.over = True
             self.read_done()
@@ -164,10 +177,8 @@ class Reply(ABC):
         elif name not in _KEEP_ALIVES:
             readable = surrogates.with_stand_ins(data)
             self._has_stand_ins |= readable != data
-            try:
-                self.read_event(name, readable)
-            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-                raise ModelError(f"the reply is malformed: {error}", Failure.UNAVAILABLE) from None
+            return readable
+        return b""
 
     def _too_long(self) -> ModelError:
         return ModelError(f"the reply is over maxReplyBytes ({self._limit:,})")
