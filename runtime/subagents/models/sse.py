@@ -23,6 +23,7 @@ class EventDecoder:
         """The name and the data of each event that this chunk completes."""
         # Nearly every chunk is one whole event, written in the usual way.
         if self._is_between_events and _CR not in chunk and (plain := _match_plain_event(chunk)):
+            self.pending_bytes = 0
             return [(plain[1] or b"", plain[2])]
         if not chunk:
             return []
@@ -49,5 +50,5 @@ class EventDecoder:
                     events.append((self._name, data))
                 self._name, self.pending_bytes = b"", 0
                 self._data.clear()
-        self._is_between_events = not (self._unread or self._after_cr or self.pending_bytes)
+        self._is_between_events = not (self._unread or self._data or self._name or self._after_cr)
         return events
