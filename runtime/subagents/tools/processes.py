@@ -1,24 +1,55 @@
-"""Running a command so that its output is bounded and none of its processes is left behind."""
+"""Running a program so that its output is bounded and none of its processes is left behind."""
 
+import errno
 import os
 import secrets
+import shutil
 import signal
 import subprocess
+import sys
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
+from typing import Protocol
 
 import attrs
 import trio
+from trio.lowlevel import FdStream
 
+from subagents.config.settings import Config
 from subagents.runloop import open_plain_nursery
 from subagents.tools.threads import in_thread
 
 MARK_VARIABLE = "SUBAGENTS_COMMAND_ID"
 
+_KEEPER = str(Path(__file__).with_name("keeper.py"))
 _CLEANUP_SECONDS = 3
 _DRAIN_SECONDS = 0.5
+_PROVIDER_SUFFIXES = ("API_KEY", "ADMIN_KEY", "AUTH_TOKEN", "BASE_URL", "WEBHOOK_SECRET")
+_SHORTEST_SECRET = 6
+# Git sets these for its hooks. They would lead a child's `git` to the checkout that ran the host.
+_GIT_PLACES = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
+
+
+@attrs.frozen
+class Command:
+    """What to start. One that is `contained`, as a sandbox is, lets nothing outlive it.
+
+    It inherits `descriptors`, besides its three streams.
+    """
+
+    argv: Sequence[str]
+    cwd: str | Path | None
+    environment: Mapping[str, str]
+    contained: bool = False
+    descriptors: Sequence[int] = ()
+
+
+class Collector(Protocol):
+    """Where a command's output goes."""
+
+    async def collect(self, stream: trio.abc.ReceiveStream) -> None: ...
 
 
 @attrs.define
@@ -26,8 +57,8 @@ class Output:
     """The start and the end of a stream, in about `limit` bytes."""
 
     limit: int
-    _head: bytes = b""
-    _tail: bytes = b""
+    _head: bytearray = attrs.Factory(bytearray)
+    _tail: bytearray = attrs.Factory(bytearray)
     _size: int = 0
 
     async def collect(self, stream: trio.abc.ReceiveStream) -> None:
@@ -36,7 +67,8 @@ class Output:
             self._size += len(chunk)
             room = half - len(self._head)
             self._head += chunk[:room]
-            self._tail = (self._tail + chunk[room:])[-half:]
+            self._tail += chunk[room:]
+            del self._tail[:-half]
 
     def text(self) -> str:
         lost = self._size - len(self._head) - len(self._tail)
@@ -44,45 +76,121 @@ class Output:
         return (self._head + gap + self._tail).decode(errors="replace")
 
 
+@attrs.frozen
+class Process:
+    """A running program, with a stream for each of its own that is a pipe to us."""
+
+    _popen: subprocess.Popen[bytes]
+    stdin: FdStream | None
+    stdout: FdStream | None
+    stderr: FdStream | None
+
+    async def wait(self) -> int:
+        """Its exit code, or minus the signal that ended it. Cancelling changes nothing."""
+        return await in_thread(self._popen.wait)
+
+
+@asynccontextmanager
+async def open_process(
+    command: Command,
+    stdin: int = subprocess.PIPE,
+    stdout: int = subprocess.PIPE,
+    stderr: int = subprocess.PIPE,
+) -> AsyncIterator[Process]:
+    """Start a program. Each stream is a descriptor, or one of `subprocess`'s constants.
+
+    Leaving kills whatever it started, even when cancelled. On Linux, so does its own exit, and
+    the host's death. Raises `OSError` if it can't start.
+    """
+    await trio.lowlevel.checkpoint_if_cancelled()
+    mark, started = secrets.token_hex(8), time.time()
+    keeper = () if command.contained else _keeper_for(command)
+    # Not from a worker thread: when that retires, its children are told that their parent died.
+    popen = subprocess.Popen(
+        [*keeper, *command.argv],
+        cwd=command.cwd,
+        env={**command.environment, MARK_VARIABLE: mark},
+        stdin=stdin,
+        stdout=stdout,
+        stderr=stderr,
+        pass_fds=command.descriptors,
+        start_new_session=True,
+    )
+    streams: list[FdStream | None] = []
+    try:
+        for pipe in (popen.stdin, popen.stdout, popen.stderr):
+            streams.append(FdStream(os.dup(pipe.fileno())) if pipe else None)
+            if pipe:
+                pipe.close()
+        yield Process(popen, *streams)
+    finally:
+        for stream in filter(None, streams):
+            stream.close()
+        with trio.move_on_after(_CLEANUP_SECONDS, shield=True):
+            if keeper:
+                popen.terminate()
+                await in_thread(popen.wait)
+            if not keeper or popen.returncode == -signal.SIGKILL:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(popen.pid, signal.SIGKILL)
+                await in_thread(_kill_strays, popen, mark, started)
+
+
 async def run_command(
-    argv: Sequence[str], cwd: Path, environment: Mapping[str, str], timeout: float, output: Output
+    command: Command,
+    timeout: float,
+    output: Collector,
+    on_start: Callable[[Process], None] | None = None,
 ) -> int | None:
     """The exit status, or None if time ran out. Raises `OSError` if it can't start.
 
-    However this ends, cancellation included, whatever the command started is killed.
+    It has no input, unless there is an `on_start` to be given the process.
     """
-    await trio.lowlevel.checkpoint_if_cancelled()
-    mark = secrets.token_hex(8)
+    status, stdin = None, subprocess.PIPE if on_start else subprocess.DEVNULL
     reading, writing = os.pipe()
-    with closing(trio.lowlevel.FdStream(reading)) as stream:
-        try:
-            # Not from a worker thread: when that retires, bubblewrap takes it for its parent's end.
-            process = subprocess.Popen(
-                argv,
-                cwd=cwd,
-                env={**environment, MARK_VARIABLE: mark},
-                stdin=subprocess.DEVNULL,
-                stdout=writing,
-                stderr=writing,
-                start_new_session=True,
-            )
-        finally:
-            os.close(writing)
-        started = time.time()
-        status = None
+    with closing(FdStream(reading)) as reader, os.fdopen(writing, "wb") as writer:
         async with open_plain_nursery() as nursery:
-            nursery.start_soon(output.collect, stream)
-            try:
+            nursery.start_soon(output.collect, reader)
+            async with open_process(command, stdin, writing, writing) as process:
+                writer.close()
+                if on_start:
+                    on_start(process)
                 with trio.move_on_after(timeout):
-                    status = await in_thread(process.wait)
-            finally:
-                with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                with trio.move_on_after(_CLEANUP_SECONDS, shield=True):
-                    await in_thread(_kill_strays, process, mark, started)
+                    status = await process.wait()
             # The pipe is at its end now, unless a process that we couldn't find holds it.
             nursery.cancel_scope.relative_deadline = _DRAIN_SECONDS
     return status
+
+
+def host_environment(config: Config) -> dict[str, str]:
+    """The host's variables, without the providers' or the server's, or any known secret."""
+    providers = (name.upper().replace("-", "_") for name in config.providers)
+    names = {f"{name}_{suffix}" for name in providers for suffix in _PROVIDER_SUFFIXES}
+    names |= {"SUBAGENTS_TOKEN", *_GIT_PLACES}
+    # A short key is a placeholder, such as "none", and would match unrelated values.
+    long_secrets = [secret for secret in config.secrets if len(secret) >= _SHORTEST_SECRET]
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name not in names
+        and value.strip() not in config.secrets
+        and not any(secret in value for secret in long_secrets)
+    }
+
+
+def _keeper_for(command: Command) -> tuple[str, ...]:
+    """What runs `command` under `keeper.py`. A host that is frozen, or embedded, has no Python."""
+    python = sys.executable or ""
+    is_python = Path(python).name.startswith(("python", "pypy")) and os.access(python, os.X_OK)
+    if sys.platform != "linux" or not is_python or not os.access(_KEEPER, os.R_OK):
+        return ()
+    # The keeper would find this out too late for an exception.
+    program = command.argv[0]
+    found = Path(command.cwd or ".").absolute() / program if "/" in program else program
+    if not shutil.which(found, path=command.environment.get("PATH", os.defpath)):
+        code = errno.EACCES if "/" in program and Path(found).exists() else errno.ENOENT
+        raise OSError(code, os.strerror(code), program)
+    return python, "-I", "-S", _KEEPER, str(os.getpid()), command.environment.get("LC_CTYPE", "")
 
 
 def _kill_strays(leader: subprocess.Popen[bytes], mark: str, started: float) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from subagents.domain.text import one_line
 from subagents.errors import ToolError, describe
-from subagents.tools.processes import Output, run_command
+from subagents.tools.processes import Command, Output, run_command
 from subagents.tools.workspace import Workspace
 
 ENVIRONMENT = {
@@ -32,7 +32,7 @@ async def sandbox_problem() -> str | None:
     output = Output(1000)
     try:
         argv = sandboxed(["true"], Workspace(Path("/"), "none", None, ()), Path("/tmp"))
-        status = await run_command(argv, Path("/"), ENVIRONMENT, _PROBE_SECONDS, output)
+        status = await run_command(Command(argv, "/", ENVIRONMENT, True), _PROBE_SECONDS, output)
     except ToolError as error:
         return str(error)
     except OSError as error:

@@ -1,6 +1,5 @@
 """`exec`: a shell command, in the sandbox if the child is sandboxed."""
 
-import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +13,7 @@ from subagents.errors import ToolError
 from subagents.tools import sandbox
 from subagents.tools.decorator import builtin_tool
 from subagents.tools.files import result_room
-from subagents.tools.processes import Output, run_command
+from subagents.tools.processes import Command, Output, host_environment, run_command
 from subagents.tools.threads import in_thread
 from subagents.tools.tool import Tool, ToolContext
 from subagents.tools.workspace import Workspace, explained, open_folder
@@ -27,8 +26,6 @@ _ALIASES = {
     "timeout_seconds": "timeout",
     "timeout_sec": "timeout",
 }
-_PROVIDER_SUFFIXES = ("API_KEY", "ADMIN_KEY", "AUTH_TOKEN", "BASE_URL", "WEBHOOK_SECRET")
-_SHORTEST_SECRET = 6
 
 
 @attrs.frozen
@@ -58,7 +55,8 @@ class Shell:
         output = Output(result_room(self.config, context))
         with explained("run the command in", workdir or "the workspace"):
             argv, cwd, environment = await in_thread(self._prepare, context, command, workdir)
-            status = await run_command(argv, cwd, environment, seconds, output)
+            ready = Command(argv, cwd, environment, contained=bool(context.sandbox))
+            status = await run_command(ready, seconds, output)
         text = output.text()
         if status == 0:
             return text or "[No output.]"
@@ -83,19 +81,4 @@ class Shell:
         argv = [shutil.which("bash", path=path) or "/bin/sh", "-c", "--", command]
         if context.sandbox:
             return sandbox.sandboxed(argv, workspace, cwd), Path("/"), sandbox.ENVIRONMENT
-        return argv, cwd, self._environment()
-
-    def _environment(self) -> dict[str, str]:
-        """The host's variables, without the providers' or the server's, or any known secret."""
-        providers = (name.upper().replace("-", "_") for name in self.config.providers)
-        names = {f"{name}_{suffix}" for name in providers for suffix in _PROVIDER_SUFFIXES}
-        names.add("SUBAGENTS_TOKEN")
-        # A short key is a placeholder, such as "none", and would match unrelated values.
-        secrets = [secret for secret in self.config.secrets if len(secret) >= _SHORTEST_SECRET]
-        return {
-            name: value
-            for name, value in os.environ.items()
-            if name not in names
-            and value.strip() not in self.config.secrets
-            and not any(secret in value for secret in secrets)
-        }
+        return argv, cwd, host_environment(self.config)
