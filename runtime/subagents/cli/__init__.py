@@ -7,7 +7,7 @@ print a traceback, so this module imports nothing slow.
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from subagents.cli.startup import exiting_on_signal, raise_file_limit
+from subagents.cli.startup import importing, raise_file_limit
 from subagents.errors import InvalidRequest
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ _COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit code."""
-    with exiting_on_signal():
+    with importing():
         from subagents.cli.exits import exit_code_of
 
     raise_file_limit()
@@ -72,7 +72,7 @@ def build_app() -> "App":
 
 
 def _dispatch(arguments: Sequence[str] | None) -> int | None:
-    with exiting_on_signal():
+    with importing():
         from cyclopts import UnknownCommandError
 
         app = build_app()

@@ -17,6 +17,7 @@ from subagents.api.opening import open_supervisor
 from subagents.api.supervisor import Supervisor
 from subagents.cli.exits import Stopped, run_async
 from subagents.cli.flags import ConfigFlag
+from subagents.cli.startup import importing
 from subagents.cli.state_dirs import mcp_root, protecting_state, server_dir
 from subagents.cli.terminal import results, say, showing_log, tell
 from subagents.config.files import user_path
@@ -98,6 +99,7 @@ async def _open_free(config: Config, file: Path | None) -> AsyncIterator[Supervi
 def _require(module: str, feature: str, extra: str) -> None:
     """Before the supervisor opens, which would resume runs only to stop them again."""
     try:
-        importlib.import_module(module)
+        with importing():
+            importlib.import_module(module)
     except ModuleNotFoundError:
         raise SubagentsError(missing_extra(feature, extra)) from None

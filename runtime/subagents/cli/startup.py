@@ -1,5 +1,6 @@
 """The first moments of a command. This is imported before anything slow, so it imports little."""
 
+import gc
 import os
 import resource
 import signal
@@ -12,16 +13,20 @@ _WANTED_OPEN_FILES = (65_536, 10_240)
 
 
 @contextmanager
-def exiting_on_signal() -> Iterator[None]:
-    """For work that leaves nothing to clean up, such as imports: a signal ends the process.
+def importing() -> Iterator[None]:
+    """Around a command's imports, which leave nothing to clean up: a signal ends the process.
 
     An exception won't do, as libraries that are being imported wrap it, or print it and go on.
+    The collector is kept away from what is loaded, as it would take a fifth of the time.
     """
     numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN]
     previous = {number: signal.signal(number, _exit) for number in numbers}
+    gc.disable()
     try:
         yield
     finally:
+        gc.freeze()
+        gc.enable()
         for number, handler in previous.items():
             signal.signal(number, handler)
 
