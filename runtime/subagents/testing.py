@@ -3,15 +3,18 @@
 import inspect
 import math
 import re
+import time
 from collections.abc import Awaitable, Callable, Sequence
+from copy import copy
 from typing import Any, TypeAlias
 
 import msgspec
 import trio
 from msgspec.structs import replace
 
+from subagents.domain.failures import Failure
 from subagents.domain.transcript import AssistantTurn, ToolCall, Usage
-from subagents.models.protocol import ModelRequest
+from subagents.models.protocol import ModelError, ModelRequest
 
 __all__ = ["ScriptedModel", "call", "hang"]
 
@@ -41,6 +44,10 @@ async def _sleep(seconds: float) -> None:
         await asyncio.sleep(seconds)
 
 
+def _now() -> float:
+    return trio.current_time() if trio.lowlevel.in_trio_task() else time.monotonic()
+
+
 class ScriptedModel:
     """A model whose nth reply in a session is the nth step. The last step repeats.
 
@@ -56,6 +63,15 @@ class ScriptedModel:
         self._steps = steps or ("Done.",)
         self._latency = latency
         self._usage = usage
+        self._outage: tuple[float, ModelError] | None = None
+
+    def fail_for(self, seconds: float, error: ModelError | None = None) -> None:
+        """Fail every request for this long from now, with `error` or else as an HTTP 503 does.
+
+        The script then goes on where it was. It follows trio's clock, so also a virtual one.
+        """
+        error = error or ModelError("HTTP 503 (scripted)", Failure.UNAVAILABLE, transient=True)
+        self._outage = _now() + seconds, error
 
     async def complete(
         self, request: ModelRequest, on_text: Callable[[str], None]
@@ -64,6 +80,8 @@ class ScriptedModel:
         position = sum(isinstance(message, AssistantTurn) for message in request.messages)
         step = self._steps[min(position, len(self._steps) - 1)]
         await _sleep(self._latency)
+        if self._outage and _now() < self._outage[0]:
+            raise copy(self._outage[1])  # raising one object again would grow its traceback
         made = step(request) if callable(step) else step
         reply = await made if inspect.isawaitable(made) else made
         if isinstance(reply, BaseException):

@@ -9,8 +9,6 @@ from subagents import Status, tool
 from subagents.testing import call
 from tests.support.host import host, settle
 
-pytestmark = pytest.mark.usefixtures("autojump_clock")
-
 MAY_ASK = {"tools": {"subagents": {"tools": {"alsoAllow": ["ask_parent"]}}}}
 SECRET = 'sk-live-"0123456789abcdef'
 
@@ -32,7 +30,7 @@ class Speed(enum.Enum):
     FAST = "fast"
 
 
-async def test_a_question_shows_the_arguments_as_they_will_be_passed():
+async def test_a_question_shows_the_arguments_as_they_will_be_passed(autojump_clock):
     passed = []
 
     @tool(ask=True)
@@ -52,7 +50,7 @@ async def test_a_question_shows_the_arguments_as_they_will_be_passed():
     assert passed == [(7, Speed.FAST, date(2030, 1, 2))]
 
 
-async def test_invalid_arguments_ask_nobody():
+async def test_invalid_arguments_ask_nobody(autojump_clock):
     @tool(ask=True)
     async def refund(order_id: int): ...
 
@@ -73,7 +71,7 @@ async def test_invalid_arguments_ask_nobody():
         lambda **arguments: arguments["amount"] > 100,
     ],
 )
-async def test_a_function_of_the_arguments_says_which_calls_ask(test):
+async def test_a_function_of_the_arguments_says_which_calls_ask(test, autojump_clock):
     @tool(ask=test)
     async def pay(who: str, amount: int = 500):
         return "paid"
@@ -83,7 +81,7 @@ async def test_a_function_of_the_arguments_says_which_calls_ask(test):
         assert (await asked_by(step, tools=[pay]))[0].tool == "pay"
 
 
-async def test_a_function_that_raises_lets_nothing_run():
+async def test_a_function_that_raises_lets_nothing_run(autojump_clock):
     pay = tool(lambda: "paid", name="pay", ask=lambda: 1 / 0)
     assert "ZeroDivisionError" in await asked_by(call("pay"), tools=[pay])
 
@@ -92,7 +90,7 @@ async def slow_test(amount): ...
 
 
 @pytest.mark.parametrize("test", ["yes", None, slow_test, lambda amount, typo: True])
-async def test_an_unusable_ask_is_refused_at_once(test):
+async def test_an_unusable_ask_is_refused_at_once(test, autojump_clock):
     with pytest.raises(TypeError, match="ask must"):
         tool(lambda amount: "", name="pay", ask=test)
 
@@ -114,19 +112,19 @@ async def test_an_unusable_ask_is_refused_at_once(test):
         ({"exec": {"ask": "off"}}, False),
     ],
 )
-async def test_the_config_says_which_tools_ask(tools, asks):
+async def test_the_config_says_which_tools_ask(tools, asks, autojump_clock):
     own = tool(slow_test, name="exec")
     result = await asked_by(call("exec", amount=1), tools=[own], config={"tools": tools})
     assert result[0].tool == "exec" if asks else result == "null"
 
 
-async def test_a_built_in_tool_shows_its_own_names_for_the_arguments():
+async def test_a_built_in_tool_shows_its_own_names_for_the_arguments(autojump_clock):
     config = {"agents": {"list": [{"id": "main", "tools": {"ask": ["write"]}}]}}
     (question,) = await asked_by(call("write", file_path="a", content="b"), config=config)
     assert question.arguments == {"path": "a", "content": "b"}
 
 
-async def test_no_question_shows_a_secret():
+async def test_no_question_shows_a_secret(autojump_clock):
     @tool(ask=True)
     async def send(headers: dict[str, list[str]]): ...
 
@@ -144,7 +142,7 @@ async def test_no_question_shows_a_secret():
     assert "0123456789abcdef" not in shown
 
 
-async def test_ask_parent_is_granted_only_by_name():
+async def test_ask_parent_is_granted_only_by_name(autojump_clock):
     step = call("ask_parent", question="Which?", choices=["a", "b"])
     for tools in (
         {"profile": "full"},
@@ -165,7 +163,7 @@ async def test_ask_parent_is_granted_only_by_name():
         assert (await run.wait()).result == "b"
 
 
-async def test_a_hosts_own_ask_parent_is_an_ordinary_tool():
+async def test_a_hosts_own_ask_parent_is_an_ordinary_tool(autojump_clock):
     async def ask_parent():
         return "mine"
 

@@ -22,6 +22,7 @@ from subagents.errors import InvalidRequest
 from subagents.policy.admission import checked_name
 from subagents.protocol import requests
 from subagents.runloop import wall_time
+from subagents.session_tools.questions import open_among
 from subagents.supervisor.broadcast import EventStream
 from subagents.supervisor.handlers import Measurement
 from subagents.supervisor.ref import SupervisorRef
@@ -136,7 +137,8 @@ class Supervisor(QuestionMethods):
         """Hand in a message from a chat thread, for the child that is bound to it.
 
         Returns the run that will answer in the thread, or None if no child is bound there, or its
-        binding has lapsed. Otherwise it is `Run.send`.
+        binding has lapsed. The message answers the child's oldest open question, but never settles
+        an approval. Otherwise it is `Run.send`.
         """
         ref, now = self._ref, wall_time()
         thread = storable(self._switchboard.thread_key(route))
@@ -145,7 +147,11 @@ class Supervisor(QuestionMethods):
             return None
         if record.ended_at is not None and now - record.ended_at >= SESSION_IDLE_SECONDS:
             return None
-        return await Run(ref, await ref.ticket(record.spec)).send(text)
+        run = Run(ref, await ref.ticket(record.spec))
+        for question in await open_among(ref, record.spec.requester, [run.run_id]):
+            if question.kind == "question" and await self.answer(question.id, text):
+                return run
+        return await run.send(text)
 
     async def suspend(self) -> None:
         """Stop every run, within five seconds, and leave it to resume at the next open.

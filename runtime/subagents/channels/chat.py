@@ -17,6 +17,8 @@ _MAX_UNFINISHED = 10_000
 
 
 class Chat(Service):
+    """The base of Slack and Discord."""
+
     max_message: ClassVar[int]
 
     def __init__(self, config: Config) -> None:
@@ -26,7 +28,7 @@ class Chat(Service):
 
     async def post(self, announce: Announce, text: str) -> None:
         parts, posted = split(text, self.max_message, self._escape), self._parts_posted
-        async with self._floor(self._place(announce.route)):
+        async with self._lock_for(self._place(announce.route)):
             for index in range(posted.get(announce.id, 0), len(parts)):
                 await self._post_part(announce.route, parts[index], f"{announce.id}:{index}")
                 posted[announce.id] = index + 1
@@ -34,8 +36,8 @@ class Chat(Service):
                     del posted[next(iter(posted))]
         posted.pop(announce.id, None)
 
-    def _floor(self, place: str) -> trio.Lock:
-        """One speaker at a time, so that parts don't interleave and a limit is seen coming."""
+    def _lock_for(self, place: str) -> trio.Lock:
+        """One post at a time, so that parts don't interleave and a limit is seen coming."""
         return self._locks.setdefault(place, trio.Lock())
 
     @abstractmethod

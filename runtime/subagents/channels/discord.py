@@ -32,6 +32,8 @@ _MARKUP = re.compile(
 
 
 class Discord(Chat):
+    """Posts messages and opens public threads with a bot's token."""
+
     name = "discord"
     max_message = 2000
 
@@ -53,8 +55,8 @@ class Discord(Chat):
             "type": _PUBLIC_THREAD,
             "auto_archive_duration": SESSION_IDLE_SECONDS // 60,
         }
-        async with self._floor(path := f"/channels/{destination(route)}/threads"):
-            reply = await self._call(path, thread)
+        async with self._lock_for(path := f"/channels/{destination(route)}/threads"):
+            reply = await self._call(path, name, thread)
         return {**route, "thread": reply["id"]}
 
     def _place(self, route: Route) -> str:
@@ -71,10 +73,12 @@ class Discord(Chat):
             "nonce": hashlib.sha256(part_id.encode()).hexdigest()[:_MAX_NONCE],
             "enforce_nonce": True,
         }
-        await self._call(self._place(route), message)
+        await self._call(self._place(route), part_id, message)
 
-    async def _call(self, path: str, data: dict[str, Any]) -> dict[str, Any]:
-        return await self._request(path, self._url + path, self._headers, msgspec.json.encode(data))
+    async def _call(self, path: str, request_id: str, data: dict[str, Any]) -> dict[str, Any]:
+        return await self._request(
+            path, request_id, self._url + path, self._headers, msgspec.json.encode(data)
+        )
 
     def _note_limits(self, place: str, response: "httpx2.Response") -> None:
         headers = response.headers

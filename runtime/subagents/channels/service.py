@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from typing import TYPE_CHECKING, Any, ClassVar
 from urllib.parse import urlsplit
 
@@ -11,6 +11,7 @@ import msgspec
 import trio
 
 from subagents.channels.protocol import Route
+from subagents.channels.refusals import Refusals
 from subagents.config.settings import Config
 from subagents.domain.announce import Announce
 from subagents.domain.text import one_line
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 EVERYWHERE = "*"
 
 _REQUEST_SECONDS = 20
+# So many may be on their way when a service that has worked begins to refuse us.
+_MAX_IN_FLIGHT = 16
 # A request that is cut off may have been posted, so none starts this close to the deadline.
 _MARGIN_SECONDS = 10
 _SHORTEST_PAUSE_SECONDS = 0.1
@@ -45,6 +48,11 @@ class Service(ABC):
         self._client: httpx2.AsyncClient | None = None
         self._connecting = trio.Lock()
         self._paused_until: dict[str, float] = {}
+        self._refusals = Refusals()
+        self._in_flight = trio.Semaphore(_MAX_IN_FLIGHT)
+        # Until a request has succeeded, and again after the service fails, they go one at a time.
+        self._is_up = False
+        self._probing = trio.Lock()
 
     @abstractmethod
     async def post(self, announce: Announce, text: str) -> None: ...
@@ -77,27 +85,70 @@ class Service(ABC):
         raise ChannelError(f"channels.{self.name}.{key} is not an http:// or https:// URL")
 
     async def _request(
-        self, place: str, url: str, headers: Mapping[str, str], body: bytes
+        self, place: str, request_id: str, url: str, headers: Mapping[str, str], body: bytes
     ) -> dict[str, Any]:
-        """The service's JSON reply. A rate limit on `place` is waited out, if there is time."""
+        """The service's JSON reply. A rate limit on `place` is waited out, if there is time.
+
+        While the service or the place is backed off from, it raises without sending.
+        """
         while True:
-            client = await self._connect()
             await self._wait_for_turn(place)
-            try:
-                response = await client.post(url, headers=headers, content=body)
-            except Exception as error:
-                raise self._error(f"gave no answer ({describe(error)})") from None
-            self._note_limits(place, response)
-            if response.status_code != 429:
-                break
+            async with self._in_flight, AsyncExitStack() as stack:
+                if not self._is_up:
+                    await stack.enter_async_context(self._probing)
+                    if self._is_up:
+                        continue
+                if why := self._refusals.why_not(EVERYWHERE) or self._refusals.why_not(place):
+                    raise self._error(why)
+                if self._seconds_to_wait(place):
+                    continue
+                await self._wait_for_turn(place)  # it raises if too little time is left by now
+                reply = await self._send_once(place, request_id, url, headers, body)
+                if reply is not None:
+                    return reply
+
+    async def _send_once(
+        self, place: str, request_id: str, url: str, headers: Mapping[str, str], body: bytes
+    ) -> dict[str, Any] | None:
+        """None after a rate limit."""
+        client = await self._connect()
+        try:
+            response = await client.post(url, headers=headers, content=body)
+        except Exception as error:
+            cause = f"gave no answer ({describe(error)})"
+            raise self._refused(EVERYWHERE, request_id, cause) from None
+        self._note_limits(place, response)
+        if (status := response.status_code) == 429:
+            self._is_up = self._is_up and not self._seconds_to_wait(EVERYWHERE)
+            return None
         try:
             reply = msgspec.json.decode(response.content, type=dict[str, Any])
         except (ValueError, msgspec.DecodeError):
             reply = {}
         if not response.is_success:
             said = reply.get("message") or reply.get("error") or response.reason_phrase
-            raise self._error(f"answered HTTP {response.status_code}: {said}")
+            seconds = min(retry_after(response.headers) or 0, _LONGEST_PAUSE_SECONDS)
+            whose = EVERYWHERE if status == 401 or status >= 500 else place
+            is_certain = status in (401, 410) or seconds > 0
+            cause = f"answered HTTP {status}: {said}"
+            raise self._refused(whose, request_id, cause, is_certain, seconds)
+        self._check_reply(place, request_id, reply)
+        self._is_up = True
+        self._refusals.succeeded(EVERYWHERE)
+        self._refusals.succeeded(place)
         return reply
+
+    def _check_reply(self, place: str, request_id: str, reply: dict[str, Any]) -> None:
+        """Raise `_refused` if a reply with a good status is a refusal after all."""
+        return
+
+    def _refused(
+        self, place: str, request_id: str, cause: str, is_certain: bool = False, seconds: float = 0
+    ) -> ChannelError:
+        self._is_up = self._is_up and place != EVERYWHERE
+        cause = one_line(self._config.redact(cause), 250)
+        self._refusals.failed(place, request_id, cause, is_certain=is_certain, seconds=seconds)
+        return self._error(cause)
 
     def _note_limits(self, place: str, response: "httpx2.Response") -> None:
         if response.status_code == 429:
@@ -116,13 +167,16 @@ class Service(ABC):
     async def _wait_for_turn(self, place: str) -> None:
         while True:
             await trio.lowlevel.checkpoint_if_cancelled()
-            until = max(self._paused_until.get(key, -math.inf) for key in (place, EVERYWHERE))
-            wait = max(0, until - trio.current_time())
+            wait = self._seconds_to_wait(place)
             if trio.current_time() + wait + _MARGIN_SECONDS > trio.current_effective_deadline():
                 raise self._error(f"is rate limited, with {wait:.0f}s to wait")
             if not wait:
                 return
             await trio.sleep(wait)
+
+    def _seconds_to_wait(self, place: str) -> float:
+        until = max(self._paused_until.get(key, -math.inf) for key in (place, EVERYWHERE))
+        return max(0, until - trio.current_time())
 
     async def _connect(self) -> "httpx2.AsyncClient":
         async with self._connecting:

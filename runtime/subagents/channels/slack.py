@@ -8,6 +8,7 @@ import trio
 
 from subagents.channels.chat import Chat
 from subagents.channels.protocol import Route, destination
+from subagents.channels.service import EVERYWHERE
 from subagents.config import schema
 from subagents.config.settings import Config
 
@@ -16,9 +17,12 @@ _SECONDS_PER_MESSAGE = 1
 _BURST = 4
 # An unfurl would have Slack fetch any address that a child wrote.
 _PLAIN_TEXT = {"mrkdwn": False, "link_names": False, "unfurl_links": False, "unfurl_media": False}
+_BAD_TOKEN = ("invalid_auth", "not_authed", "account_inactive", "token_revoked", "token_expired")
 
 
 class Slack(Chat):
+    """Posts plain text with a bot's token. A thread is the replies to its first message."""
+
     name = "slack"
     max_message = 4000
 
@@ -38,8 +42,8 @@ class Slack(Chat):
         return None
 
     async def open_thread(self, route: Route, name: str) -> Route:
-        async with self._floor(place := self._place(route)):
-            reply = await self._say(place, self._escape(f"Sub-agent: {name}"), None)
+        async with self._lock_for(place := self._place(route)):
+            reply = await self._say(place, self._escape(f"Sub-agent: {name}"), None, name)
         # Later messages name the channel by its id, however the route named it.
         return {**route, "to": reply["channel"], "thread": reply["ts"]}
 
@@ -50,17 +54,24 @@ class Slack(Chat):
         return html.escape(line, quote=False)
 
     async def _post_part(self, route: Route, text: str, part_id: str) -> None:
-        await self._say(self._place(route), text, route.get("thread"))
+        await self._say(self._place(route), text, route.get("thread"), part_id)
 
-    async def _say(self, channel: str, text: str, thread: str | None) -> dict[str, Any]:
+    async def _say(
+        self, channel: str, text: str, thread: str | None, request_id: str
+    ) -> dict[str, Any]:
         message = {"channel": channel, "text": text, **_PLAIN_TEXT}
         if thread:
             message["thread_ts"] = thread
-        reply = await self._request(channel, self._url, self._headers, msgspec.json.encode(message))
-        self._count_message(channel)
+        body = msgspec.json.encode(message)
+        return await self._request(channel, request_id, self._url, self._headers, body)
+
+    def _check_reply(self, place: str, request_id: str, reply: dict[str, Any]) -> None:
+        self._count_message(place)
         if not reply.get("ok"):
-            raise self._error(f"refused the message: {reply.get('error', 'its reply has no ok')}")
-        return reply
+            error = reply.get("error", "its reply has no ok")
+            whose = EVERYWHERE if error in _BAD_TOKEN else place
+            cause = f"refused the message: {error}"
+            raise self._refused(whose, request_id, cause, error in _BAD_TOKEN)
 
     def _count_message(self, channel: str) -> None:
         """Each message takes a second to wear off, and a burst's worth may be outstanding."""

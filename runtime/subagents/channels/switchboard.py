@@ -67,7 +67,10 @@ class Switchboard:
 
 
 async def _post(channel: Channel, announce: Announce) -> None:
-    await channel.post(announce, announce.result if _is_reply(announce) else announce.text)
+    text, question = announce.result if _is_reply(announce) else announce.text, announce.question
+    if question and question.kind == "question" and announce.route.get(_BOUND) is True:
+        text += "\nReply in this thread to answer."
+    await channel.post(announce, text)
 
 
 def _is_reply(announce: Announce) -> bool:

@@ -18,6 +18,8 @@ _KEY_PREFIX = "whsec_"
 
 
 class Webhook(Service):
+    """Posts each announce as JSON to one address."""
+
     name = "webhook"
 
     def __init__(self, config: Config, settings: schema.Webhook) -> None:
@@ -44,7 +46,7 @@ class Webhook(Service):
             "webhook-timestamp": str(seconds),
             "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
         }
-        await self._request(EVERYWHERE, self._url, headers, body)
+        await self._request(EVERYWHERE, id, self._url, headers, body)
 
 
 def _key_of(secret: str) -> bytes:

@@ -15,12 +15,12 @@ Offset = Annotated[int, Meta(ge=0)]
 
 
 class SubagentsCall(Struct, frozen=True):
-    action: Literal["list", "steer", "kill", "cancel", "wait", "result"] = "list"
+    action: Literal["list", "steer", "kill", "cancel", "wait", "result", "answer"] = "list"
     target: Annotated[
         str | None,
         about('A run id or its start, a session key, a label, a list index or "last".'),
     ] = None
-    message: Annotated[str | None, about("steer: the new instruction.")] = None
+    message: Annotated[str | None, about("steer: the new instruction. answer: your answer.")] = None
     interrupt: Annotated[bool, about("steer: first cancel what it is doing.")] = False
     all: Annotated[bool, about("kill: all of your live sub-agents.")] = False
     run_ids: Annotated[tuple[str, ...], about("wait: the targets. Default: all of yours.")] = ()
@@ -28,6 +28,7 @@ class SubagentsCall(Struct, frozen=True):
     timeout_seconds: Annotated[Amount, about("wait: running out changes nothing.")] = 30
     offset: Annotated[Offset, about("result: the character to start from.")] = 0
     recent_minutes: Annotated[Amount, about("list: how far back to look.")] = 30
+    question_id: Annotated[str | None, about("answer: the question's id.")] = None
 
 
 class ListCall(Struct, frozen=True):
@@ -80,10 +81,11 @@ TOOLS = {
     "subagents": SessionTool(
         SubagentsCall,
         "Manage your sub-agents: list them, steer a live one, kill one or all, wait for results, "
-        "or read a long result page by page. To block until they finish, call wait once; don't "
-        "poll list.",
+        "read a long result page by page, or answer one's question. To block until they finish, "
+        "call wait once; don't poll list.",
         dict.fromkeys((*_ONE_TARGET, "label"), "target")
-        | dict.fromkeys(("taskids", "targets"), "run_ids"),
+        | dict.fromkeys(("taskids", "targets"), "run_ids")
+        | {"id": "question_id", "answer": "message", "text": "message"},
     ),
     "sessions_list": SessionTool(ListCall, "List the sessions that you can see, newest first."),
     "sessions_history": SessionTool(

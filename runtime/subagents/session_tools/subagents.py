@@ -8,7 +8,7 @@ from subagents.errors import InvalidRequest
 from subagents.protocol import requests
 from subagents.protocol.requests import Caller
 from subagents.runloop import open_plain_nursery
-from subagents.session_tools import waiting
+from subagents.session_tools import questions, waiting
 from subagents.session_tools.schemas import SubagentsCall
 from subagents.session_tools.targeting import LIST_ROWS, own_runs, resolve
 from subagents.store.reader import NO_LIMIT, Reader
@@ -22,7 +22,13 @@ _PAGE_HINT = 'For the rest of a result, call action "result" with its runId and 
 
 
 async def run(ref: SupervisorRef, caller: Caller, call: SubagentsCall) -> ToolReply:
-    actions = {"list": _list, "steer": _steer, "wait": _wait, "result": _result}
+    actions = {
+        "list": _list,
+        "steer": _steer,
+        "wait": _wait,
+        "result": _result,
+        "answer": questions.answer,
+    }
     return await actions.get(call.action, _kill)(ref, caller, call)
 
 

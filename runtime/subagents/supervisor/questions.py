@@ -23,6 +23,7 @@ from subagents.supervisor.runs import Runs
 from subagents.supervisor.timers import QuestionsDue
 
 _RETRY_SECONDS = 5
+_WHO_APPROVES = "which a person or the host must approve or deny"
 _NOBODY_LEFT = "the host is stopping, and has no state directory to keep the question in"
 
 
@@ -89,7 +90,7 @@ class Questions:
         elif result is op.NotSettled.UNKNOWN:
             yield Reply(asked, InvalidRequest(f'there is no question "{shown}"'))
         elif result is op.NotSettled.WRONG_KIND and settle.verdict == "answered":
-            yield Reply(asked, InvalidRequest(f'"{shown}" is an approval, to approve or to deny'))
+            yield Reply(asked, InvalidRequest(f'"{shown}" is an approval, {_WHO_APPROVES}'))
         elif result is op.NotSettled.WRONG_KIND:
             yield Reply(asked, InvalidRequest(f'"{shown}" is a question, which needs an answer'))
         else:
