@@ -16,9 +16,8 @@ class EventStream:
     Drop it, close it or use it in a `with` block to unsubscribe. Cancelling a read loses nothing.
     """
 
-    def __init__(self, hub: "Broadcast", buffer: int, text: bool) -> None:
+    def __init__(self, buffer: int, text: bool) -> None:
         self.wants_text = text
-        self._hub = hub
         self._buffer: deque[Event] = deque(maxlen=max(1, buffer))
         self._missed = 0
         self._closed = False
@@ -27,7 +26,6 @@ class EventStream:
     def close(self) -> None:
         """Take no more events. Those already buffered can still be read."""
         self._closed = True
-        self._hub.streams.discard(self)
         self._readers.unpark_all()
 
     def __enter__(self) -> Self:
@@ -55,10 +53,10 @@ class EventStream:
         return self._buffer.popleft()
 
     def _offer(self, event: Event) -> None:
-        if self.wants_text or not isinstance(event, TextDelta):
-            self._missed += len(self._buffer) == self._buffer.maxlen
-            self._buffer.append(event)
+        if not self._buffer:  # else its readers are awake
             self._readers.unpark_all()
+        self._missed += len(self._buffer) == self._buffer.maxlen
+        self._buffer.append(event)
 
 
 class Broadcast:
@@ -68,36 +66,45 @@ class Broadcast:
         self, watch_text: Callable[[bool], None], listener: Callable[[Event], None] | None
     ) -> None:
         self.active = listener is not None
-        self.streams: weakref.WeakSet[EventStream] = weakref.WeakSet()
+        # Weak, so that dropping a stream unsubscribes it. A `WeakSet` is slow to go through.
+        self._streams: list[weakref.ref[EventStream]] = []
+        self._text_streams: list[weakref.ref[EventStream]] = []
         self._listener = listener
         self._watch_text = watch_text
-        self._watching = False
         self._closed = False
 
     def subscribe(self, buffer: int, text: bool) -> EventStream:
-        stream = EventStream(self, buffer, text)
+        stream = EventStream(buffer, text)
         if self._closed:
             stream.close()
         else:
-            self.streams.add(stream)
-            self._reconsider()
+            self._keep([*self._open_streams(), stream])
         return stream
 
     def publish(self, event: Event) -> None:
         if self._listener:
             self._listener(event)
-        for stream in self.streams:
-            stream._offer(event)
-        self._reconsider()
+        has_lost_one = False
+        for reference in self._text_streams if type(event) is TextDelta else self._streams:
+            if (stream := reference()) and not stream._closed:
+                stream._offer(event)
+            else:
+                has_lost_one = True
+        if has_lost_one:
+            self._keep(self._open_streams())
 
     def close(self) -> None:
         self._closed = True
-        for stream in list(self.streams):
+        for stream in self._open_streams():
             stream.close()
 
-    def _reconsider(self) -> None:
-        self.active = bool(self.streams or self._listener)
-        watching = any(stream.wants_text for stream in self.streams)
-        if watching != self._watching:
-            self._watching = watching
-            self._watch_text(watching)
+    def _open_streams(self) -> list[EventStream]:
+        return [stream for each in self._streams if (stream := each()) and not stream._closed]
+
+    def _keep(self, streams: list[EventStream]) -> None:
+        was_watching = bool(self._text_streams)
+        self._streams = [weakref.ref(stream) for stream in streams]
+        self._text_streams = [weakref.ref(stream) for stream in streams if stream.wants_text]
+        self.active = bool(streams or self._listener)
+        if bool(self._text_streams) != was_watching:
+            self._watch_text(not was_watching)
