@@ -27,7 +27,7 @@ MODULES = [
     "subagents",
     *(f"subagents.{m}" for m in ("aio", "events", "models", "server", "testing")),
 ]
-MADE_BY_THE_RUNTIME = ("Supervisor", "Requester", "Run", "EventStream")
+MADE_BY_THE_RUNTIME = ("Supervisor", "Requester", "Run", "EventStream", "Job")
 
 
 def public_objects():
@@ -118,7 +118,7 @@ def test_the_surface_is_as_pinned():
 
 
 def test_there_are_few_top_level_names():
-    assert len(subagents.__all__) <= 30
+    assert len(subagents.__all__) <= 32
 
 
 def test_python_and_the_tool_take_the_same_options():

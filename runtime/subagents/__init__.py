@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from subagents.api.run import Run
     from subagents.api.supervisor import Supervisor
     from subagents.channels.protocol import Channel
+    from subagents.child.drivers.job import Job
     from subagents.domain.announce import Announce
     from subagents.domain.handoff import Handoff
     from subagents.domain.lifecycle import Reason, Status
@@ -43,6 +44,7 @@ __all__ = [
     "Forbidden",
     "Handoff",
     "InvalidRequest",
+    "Job",
     "Model",
     "Outcome",
     "Question",
@@ -77,6 +79,7 @@ _MODULE_OF = {
     "Forbidden": "errors",
     "Handoff": "domain.handoff",
     "InvalidRequest": "errors",
+    "Job": "child.drivers.job",
     "Model": "models.protocol",
     "Outcome": "domain.runs",
     "Question": "domain.questions",

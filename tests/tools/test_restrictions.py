@@ -75,7 +75,9 @@ async def test_an_agents_own_limit_on_a_command_applies(workspace):
         assert "Timed out after 0.05 s" in await desk.error("exec", command="sleep 30")
 
 
-@pytest.mark.parametrize("agent", [{"runtime": {"type": "acp"}}])
+@pytest.mark.parametrize(
+    "agent", [{"runtime": {"type": "remote"}}, {"runtime": {"type": "acp", "acp": {"cwd": "x"}}}]
+)
 async def test_an_agent_that_would_run_as_something_else_is_not_spawned(agent):
     async with open_desk(coding(agent)) as desk:
         with pytest.raises(InvalidRequest, match="can't be applied here"):

@@ -8,9 +8,11 @@ from typing import Any
 
 from subagents.aio.handles import Supervisor
 from subagents.aio.host_loop import HostChannel, HostLoop, HostModel
+from subagents.aio.job import on_host_loop
 from subagents.aio.trio_thread import TrioThread
 from subagents.api import opening
 from subagents.channels.protocol import Channel
+from subagents.child.drivers.function import JobFunction, checked_functions
 from subagents.config.loading import ConfigSource
 from subagents.models.protocol import Model
 from subagents.supervisor.host_calls import ApprovalRequest
@@ -30,11 +32,13 @@ async def open_supervisor(
     approve: Callable[[ApprovalRequest], Awaitable[bool | str] | bool | str] | None = None,
     channels: Mapping[str, Channel] | None = None,
     tracer_provider: object = None,
+    runtimes: Mapping[str, JobFunction] | None = None,
 ) -> AsyncIterator[Supervisor]:
     """`subagents.open_supervisor` for an asyncio host, with the same arguments and errors.
 
-    Async tools, `models`, `on_announce`, `approve` and `channels` run on the caller's loop, where
-    a kill or a timeout cancels them. Cancelling the block stops the runs, to resume later.
+    Async tools, `models`, `on_announce`, `approve`, `channels` and `runtimes` run on the caller's
+    loop, where a kill or a timeout cancels them. Cancelling the block stops the runs, to resume
+    later.
 
     A handle's method is either cancelled, as its docstring describes, or returns its result: a
     cancellation that comes too late to stop it arrives at the task's next `await`.
@@ -54,6 +58,10 @@ async def open_supervisor(
         approve=None if approve is None else partial(host.call, approve),
         channels={name: HostChannel(host, own) for name, own in (channels or {}).items()},
         tracer_provider=tracer_provider,
+        runtimes={
+            name: on_host_loop(host, thread, own)
+            for name, own in checked_functions(runtimes).items()
+        },
     )
     async with thread.enter(manager) as supervisor:
         yield Supervisor(thread, supervisor)

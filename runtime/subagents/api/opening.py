@@ -17,6 +17,7 @@ from subagents.api.supervisor import Supervisor
 from subagents.channels.protocol import Channel
 from subagents.channels.switchboard import Switchboard, open_switchboard
 from subagents.child.attachments import SCRATCH_NAME
+from subagents.child.drivers.function import JobFunction, checked_functions, summary_of
 from subagents.child.resources import ResourceSpec
 from subagents.child.worker import open_worker
 from subagents.config.files import user_path
@@ -65,6 +66,7 @@ async def open_supervisor(
     approve: Callable[[ApprovalRequest], Awaitable[bool | str] | bool | str] | None = None,
     channels: Mapping[str, Channel] | None = None,
     tracer_provider: object = None,
+    runtimes: Mapping[str, JobFunction] | None = None,
 ) -> AsyncIterator[Supervisor]:
     """Run a supervisor for the length of an `async with` block.
 
@@ -74,7 +76,8 @@ async def open_supervisor(
     to the host's own models. `on_announce` acknowledges an announce by returning, and is tried
     again if it raises. `approve` is asked before each tool call: True allows it, and False or a
     reason denies it. `channels` adds chat services by name. With an OpenTelemetry
-    `tracer_provider`, runs, model calls and tool calls are recorded as spans.
+    `tracer_provider`, runs, model calls and tool calls are recorded as spans. `runtimes` names
+    async functions that take a `Job`, which a spawn can choose as its child.
 
     Leaving the block waits for live runs, and tries each pending announce once more. Cancellation
     or an exception instead stops the runs, within five seconds, to resume at the next open; the
@@ -84,7 +87,7 @@ async def open_supervisor(
     """
     loaded = await run_blocking(load_config, config)
     folder = None if state_dir is None else Path(os.path.realpath(user_path(state_dir)))
-    resources = _resource_spec(loaded, folder, tools, models or {})
+    resources = _resource_spec(loaded, folder, tools, models or {}, checked_functions(runtimes))
     for warning in (
         *loaded.warnings,
         *list_warnings(loaded, [own.name for own in resources.tools]),
@@ -111,7 +114,8 @@ async def open_supervisor(
         policy = await _policy(resources, prices, switchboard, approve is not None)
         opening = partial(_open_surroundings, resources, actor, store, host, sink_for, listener)
         around: Surroundings = await nursery.start(actor.serve, policy, opening)
-        ref = SupervisorRef(loaded, folder, prices, around, actor)
+        functions = {name: summary_of(own) for name, own in resources.functions.items()}
+        ref = SupervisorRef(loaded, folder, prices, around, actor, functions)
         has_opened.set()
         try:
             if has_sinks:
@@ -159,6 +163,7 @@ def _resource_spec(
     state_dir: Path | None,
     tools: Iterable[Tool | Callable[..., Any]],
     models: Mapping[str, Model],
+    functions: Mapping[str, JobFunction],
 ) -> ResourceSpec:
     own: dict[str, Tool] = {}
     for given in tools:
@@ -178,7 +183,9 @@ def _resource_spec(
         temporary = Path(os.path.realpath(tempfile.gettempdir()))
         scratch, protected = temporary / f"subagents-{uuid.uuid4().hex}", [*config.files]
     granted = [schema(name) for name in GRANTABLE_SESSION_TOOLS]
-    return ResourceSpec(config, list(own.values()), dict(models), scratch, protected, granted)
+    return ResourceSpec(
+        config, list(own.values()), dict(models), scratch, protected, granted, functions
+    )
 
 
 async def _policy(
@@ -200,6 +207,7 @@ async def _policy(
         has_price=prices.knows,
         thread_problem=switchboard.thread_problem,
         has_approve_hook=has_approve_hook,
+        functions=tuple(resources.functions),
     )
 
 

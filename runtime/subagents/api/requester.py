@@ -47,6 +47,7 @@ class SpawnKeywords(TypedDict, total=False):
     budget: Budget | Mapping[str, float] | None
     idempotency_key: str | None
     cwd: str | os.PathLike[str] | None
+    runtime: str | None
 
 
 class Requester(QuestionMethods):

@@ -42,6 +42,7 @@ class Link:
         "_held",
         "_post",
         "_responses",
+        "_steer_arrived",
         "_tickets",
         "anchors",
         "answers",
@@ -76,6 +77,7 @@ class Link:
         self._responses: dict[int, Future[_Response]] = {}
         self._held: tuple[Entry, ...] = ()
         self._answer_arrived: trio.Event | None = None
+        self._steer_arrived: trio.Event | None = None
 
     def send(self, message: FromChild) -> None:
         if self._held:
@@ -101,6 +103,11 @@ class Link:
         return await self._ask(
             messages.AskModel(self.run_id, self.attempt, ticket, chain, not self.anchors)
         )
+
+    async def check_budgets(self) -> None:
+        """For a driver that makes no model call of ours. Raises `RunFailed` if one is spent."""
+        if isinstance(verdict := await self.ask_model(()), Denied):
+            raise RunFailed(verdict.reason, verdict.text)
 
     async def ask_whose_failure(self, failure: messages.ModelFailed) -> Granted | Denied:
         return await self._ask(replace(failure, ticket=self._ticket()))
@@ -141,6 +148,11 @@ class Link:
                 self.scope.deadline = trio.current_time() + seconds_left
                 self.send(messages.Idle(self.run_id, self.attempt, False))
 
+    async def wait_for_steer(self) -> None:
+        """Return when the next steer is added to `steers`."""
+        self._steer_arrived = self._steer_arrived or trio.Event()
+        await self._steer_arrived.wait()
+
     def exit(self, ending: Ending | None, partial: str, waits_for: WaitsFor | None) -> None:
         held, self._held = self._held, ()
         self._post(messages.Exited(self.run_id, self.attempt, ending, partial, waits_for, held))
@@ -151,6 +163,9 @@ class Link:
                 response.succeed(message)
         elif isinstance(message, messages.Steered):
             self.steers += (message,)
+            if arrived := self._steer_arrived:
+                self._steer_arrived = None
+                arrived.set()
             if message.interrupt and self.turn:
                 self.turn.cancel()
         elif isinstance(message, messages.Answered):

@@ -1,6 +1,6 @@
 """What all the children on one machine share."""
 
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -48,6 +48,7 @@ class ResourceSpec:
     scratch: Path
     protected: Sequence[str]
     session_tools: Sequence[ToolSchema] = ()
+    functions: Mapping[str, Callable[[Any], Awaitable[Any]]] = {}
 
 
 @attrs.define

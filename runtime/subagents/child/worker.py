@@ -9,6 +9,7 @@ from typing import Protocol
 import trio
 from msgspec.structs import replace
 
+from subagents.child.drivers.function import FunctionDriver, JobFunction
 from subagents.child.drivers.loop import LoopDriver
 from subagents.child.link import Link, MustWait, RunFailed
 from subagents.child.resources import ChildResources, ResourceSpec, open_resources
@@ -45,11 +46,15 @@ class Worker:
         resources: ChildResources,
         post: Callable[[FromChild], None],
         sandbox_problem: str | None,
+        functions: Mapping[str, JobFunction],
     ) -> None:
         self.resources = resources
         self.sandbox_problem = sandbox_problem
         self._nursery, self._post = nursery, post
-        self._drivers: Mapping[str | None, Driver] = {None: LoopDriver(resources)}
+        self._drivers: Mapping[str | None, Driver] = {
+            None: LoopDriver(resources),
+            **{name: FunctionDriver(resources, own) for name, own in functions.items()},
+        }
         self._links: dict[str, Link] = {}
         # A child's context is a copy of this one, so it has none of the host's variables.
         self._blank_context = contextvars.Context()
@@ -110,4 +115,4 @@ async def open_worker(
     agents = (spec.config.defaults, *spec.config.agents.values())
     problem = await sandbox_problem() if any(a.sandbox.mode != "off" for a in agents) else None
     async with open_resources(spec) as resources:
-        yield Worker(nursery, resources, post, problem)
+        yield Worker(nursery, resources, post, problem, spec.functions)

@@ -1,4 +1,4 @@
-"""Packs the config and the host's tools and models for a worker, and names any that can't go."""
+"""Packs the config and the host's own code for a worker, and names any part that can't go."""
 
 import io
 import pickle
@@ -48,6 +48,7 @@ def pack(resources: ResourceSpec) -> bytes:
             resources.protected,
             [tool.name for tool in resources.tools],
             list(resources.models),
+            list(resources.functions),
         )
     )
     pickler.dump(resources.session_tools)
@@ -57,6 +58,9 @@ def pack(resources: ResourceSpec) -> bytes:
     for name, model in resources.models.items():
         with _blame(f'the model "{name}"', _CANT_PACK):
             pickler.dump(model)
+    for name, function in resources.functions.items():
+        with _blame(f'the runtime "{name}"', _CANT_PACK):
+            pickler.dump(function)
     return parcel.getvalue()
 
 
@@ -66,14 +70,17 @@ def unpack(parcel: bytes, scratch: Path) -> ResourceSpec:
     Raises `ConfigError`.
     """
     load = pickle.Unpickler(io.BytesIO(parcel)).load
-    config, protected, tool_names, model_names = load()
-    session_tools, tools, models = load(), [], {}
+    config, protected, tool_names, model_names, function_names = load()
+    session_tools, tools, models, functions = load(), [], {}, {}
     for name in tool_names:
         with _blame(f'the tool "{name}"', _CANT_UNPACK):
             tools.append(load())
     for name in model_names:
         with _blame(f'the model "{name}"', _CANT_UNPACK):
             models[name] = load()
+    for name in function_names:
+        with _blame(f'the runtime "{name}"', _CANT_UNPACK):
+            functions[name] = load()
     # What is a real path on the host may lead through a link on this node.
     real = {str(Path(path).resolve()) for path in protected}
     return ResourceSpec(
@@ -83,6 +90,7 @@ def unpack(parcel: bytes, scratch: Path) -> ResourceSpec:
         scratch,
         sorted({*protected, *real, str(scratch.parent)}),
         session_tools,
+        functions,
     )
 
 

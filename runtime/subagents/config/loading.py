@@ -67,6 +67,7 @@ def load_config(source: ConfigSource = None) -> Config:
     fallback_agent = _restricted(_agent("", {}, defaults, folder), inherited, report)
     _check_allowlists([fallback_agent, *agents.values()], report)
     _check_aliases(document, report)
+    _check_acp(document, report)
     providers = with_presets(document.models.providers, environ)
     return Config(
         document=document,
@@ -162,6 +163,16 @@ def _check_allowlists(agents: list[Agent], report: KeyReport) -> None:
             )
 
 
+def _check_acp(document: Document, report: KeyReport) -> None:
+    acp = document.acp
+    for name in acp.agents:
+        if not AGENT_ID.fullmatch(name):
+            raise report.error(f"acp.agents.{name}", f"the id must match {AGENT_ID.pattern}")
+    for name in (*acp.allowed_agents, acp.default_agent or "") if acp.enabled else ():
+        if name and name.strip().lower() not in ("*", *acp.agents):
+            report.warnings.append(f'acp names "{name}", but acp.agents has no command for it')
+
+
 def _check_aliases(document: Document, report: KeyReport) -> None:
     owners: dict[str, str] = {}
     for name, entry in document.agents.defaults.models.items():
@@ -188,6 +199,8 @@ def _secrets(
         found += [provider.api_key, *in_table(provider.headers)]
     for server in document.mcp.servers.values():
         found += [*in_table(server.headers), *in_table(server.env)]
+    for agent in document.acp.agents.values():
+        found += in_table(agent.env)
     texts = {value.strip() for value in found if isinstance(value, str) and "${" not in value}
     # Longest first, so that a secret which contains another is hidden whole.
     return tuple(sorted(texts - {""}, key=len, reverse=True))

@@ -128,6 +128,8 @@ def take_agent_level(agent: Block, top: Block, *, is_defaults: bool = False) -> 
                 f"{agent.where('tools')} only takes tools away; turn them on under `tools`"
             )
     level.take("runtime", agent, "runtime.type", str)
+    level.take("acp_agent", agent, "runtime.acp.agent", str)
+    level.take("acp_cwd", agent, "runtime.acp.cwd", str)
     level.take("models", agent, "modelPolicy.allow", Names)
     level.take("backend", agent, "sandbox.backend", str)
     for key in (*_CONTAINER_LIMITS, *_CONTAINER_PROFILES):
@@ -155,9 +157,11 @@ def combine(levels: list[Level], sandboxed: bool, report: KeyReport) -> Restrict
     def value_of(name: str) -> Any:
         return settings[name][0] if name in settings else None
 
-    refusal = None
-    if value_of("runtime") not in (None, "embedded", "subagent"):
+    refusal, is_acp = None, value_of("runtime") == "acp"
+    if value_of("runtime") not in (None, "embedded", "subagent", "acp"):
         refusal = f"{settings['runtime'][1]} can't be applied here"
+    elif is_acp and value_of("acp_cwd"):
+        refusal = f"{settings['acp_cwd'][1]} can't be applied here (set the agent's cwd instead)"
     if refusal:
         report.warnings.append(f"{refusal}, so that agent can't be spawned")
     return Restrictions(
@@ -165,6 +169,7 @@ def combine(levels: list[Level], sandboxed: bool, report: KeyReport) -> Restrict
         exec_seconds=value_of("exec_seconds"),
         allowed_models=value_of("models") or None,
         refusal=refusal,
+        acp_agent=(value_of("acp_agent") or "").strip().lower() if is_acp else None,
         threads_off_by=settings["no_threads"][1] if "no_threads" in settings else None,
     )
 

@@ -102,6 +102,7 @@ class Subagents(Section, frozen=True):
     """A `subagents` block. An agent's own overrides the defaults', key by key."""
 
     allow_agents: tuple[str, ...] | None = None
+    allow_runtimes: tuple[str, ...] = ()
     require_agent_id: bool = False
     strict_registry: bool = True
     model: str | ModelChoice | None = None
@@ -279,6 +280,27 @@ class Server(Section, frozen=True):
         return "Server(...)"
 
 
+class AcpAgent(Section, frozen=True):
+    """How to start one ACP agent. `mode` is the id of one of its own session modes."""
+
+    command: str = ""
+    args: tuple[str, ...] = ()
+    env: dict[str, str | int | float | bool] = {}
+    mode: str | None = None
+
+    def __repr__(self) -> str:
+        return "AcpAgent(...)"
+
+
+class Acp(Section, frozen=True):
+    enabled: bool = False
+    default_agent: str | None = None
+    allowed_agents: tuple[str, ...] = ("*",)
+    agents: dict[str, AcpAgent] = {}
+    permission_mode: Literal["approve-reads", "approve-all", "deny-all"] = "approve-reads"
+    start_timeout_seconds: Duration = 60
+
+
 class Ray(Section, frozen=True):
     address: str = "auto"
     workers: Count = 2
@@ -302,6 +324,7 @@ class Document(Section, frozen=True):
     models: Models = field(default_factory=Models)
     tools: Tools = Tools()
     mcp: Mcp = field(default_factory=Mcp)
+    acp: Acp = field(default_factory=Acp)
     channels: Channels = Channels()
     server: Server = Server()
     cluster: Cluster = Cluster()

@@ -61,6 +61,8 @@ class Restrictions:
     allowed_models: tuple[str, ...] | None = None
     refusal: str | None = None
     threads_off_by: str | None = None
+    # Set if it runs as an ACP agent: its entry in `acp.agents`, or "" for the one with its own id.
+    acp_agent: str | None = None
 
 
 @attrs.frozen(eq=False)

@@ -27,6 +27,7 @@ class Reason(StrEnum):
     BUDGET = "budget"
     LOOP = "loop"
     INVALID_OUTPUT = "invalid output"
+    AGENT_ERROR = "agent error"
     INTERRUPTED = "interrupted"
     INTERNAL_ERROR = "internal error"
 

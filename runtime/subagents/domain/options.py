@@ -60,3 +60,4 @@ class SpawnOptions(Struct, frozen=True, forbid_unknown_fields=True):
         str | None, about("Repeating a key returns the first run instead of a new one.")
     ] = None
     cwd: Annotated[str | None, about("The folder to work in. Default: the workspace.")] = None
+    runtime: Annotated[str | None, about("Another kind of sub-agent; see agents_list.")] = None

@@ -15,6 +15,8 @@ AnnouncePolicy = Literal["always", "errors", "never"]
 
 # The `runtime` of a lead's run. The host drives it in a task of its own, and no worker starts it.
 LEAD_RUNTIME = "lead"
+# The `runtime` of an ACP agent's run. Any other name is that of one of the host's functions.
+ACP_RUNTIME = "acp"
 
 # A session-mode child, and its binding to a chat thread, outlast at least this much idleness.
 SESSION_IDLE_SECONDS = 24 * 3600
@@ -68,6 +70,10 @@ class RunSpec(Struct, frozen=True, gc=False, omit_defaults=True):
     runtime: str | None = None
     payer: str | None = None
     cwd: str | None = None
+
+    @property
+    def is_function(self) -> bool:
+        return self.runtime not in (None, LEAD_RUNTIME, ACP_RUNTIME)
 
     @property
     def billed_to(self) -> str:

@@ -1,4 +1,9 @@
-"""Session keys: `agent:<agentId>:<rest>`, where a child's rest is `subagent:<uuid>`."""
+"""Session keys: `agent:<agentId>:<rest>`, where a child's rest is `subagent:<uuid>`.
+
+An ACP agent's is `acp:<uuid>`.
+"""
+
+import re
 
 from subagents.config.settings import AGENT_ID, Config
 from subagents.domain.text import one_line, storable
@@ -6,6 +11,8 @@ from subagents.errors import InvalidRequest
 
 KINDS = ("main", "group", "cron", "hook", "node", "other")
 _MAX_KEY = 512
+# A host's own sessions may also start with "acp:", so only this exact shape is a child's.
+_ACP_CHILD = re.compile(r"agent:[^:]+:acp:[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 def agent_id(written: str) -> str:
@@ -30,8 +37,8 @@ def parse(config: Config, written: str) -> tuple[str, str]:
     return f"agent:{agent}:{storable(rest) or 'main'}", agent
 
 
-def child_key(agent: str, first_run_id: str) -> str:
-    return f"agent:{agent}:subagent:{first_run_id}"
+def child_key(agent: str, first_run_id: str, *, is_acp: bool = False) -> str:
+    return f"agent:{agent}:{'acp' if is_acp else 'subagent'}:{first_run_id}"
 
 
 def first_run_id(key: str) -> str:
@@ -39,7 +46,7 @@ def first_run_id(key: str) -> str:
 
 
 def is_child(key: str) -> bool:
-    return _rest(key).startswith("subagent:")
+    return _rest(key).startswith("subagent:") or bool(_ACP_CHILD.fullmatch(key.lower()))
 
 
 def kind(key: str) -> str:

@@ -12,6 +12,8 @@ from subagents.domain.transcript import (
     AssistantTurn,
     Entry,
     Note,
+    ReplyIsData,
+    Spent,
     Summary,
     SummaryDraft,
     ToolCall,
@@ -43,6 +45,7 @@ class Tally(Struct, omit_defaults=True):
     batch_is_clean: bool = True
     unanswered_steers: tuple[str, ...] = ()
     notes: dict[str, int] | None = None
+    reply_is_data: bool = False
     latest_tokens: int = 0
     latest_cost: float = 0
     told_to_report: bool = False
@@ -50,13 +53,20 @@ class Tally(Struct, omit_defaults=True):
     def add(self, entry: Entry) -> None:
         if isinstance(entry, AssistantTurn):
             self.turns += 1
-            self.model, self.reply = entry.model, entry.text
+            self.reply = entry.text
             if entry.text and not entry.text.isspace():
                 self.latest_text = entry.text
             self.open_calls, self.batch_is_clean, self.unanswered_steers = entry.calls, True, ()
             self.latest_tokens = entry.usage.total if entry.usage else 0
             self.latest_cost = entry.cost or 0
+            if entry.model or entry.usage:  # else it is a function's or an ACP agent's
+                self.model = entry.model
+                self._bill(entry.usage, entry.cost)
+        elif isinstance(entry, Spent):
+            self.model = entry.model or self.model
             self._bill(entry.usage, entry.cost)
+        elif isinstance(entry, ReplyIsData):
+            self.reply_is_data = True
         elif isinstance(entry, ToolResult):
             self.open_calls = tuple([c for c in self.open_calls if c.id != entry.call_id])
             if entry.unfinished:
@@ -82,11 +92,13 @@ class Tally(Struct, omit_defaults=True):
 
     @property
     def cost(self) -> float | None:
-        return self.known_cost if self.cost_is_whole and self._was_billed else None
+        is_known = self.cost_is_whole and (self._was_billed or self.known_cost > 0)
+        return self.known_cost if is_known else None
 
     @property
     def unmetered(self) -> str:
-        return f"the usage or cost of {self.model} is unknown, so the budget can't be kept"
+        model = self.model or "a model call"
+        return f"the usage or cost of {model} is unknown, so the budget can't be kept"
 
     def over_budget(self, spec: RunSpec) -> tuple[Reason, str] | None:
         """Why the run may not make another model call."""
@@ -106,6 +118,7 @@ class Tally(Struct, omit_defaults=True):
         self, spec: RunSpec, ending: Ending, runtime: float, unread_steers: Sequence[str]
     ) -> Outcome:
         succeeded = ending.status is Status.SUCCESS
+        has_output = succeeded and (spec.output_schema or self.reply_is_data)
         notes = [] if succeeded else [_explain(spec, ending)]
         result = self.reply if succeeded else ending.partial or self.latest_text
         if (not result or result.isspace()) and self.latest_tool_result:
@@ -129,7 +142,7 @@ class Tally(Struct, omit_defaults=True):
             reason=ending.reason,
             error=ending.error,
             result=result,
-            output=output.parse(result) if succeeded and spec.output_schema else None,
+            output=output.parse(result) if has_output else None,
             notes=tuple(notes),
             model=self.model,
             usage=self.usage,
@@ -141,7 +154,7 @@ class Tally(Struct, omit_defaults=True):
     @property
     def _was_billed(self) -> bool:
         # A call that was cut short may have been billed, so with none done the bill is unknown.
-        return self.turns > 0 or self.known_usage != _NOTHING
+        return self.model is not None or self.known_usage != _NOTHING
 
     def _bill(self, usage: Usage | None, cost: float | None) -> None:
         if usage is None:

@@ -109,9 +109,30 @@ class Deferred(_Entry, frozen=True, tag="deferred"):
 
 
 class Started(_Entry, frozen=True, tag="started"):
-    """A deferred call is about to run. From here on, a crash leaves its outcome unknown."""
+    """A deferred call is about to run. From here on, a crash leaves its outcome unknown.
+
+    With a run's id in place of a call's, its function or its ACP agent is about to begin.
+    """
 
     call_id: str
+
+
+class Saved(_Entry, frozen=True, tag="saved"):
+    """JSON text that a driver needs to resume: a function's data, or an ACP agent's session."""
+
+    data: str
+
+
+class Spent(_Entry, frozen=True, tag="spent"):
+    """What a function or an ACP agent reports of its own model calls. None is unknown."""
+
+    usage: Usage | None = None
+    cost: float | None = None
+    model: str | None = None
+
+
+class ReplyIsData(_Entry, frozen=True, tag="data"):
+    """The reply before this is the JSON of what a function returned."""
 
 
 Verdict = Literal["approved", "denied", "answered", "expired"]
@@ -167,7 +188,19 @@ class Window(_Entry, frozen=True, tag="window"):
 
 
 ModelReply = AssistantTurn | Summary | SummaryDraft
-Entry = Message | Note | Deferred | Started | Answer | Summary | SummaryDraft | Window
+Entry = (
+    Message
+    | Note
+    | Deferred
+    | Started
+    | Answer
+    | Saved
+    | Spent
+    | ReplyIsData
+    | Summary
+    | SummaryDraft
+    | Window
+)
 
 E = TypeVar("E", bound=Entry)
 
@@ -199,6 +232,8 @@ def repair(entries: Iterable[Entry], *, leave_open: bool = False) -> list[Messag
     calls: tuple[ToolCall, ...] = ()
     results: dict[str, ToolResult] = {}
     deferred: set[str] = set()
+    # Where each stand-in result is. An ACP agent's call may finish after its next has begun.
+    gaps: dict[str, int] = {}
 
     def close_batch() -> None:
         for call in calls:
@@ -206,11 +241,15 @@ def repair(entries: Iterable[Entry], *, leave_open: bool = False) -> list[Messag
             result = results.get(call.id) or unfinished(
                 call, "The run was stopped", started=started
             )
+            if call.id not in results:
+                gaps[call.id] = len(messages)
             messages.append(result)
         results.clear()
 
     for entry in entries:
         if isinstance(entry, ToolResult):
+            if entry.call_id in gaps and all(call.id != entry.call_id for call in calls):
+                messages[gaps.pop(entry.call_id)] = entry
             results.setdefault(entry.call_id, entry)
         elif isinstance(entry, Deferred):
             deferred = set(entry.call_ids)
@@ -224,6 +263,21 @@ def repair(entries: Iterable[Entry], *, leave_open: bool = False) -> list[Messag
         calls = tuple(call for call in calls if call.id in results)
     close_batch()
     return messages
+
+
+def split_at_run(
+    entries: Sequence[Entry], run_id: str
+) -> tuple[Sequence[Entry], UserTurn, Sequence[Entry] | None]:
+    """For a function's or an ACP agent's run: what came before it, its task, and its own steps.
+
+    The steps are None if it isn't recorded as started.
+    """
+    started = Started(run_id)
+    end = entries.index(started) if started in entries else len(entries)
+    for index in reversed(range(end)):
+        if isinstance(opening := entries[index], UserTurn):
+            return entries[:index], opening, entries[end + 1 :] if end < len(entries) else None
+    raise ValueError("the transcript has no task")
 
 
 def unstarted_calls(entries: Sequence[Entry]) -> set[str]:

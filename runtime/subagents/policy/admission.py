@@ -3,7 +3,7 @@
 These functions are pure, so a refusal can't leave anything behind.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
 
 import attrs
@@ -14,20 +14,22 @@ from subagents.config.settings import Agent, Config, thinking_level
 from subagents.domain import attachments, output, session_keys
 from subagents.domain.handoff import task_warnings
 from subagents.domain.options import Budget
-from subagents.domain.runs import LEAD_RUNTIME, File, RunSpec
+from subagents.domain.runs import ACP_RUNTIME, LEAD_RUNTIME, File, RunSpec
 from subagents.domain.text import exceeds, one_line, storable
 from subagents.domain.transcript import UserTurn
 from subagents.errors import Forbidden, InvalidRequest, Refused
 from subagents.policy import agents as agent_policy
-from subagents.policy import folders
-from subagents.policy.models import ModelCatalog
+from subagents.policy import folders, runtimes
+from subagents.policy.models import Chain, ModelCatalog
 from subagents.policy.tools import MCP_SEPARATOR, ToolOrigin, matches, tool_policy
 from subagents.protocol.requests import Caller, Continue, Spawn
 
 N = TypeVar("N", int, float)
 
 _MAX_NAME = 256
+_NO_TURN_LIMIT = 2**31
 _NO_BUDGET = Budget()
+_NO_CHAIN = Chain((), ())
 
 
 @attrs.frozen(eq=False)
@@ -41,6 +43,7 @@ class Policy:
     thread_problem: Callable[[str | None], str | None]
     has_approve_hook: bool
     sandbox_problem: Callable[[], str | None] = lambda: None
+    functions: Collection[str] = ()
 
 
 class Counts(Struct, frozen=True, gc=False):
@@ -64,7 +67,7 @@ def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: floa
     """Raises `Forbidden` for policy and caps, and `InvalidRequest` for bad input."""
     config, caller, options = policy.config, request.caller, request.options
     _check_caller(config, caller, counts)
-    agent_id = agent_policy.choose_target(config, caller.agent_id, options.agent_id)
+    runtime, agent_id = runtimes.choose(config, caller.agent_id, options)
     agent = config.agent(agent_id)
     task = checked_text("task", options.task, agent.subagents.max_task_bytes, "maxTaskBytes")
     if options.sandbox == "require" and agent.sandbox.mode == "off":
@@ -84,7 +87,7 @@ def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: floa
         checked_name("model", options.model),
         checked_name("taskType", options.task_type),
     )
-    chain = policy.models.chain(agent, model, task_type, inherited_model)
+    chain = _NO_CHAIN if runtime else policy.models.chain(agent, model, task_type, inherited_model)
     allowed = agent.restrictions.allowed_models
     if model and allowed and not (matches(model, allowed) or matches(chain.models[0], allowed)):
         raise Forbidden(f'modelPolicy.allow lacks "{model}" (use {", ".join(allowed)})')
@@ -93,14 +96,14 @@ def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: floa
     warnings = [*chain.warnings, *task_warnings(task)]
     if options.tools:
         warnings += _check_tools(policy, agent, options.tools)
-    if agent_policy.only_by_wildcard(config, caller.agent_id, agent_id):
+    if runtime != ACP_RUNTIME and agent_policy.only_by_wildcard(config, caller.agent_id, agent_id):
         warnings.append(f'agentId "{agent_id}" is not configured, and strictRegistry is false')
 
     budget = options.budget or _NO_BUDGET
     label = checked_name("label", options.label)
     spec = RunSpec(
         run_id=run_id,
-        session_key=session_keys.child_key(agent_id, run_id),
+        session_key=session_keys.child_key(agent_id, run_id, is_acp=runtime == ACP_RUNTIME),
         requester=caller.key,
         agent_id=agent_id,
         summary=one_line(task, 200),
@@ -122,6 +125,7 @@ def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: floa
         if options.output_schema
         else None,
         idempotency_key=checked_name("idempotencyKey", options.idempotency_key),
+        runtime=runtime,
         payer=caller.payer,
         cwd=location.cwd,
     )
@@ -152,14 +156,14 @@ def admit_follow_up(
 
 def readmit(policy: Policy, spec: RunSpec) -> RunSpec:
     """Check a run that was admitted under an earlier config against the one now in force."""
-    if not spec.models:
+    if not (spec.models or spec.runtime):
         raise InvalidRequest("that sub-agent's stored record is corrupt")
     _, requester_agent = session_keys.parse(policy.config, spec.requester)
-    if spec.agent_id != requester_agent:
+    if spec.agent_id != requester_agent and not runtimes.names_acp_command(policy.config, spec):
         agent_policy.choose_target(policy.config, requester_agent, spec.agent_id)
     if spec.sandbox and policy.config.agent(spec.agent_id).sandbox.mode == "off":
         raise Forbidden(f'it was sandboxed, and agent "{spec.agent_id}" no longer is')
-    if problem := policy.models.problem(spec.models[0]):
+    if spec.models and (problem := policy.models.problem(spec.models[0])):
         raise InvalidRequest(f'model "{spec.models[0]}" can no longer be used: {problem}')
     usable = tuple(name for name in spec.models if not policy.models.problem(name))
     return _under_current_rules(policy, replace(spec, models=usable))
@@ -191,6 +195,8 @@ def _under_current_rules(policy: Policy, spec: RunSpec) -> RunSpec:
     unresolved = policy.config.unresolved(agent.workspace, agent.instructions, *agent.read_paths)
     if problem := unresolved or agent.restrictions.refusal:
         raise InvalidRequest(f'agent "{spec.agent_id}" can\'t be used: {problem}')
+    if spec.runtime not in (None, LEAD_RUNTIME):
+        runtimes.check_allowed(policy.config, policy.functions, spec)
     if spec.cwd:
         folders.check_allowed("cwd", spec.cwd, agent, agent.workspace or spec.workspace)
     sandboxed = agent.sandbox.mode != "off"
@@ -201,7 +207,8 @@ def _under_current_rules(policy: Policy, spec: RunSpec) -> RunSpec:
         spec,
         workspace=agent.workspace or spec.workspace,
         sandbox=agent.sandbox.workspace_access if sandboxed else None,
-        max_turns=min(spec.max_turns, budget.turns),
+        # What a function says is no model call, so it has no turns to count.
+        max_turns=_NO_TURN_LIMIT if spec.is_function else min(spec.max_turns, budget.turns),
         max_tokens=_lowest(spec.max_tokens, budget.tokens),
         max_usd=_lowest(spec.max_usd, budget.usd),
         timeout=_lowest(spec.timeout or None, ceiling) or 0,

@@ -1,5 +1,7 @@
 """Which agents a requester may spawn."""
 
+from collections.abc import Collection, Iterable
+
 from subagents.config.settings import Config
 from subagents.domain import session_keys
 from subagents.errors import Forbidden
@@ -43,13 +45,16 @@ def only_by_wildcard(config: Config, requester_agent: str, target: str) -> bool:
     return target != requester_agent and target not in _listed(config, requester_agent)
 
 
+def expand(allowlist: Collection[str], configured: Iterable[str]) -> set[str]:
+    """The names that an allowlist covers. `*` stands for the configured ones, and no others."""
+    return {*allowlist, *configured} - {"*"} if "*" in allowlist else set(allowlist)
+
+
 def _listed(config: Config, requester_agent: str) -> set[str]:
     written = config.agent(requester_agent).subagents.allow_agents
     if written is None:
         return {requester_agent}
-    if "*" in written:
-        return {*written, *config.agents, requester_agent} - {"*"}
-    return set(written)
+    return expand(written, (*config.agents, requester_agent))
 
 
 def _escapes_sandbox(config: Config, requester_agent: str, target: str) -> bool:

@@ -6,10 +6,12 @@ from typing import Any
 import trio
 
 from subagents.domain.options import SpawnOptions
+from subagents.domain.runs import ACP_RUNTIME
 from subagents.domain.spelling import fold
 from subagents.domain.text import one_line
 from subagents.errors import Forbidden, InvalidRequest, SubagentsError
 from subagents.policy import agents as agent_policy
+from subagents.policy import runtimes
 from subagents.policy.tools import withheld_from_parent
 from subagents.protocol.requests import Caller
 from subagents.session_tools import arguments
@@ -57,7 +59,7 @@ def withheld(ref: SupervisorRef, caller: Caller) -> dict[str, str]:
 
 
 def add_choices(ref: SupervisorRef, caller: Caller, properties: dict[str, Any]) -> None:
-    """Tell the model this host's aliases and routes, in the schema of `sessions_spawn`."""
+    """Put this host's aliases, routes and runtimes in the schema of `sessions_spawn`."""
     entries = ref.config.document.agents.defaults.models.values()
     choices = {
         "model": [entry.alias for entry in entries if entry.alias],
@@ -66,6 +68,13 @@ def add_choices(ref: SupervisorRef, caller: Caller, properties: dict[str, Any]) 
     for argument, names in choices.items():
         if names:
             properties[argument]["description"] += f" Here: {one_line(', '.join(names), 300)}."
+    offered = runtimes.functions_for_model(ref.config, ref.functions, caller.agent_id)
+    if runtimes.acp_agents(ref.config, caller.agent_id):
+        offered.insert(0, ACP_RUNTIME)
+    if offered:
+        properties["runtime"]["enum"] = [runtimes.LOOP_RUNTIME, *offered]
+    else:
+        del properties["runtime"]
 
 
 def _read_completion_flag(values: dict[Any, Any]) -> None:
@@ -77,6 +86,7 @@ def _read_completion_flag(values: dict[Any, Any]) -> None:
 
 
 async def _spawn(ref: SupervisorRef, caller: Caller, options: SpawnOptions) -> ToolReply:
+    runtimes.check_named_by_model(ref.config, ref.functions, caller.agent_id, options.runtime)
     ticket = await ref.spawn(caller, options)
     spec = ticket.spec
     return {
@@ -99,7 +109,15 @@ async def _agents_list(ref: SupervisorRef, caller: Caller, _: AgentsCall) -> Too
         if name := config.agent(agent_id).name:
             agents[-1]["name"] = one_line(name, 80)
     allow_any = agent_policy.allows_any(config, caller.agent_id)
-    return {"status": "ok", "requester": caller.agent_id, "allowAny": allow_any, "agents": agents}
+    reply = {"status": "ok", "requester": caller.agent_id, "allowAny": allow_any, "agents": agents}
+    others: list[ToolReply] = [
+        {"runtime": name, "description": ref.functions[name]}
+        for name in runtimes.functions_for_model(config, ref.functions, caller.agent_id)
+    ]
+    if ids := runtimes.acp_agents(config, caller.agent_id):
+        about = "Coding agents with their own models and tools. Name one with agentId."
+        others.insert(0, {"runtime": ACP_RUNTIME, "description": about, "agentIds": ids})
+    return reply | {"runtimes": others} if others else reply
 
 
 _HANDLERS: dict[str, Callable[[SupervisorRef, Caller, Any], Awaitable[ToolReply]]] = {

@@ -10,6 +10,7 @@ from subagents.domain.runs import RunInfo
 from subagents.domain.text import head_and_tail, one_line
 from subagents.domain.transcript import AssistantTurn, Message, UserTurn
 from subagents.errors import Forbidden, InvalidRequest
+from subagents.policy import runtimes
 from subagents.policy.admission import checked_text
 from subagents.protocol.requests import Caller
 from subagents.runloop import wall_time
@@ -153,6 +154,8 @@ async def send(ref: SupervisorRef, caller: Caller, call: SendCall) -> ToolReply:
     spec = (await resolve(ref, caller, target, owned=False)).spec
     if spec.requester != caller.key:
         raise Forbidden("a message steers a sub-agent, which only its own requester may do")
+    # A message may call the session's function again.
+    runtimes.check_named_by_model(ref.config, ref.functions, caller.agent_id, spec.runtime)
     run = await ref.continue_session(caller, spec.session_key, call.message)
     reply: ToolReply = {
         "status": "accepted",

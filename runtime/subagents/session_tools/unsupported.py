@@ -14,7 +14,6 @@ _TOOLS = "List the tools that it may use in tools"
 
 # Each folded name, with the values that ask for what happens anyway, and the advice for others.
 _ARGUMENTS: dict[str, tuple[tuple[object, ...], str]] = {
-    "runtime": (("subagent",), "Leave it out to start an ordinary sub-agent"),
     "context": (("isolated",), "The sub-agent sees only its task, so put what it needs there"),
     "forkcontext": ((), "The sub-agent sees only its task, so put what it needs there"),
     "resumesessionid": ((), "To continue a sub-agent, use sessions_send"),

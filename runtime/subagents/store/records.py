@@ -176,7 +176,7 @@ def waits_for_host(spec: RunSpec) -> bool:
 
 
 def stand_in_spec(run_id: str, requester: str, agent: str) -> RunSpec:
-    """What takes the place of a corrupt spec. It has no model, so it never runs."""
+    """What takes the place of a corrupt spec. It has no model or runtime, so it never runs."""
     key = session_keys.child_key(agent, run_id)
     return RunSpec(run_id, key, requester, agent, "(corrupt record)", 0, (), "", 0)
 

@@ -42,6 +42,8 @@ class SupervisorRef:
     prices: Prices
     around: Surroundings
     _actor: SupervisorActor
+    # The host's functions that can be children, each with a line on what it is for.
+    functions: dict[str, str]
     # The host's sessions, with when each was last seen, and the run ids in each one's last list.
     sessions: BoundedCache[str, tuple[Caller, float]] = attrs.Factory(
         lambda: BoundedCache(_REMEMBERED_SESSIONS)

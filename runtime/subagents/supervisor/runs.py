@@ -147,9 +147,10 @@ class Runs:
 
     def exited(self, run: LiveRun, exit: Exited) -> Effects:
         run.last_entries, run.partial = self.add_up(run, exit.entries).entries, exit.partial
-        # A steer that crossed the final reply on its way is owed a turn.
+        # A steer that crossed the final reply on its way is owed a turn. A function that has
+        # returned is never called again, so its steer is reported instead.
         owes_turn = run.steers and exit.ending and exit.ending.status is Status.SUCCESS
-        if exit.ending and not owes_turn:
+        if exit.ending and (not owes_turn or run.spec.is_function):
             yield from self.move(run, Trigger.CHILD_FINISHED, exit.ending)
         elif exit.waits_for == "model":
             yield from self.move(run, Trigger.NEEDS_MODEL)

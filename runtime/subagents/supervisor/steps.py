@@ -9,6 +9,7 @@ from subagents.domain.transcript import (
     AssistantTurn,
     Entry,
     ModelReply,
+    Spent,
     Summary,
     ToolResult,
     UserTurn,
@@ -93,6 +94,9 @@ class Steps:
         yield from self._runs.exited(run, exit)
 
     def ask_model(self, run: LiveRun, ask: AskModel) -> Effects:
+        if not ask.models:  # a function or an ACP agent, which asks only about its budgets
+            yield from self._permits.ask(run, ask)
+            return
         if run.host_calls:  # an interrupt has cut its last batch short
             run.host_calls = {}
             yield CancelHostCalls(ask.run_id)
@@ -133,5 +137,8 @@ class Steps:
             elif isinstance(entry, AssistantTurn):
                 for call in entry.calls:
                     yield Publish(events.ToolStarted(run_id, call.id, call.name, call.arguments))
+            elif isinstance(entry, Spent):
+                model = entry.model or ""
+                yield Publish(events.ModelAnswered(run_id, model, entry.usage, entry.cost))
             elif isinstance(entry, ToolResult):
                 yield Publish(events.ToolEnded(run_id, entry.call_id, entry.name, entry.is_error))

@@ -8,8 +8,7 @@ from subagents.domain.options import SpawnOptions
 from subagents.domain.runs import Location
 from subagents.domain.text import one_line
 from subagents.errors import InvalidRequest, Refused
-from subagents.policy import folders
-from subagents.policy.agents import choose_target
+from subagents.policy import folders, runtimes
 
 _MAX_PATH = 4096
 
@@ -19,7 +18,7 @@ def locate(
 ) -> Location | Refused:
     """A refusal is returned for admission to raise, as a repeated idempotency key comes first."""
     try:
-        agent = config.agent(choose_target(config, requester_agent, options.agent_id))
+        agent = config.agent(runtimes.choose(config, requester_agent, options)[1])
         workspace, written = agent.workspace or config.current_dir, options.cwd or "."
         if len(written) > _MAX_PATH or not written.isprintable():
             raise InvalidRequest(f'cwd "{one_line(written, 80)}" is not a path')

@@ -87,7 +87,7 @@ def unfinished(db: Connection, number: int, *, next_attempt: bool = False) -> Un
     if progress is None:
         # If it was stored and is corrupt, the steps before the summary must be counted again.
         progress, counted, first_step = Progress(), 0, 0 if counted else first_step
-    intact = bool(spec.models)
+    intact = bool(spec.models or spec.runtime)
     if state not in ("queued", "running"):
         db.set_aside(f"the state of run {spec.run_id}", "it is not a state", state)
         intact = False

@@ -1,0 +1,229 @@
+"""What a host's function is given when it runs as a child."""
+
+import math
+import uuid
+from collections import deque
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import trio
+
+from subagents.child.link import Link
+from subagents.child.resources import ChildResources
+from subagents.domain.output import is_too_deep
+from subagents.domain.text import exceeds, one_line, storable
+from subagents.domain.transcript import (
+    AssistantTurn,
+    Entry,
+    Message,
+    Saved,
+    Spent,
+    ToolCall,
+    ToolResult,
+    Usage,
+    UserTurn,
+    checked,
+    repair,
+    split_at_run,
+)
+from subagents.errors import InvalidRequest, ToolError, describe
+from subagents.protocol.child_messages import Start
+from subagents.tools.tool import ToolContext
+
+_ASK = "ask_parent"
+_WITHDRAWN = "The question was withdrawn."
+
+
+class Job:
+    """One run of a function that was given to `open_supervisor(runtimes=...)`.
+
+    `task` is the task, or the later message that began this run. `history` is what came before
+    that in the session. `attachments` maps each attachment's name to its bytes, and
+    `context.attachments` is a folder that has them as files. `saved` is what this run last gave
+    to `save`, or None.
+
+    Call its methods on the function's own event loop. Once the run is over they raise
+    `InvalidRequest`.
+    """
+
+    task: str
+    history: tuple[Message, ...]
+    attachments: Mapping[str, bytes]
+    context: ToolContext
+    saved: Any
+
+    def __init__(
+        self, start: Start, link: Link, resources: ChildResources, folder: Path | None
+    ) -> None:
+        spec = start.spec
+        earlier, opening, done = split_at_run(start.history, start.run_id)
+        last_save, since_save = _split_at_save(done or ())
+        self.task, self.history = opening.text, tuple(repair(earlier))
+        self.attachments = {file.name: file.data for file in start.files}
+        self.context = ToolContext(
+            spec.run_id,
+            spec.session_key,
+            spec.requester,
+            spec.agent_id,
+            spec.run_id,
+            Path(spec.workspace),
+            folder,
+        )
+        self.saved = last_save and msgspec.json.decode(last_save.data)
+        self._link, self._config = link, resources.config
+        self._limit = resources.config.agent(spec.agent_id).subagents.max_reply_bytes
+        # The steers and questions since the last save, which a resumed function meets again.
+        self._old_steers = deque(e.text for e in since_save if isinstance(e, UserTurn))
+        self._old_asks = [c for e in since_save if isinstance(e, AssistantTurn) for c in e.calls]
+        self._has_result = {e.call_id for e in since_save if isinstance(e, ToolResult)}
+        self._asking = trio.Lock()
+        self._has_spent = trio.Event()
+        self._is_over = False
+
+    def __repr__(self) -> str:
+        return f"<Job {self.context.run_id}>"
+
+    def say(self, text: str) -> None:
+        """Add text to the transcript. The latest is the result if the run is cut short."""
+        self._check_running()
+        self._link.record(AssistantTurn(self._checked_text("text", text)))
+
+    def add_usage(self, usage: Usage | None = None, cost: float | None = None) -> None:
+        """Report the tokens and the USD of model calls. None means that it is unknown.
+
+        Once a budget is spent, the function is cancelled at an `await` soon after.
+        """
+        self._check_running()
+        try:
+            spent = checked(Spent(usage, cost))
+        except (TypeError, ValueError) as error:
+            raise InvalidRequest(f"add_usage takes a Usage and a cost in USD: {error}") from None
+        if cost is not None and not 0 <= cost < math.inf:
+            raise InvalidRequest(f"{cost} is not a cost in USD")
+        self._link.record(spent)
+        self._has_spent.set()
+
+    async def save(self, data: Any) -> None:
+        """Store JSON data, so that the function is called again with it after a restart.
+
+        Returns once it has committed. If cancelled, it may still have been stored.
+        """
+        self._check_running()
+        try:
+            text = self._checked_text("data", as_json(data))
+        except TypeError as error:
+            raise InvalidRequest(f"the data {error}") from None
+        await self._link.commit(Saved(text))
+        self.saved = msgspec.json.decode(text)
+
+    async def next_steer(self) -> str:
+        """Wait for the next steer, and give its text. If cancelled, none was taken."""
+        await trio.lowlevel.checkpoint()
+        link = self._link
+        self._check_running()
+        if self._old_steers:
+            return self._old_steers.popleft()
+        while not link.steers:
+            await link.wait_for_steer()
+            self._check_running()
+        steer, link.steers = link.steers[0], link.steers[1:]
+        link.record(UserTurn(steer.text, steer=steer.steer))
+        return steer.text
+
+    async def ask(self, text: str, choices: Sequence[str] = ()) -> str:
+        """Put a stored question to the requester, and give the answer.
+
+        The run's timeout stands still meanwhile. Raises `ToolError` if the question expires, or a
+        steer interrupts it. Cancelling withdraws it.
+        """
+        text = self._checked_text("question", text)
+        if not text.strip() or isinstance(choices, str):
+            raise InvalidRequest("ask takes a question, and may take a list of choices")
+        choices = tuple(self._checked_text("choice", choice) for choice in choices)
+        async with self._asking:
+            self._check_running()
+            call = self._call_for({"question": text} | ({"choices": choices} if choices else {}))
+            result = await self._settle(call, text, choices)
+        if result.is_error:
+            raise ToolError(result.text)
+        return result.text
+
+    def _call_for(self, arguments: Mapping[str, object]) -> ToolCall:
+        """The call that stands for a question. One asked before a restart isn't asked again."""
+        written = as_json(arguments)
+        for call in self._old_asks:
+            is_usable = call.id in self._link.answers or call.id not in self._has_result
+            if call.arguments == written and is_usable:
+                self._old_asks.remove(call)
+                return call
+        call = ToolCall(f"ask_{uuid.uuid4().hex[:12]}", _ASK, written)
+        self._link.record(AssistantTurn(calls=(call,)))
+        return call
+
+    async def _settle(self, call: ToolCall, text: str, choices: tuple[str, ...]) -> ToolResult:
+        link = self._link
+        result = ToolResult(call.id, _ASK, _WITHDRAWN, is_error=True, unfinished=True)
+        if call.id not in link.answers:
+            link.open_question(call.id, "question", text, choices=choices)
+        with trio.CancelScope() as link.turn:
+            try:
+                await link.wait_for_answer((call.id,))
+                answer = link.answers[call.id]
+                if answer.verdict == "answered":
+                    result = ToolResult(call.id, _ASK, answer.text)
+                else:
+                    why = one_line(answer.text, 200) or "it expired"
+                    result = ToolResult(call.id, _ASK, f"Nobody answered: {why}.", is_error=True)
+            finally:
+                # A result closes the question, which has to outlast a suspend.
+                if not (link.scope.cancel_called or call.id in self._has_result):
+                    link.record(result)
+        return result
+
+    async def _keep_budgets(self) -> None:
+        """Raises `RunFailed` once the reported usage has spent a budget."""
+        while True:
+            await self._has_spent.wait()
+            self._has_spent = trio.Event()
+            await self._link.check_budgets()
+
+    def _close(self) -> None:
+        self._is_over = True
+
+    def _check_running(self) -> None:
+        if self._is_over:
+            raise InvalidRequest("this job's run is over")
+
+    def _checked_text(self, what: str, text: object) -> str:
+        if not isinstance(text, str):
+            raise InvalidRequest(f"the {what} must be a str, not {type(text).__name__}")
+        if exceeds(text, self._limit):
+            raise InvalidRequest(f"the {what} is over {self._limit} bytes (maxReplyBytes)")
+        return storable(text)
+
+
+def as_json(data: object) -> str:
+    """Raises `TypeError`, with words that follow a name for the data."""
+    try:
+        text = msgspec.json.encode(data, enc_hook=_as_plain).decode()
+        if not is_too_deep(msgspec.json.decode(text)):
+            return text
+        problem = "it is nested too deep"
+    except (TypeError, ValueError, RecursionError) as error:
+        problem = describe(error)
+    raise TypeError(f"can't be stored as JSON ({one_line(problem, 200)})")
+
+
+def _as_plain(value: Any) -> object:
+    if hasattr(value, "model_dump"):  # a Pydantic model
+        return value.model_dump(mode="json")
+    raise TypeError(f"{type(value).__name__} is not JSON data")
+
+
+def _split_at_save(entries: Sequence[Entry]) -> tuple[Saved | None, Sequence[Entry]]:
+    for index in reversed(range(len(entries))):
+        if isinstance(entry := entries[index], Saved):
+            return entry, entries[index + 1 :]
+    return None, entries
