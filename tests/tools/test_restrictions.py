@@ -40,6 +40,14 @@ def warnings_of(source, *host_tools):
         (coding(defaults={"tools": {"exec": {"security": "deny"}}}), "exec", ""),
         (coding(ask=["wirte"]), "", 'no tool here matches "wirte"'),
         (coding(ask=["sessions_spawn"]), "", "it loses sessions_spawn"),
+        (coding(exec={"enabled": False}), "exec", ""),
+        (coding({"tools": {"web": {"fetch": {"enabled": False}}}}), "web_fetch", ""),
+        (coding({"tools": {"subagents": {"tools": {"deny": ["exec"]}}}}), "exec", ""),
+        (
+            coding(web={"fetch": {"ssrfPolicy": {"blockedHostnames": ["*.example.com"]}}}),
+            "web_fetch",
+            "blockedHostnames",
+        ),
         (coding(deny=["bash"]), "exec", ""),
         (coding(deny=["Bash", "WebFetch", "write_file"]), "exec web_fetch write", ""),
         (coding(deny=["Bash(rm *)"]), "exec", "exec is off"),
@@ -117,6 +125,7 @@ def test_keys_that_narrow_one_of_our_settings_do():
         (coding(defaults={"tools": {"deny": "exec"}}), "agents.defaults.tools.deny"),
         (coding(exec={"security": False}), "tools.exec.security"),
         (coding(exec={"Security": "deny"}), 'did you mean "security"'),
+        (coding(exec={"securty": "deny"}), 'did you mean "security"'),
         (coding(byprovider={"test": {"deny": ["exec"]}}), 'did you mean "byProvider"'),
     ],
 )
@@ -137,6 +146,7 @@ def test_another_spelling_of_a_key_is_warned_of(key, meant):
     [
         ({}, {"sandbox": {"tools": {"deny": ["exec"]}}}, ""),
         ({"docker": {"memory": "1g"}}, {}, "sandbox.docker.memory"),
+        ({"tools": {"deny": ["exec"]}}, {}, ""),
         ({"backend": "ssh"}, {}, "sandbox.backend"),
     ],
 )

@@ -4,8 +4,9 @@ Each is enforced, or takes away what it would have limited, with a warning. None
 A key is removed from the raw config as it is read, so that it isn't also reported as ignored.
 """
 
+import difflib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 import msgspec
@@ -17,6 +18,11 @@ from subagents.config.settings import Restrictions, ToolLimit
 Names = tuple[str, ...]
 
 _CONTAINER_LIMITS = ("memory", "memorySwap", "cpus", "pidsLimit", "ulimits", "user")
+# Lists that belong under the top `tools`, where people also write them for one agent.
+_AGENTS_OTHER_LISTS: dict[str, Literal["children", "sandboxed"]] = {
+    "tools.subagents.tools": "children",
+    "sandbox.tools": "sandboxed",
+}
 _CONTAINER_PROFILES = ("seccompProfile", "apparmorProfile")
 # For each key of `tools.exec`, the values that let a command run here with nobody asked.
 _EXEC_UNRESTRICTED = {
@@ -67,7 +73,7 @@ class Block:
             return None
         key, *deeper = keys
         for written in section:
-            if written != key and folded_key(str(written)) == folded_key(key):
+            if written != key and _is_misspelling(str(written), key):
                 raise self.report.error(f"{path}.{written}", f'unknown key; did you mean "{key}"?')
         if not deeper:
             return section.pop(key, None)
@@ -75,6 +81,12 @@ class Block:
         if value is not None and not section[key]:
             del section[key]
         return value
+
+
+def _is_misspelling(written: str, key: str) -> bool:
+    """Most keys have real neighbours a letter away, so only `security` is matched loosely."""
+    least = 0.85 if key == "security" else 1
+    return difflib.SequenceMatcher(None, folded_key(written), folded_key(key)).ratio() >= least
 
 
 @attrs.define
@@ -105,6 +117,9 @@ def take_top_level(top: Block) -> Level:
     if denied := top.take("gateway.tools.deny", Names):
         top.fail_closed("gateway.tools.deny", "it binds every parent, not only those over HTTP")
         level.limits.append(ToolLimit("gateway.tools", deny=denied, binds="parent"))
+    if top.take(keys := "tools.web.fetch.ssrfPolicy.blockedHostnames", Names):
+        top.fail_closed(keys, "web_fetch is off")
+        level.limits.append(ToolLimit(keys, deny=("web_fetch",)))
     rules = top.take("session.sendPolicy.rules", tuple[dict[str, Any], ...]) or ()
     if "deny" in (top.take("session.sendPolicy.default", str), *(r.get("action") for r in rules)):
         top.fail_closed("session.sendPolicy", "sessions_send is off")
@@ -120,6 +135,11 @@ def take_agent_level(agent: Block, top: Block, *, is_defaults: bool = False) -> 
     level = _take_tool_keys(agent, own_timeout=True)
     if (targets := agent.take("tools.agentToAgent.send", Names)) is not None and "*" not in targets:
         _cap_visibility(top, agent, "tools.agentToAgent.send", "agent")
+    if agent.take(keys := "tools.web.fetch.enabled", bool) is False:
+        level.limits.append(ToolLimit(agent.where(keys), deny=("web_fetch",)))
+    for keys, binds in _AGENTS_OTHER_LISTS.items():
+        if (lists := agent.take_lists(keys)) != AgentTools():
+            level.limits.append(attrs.evolve(_limit(agent.where(keys), lists), binds=binds))
     if is_defaults:
         lists = agent.take_lists("tools")
         level.limits.append(_limit(agent.where("tools"), lists))
@@ -197,6 +217,8 @@ def _take_tool_keys(block: Block, *, own_timeout: bool) -> Level:
         level.take(name, block, f"tools.exec.{name}", str)
     for key in ("timeoutSeconds", "timeoutSec") if own_timeout else ("timeoutSeconds",):
         level.take("exec_seconds", block, f"tools.exec.{key}", Duration)
+    if block.take(keys := "tools.exec.enabled", bool) is False:
+        level.limits.append(ToolLimit(block.where(keys), deny=("exec",)))
     block.take("tools.fs.workspaceOnly", bool)  # the file tools never leave it anyway
     if (lists := block.take_lists("tools.sandbox.tools")) != AgentTools():
         limit = _limit(block.where("tools.sandbox.tools"), lists)
