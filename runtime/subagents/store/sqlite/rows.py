@@ -62,12 +62,22 @@ def _run_row(db: Connection, row: tuple[Any, ...]) -> RunRow:
         outcome = db.decode(_OUTCOME, outcome, f"the outcome of run {spec.run_id}")
         outcome = outcome or stand_in_outcome(spec)
         return RunRow(
-            spec, number, session, Phase.ENDED, outcome, None, 0, ended_at, archived > 0, erased > 0
+            spec,
+            number,
+            session,
+            Phase.ENDED,
+            outcome,
+            None,
+            0,
+            ended_at,
+            archived > 0,
+            erased == 1,
         )
     queued, delayed, parked = row[12:]
     phase = Phase.PARKED if parked else Phase.RUNNING
     if queued:
         phase = Phase.DELAYED if delayed else Phase.QUEUED
+    elapsed = elapsed if _are_numbers(elapsed) else 0
     return RunRow(spec, number, session, phase, None, _progress(db, progress, number), elapsed)
 
 
@@ -91,6 +101,9 @@ def unfinished(db: Connection, number: int, *, next_attempt: bool = False) -> Un
     if state not in ("queued", "running"):
         db.set_aside(f"the state of run {spec.run_id}", "it is not a state", state)
         intact = False
+    if not _are_numbers(attempt, crashes, elapsed):
+        db.set_aside(f"the counts of run {spec.run_id}", "one is not a number", repr(row[5:9]))
+        attempt, crashes, elapsed, intact = 0, 0, 0, False
 
     history = []
     query = (
@@ -104,7 +117,7 @@ def unfinished(db: Connection, number: int, *, next_attempt: bool = False) -> Un
         history.append(entry)
         if run == number and step > counted:
             progress.tally.add(entry)
-            elapsed = max(elapsed, at)
+            elapsed = max(elapsed, at) if _are_numbers(at) else elapsed
     steers, files = _steers(db, number), _files(db, session)
     problem = "the host was away for over 24 hours" if abandoned else None
     if not (intact and history) or None in steers.values() or None in files:
@@ -124,6 +137,11 @@ def unfinished(db: Connection, number: int, *, next_attempt: bool = False) -> Un
         bool(after_restart),
         problem,
     )
+
+
+def _are_numbers(*values: object) -> bool:
+    """SQLite lets any column hold any type, so a damaged row may have text in place of one."""
+    return all(isinstance(value, int | float) for value in values)
 
 
 def _steers(db: Connection, run: int) -> dict[int, StoredSteer | None]:

@@ -15,7 +15,7 @@ _OUTAGES = Decoder(list[Outage])
 def recover(db: Connection, write: Recover) -> Recovered:
     now = write.now
     last_seen, stored = db.execute("SELECT last_seen, outages FROM host").fetchone()
-    away = max(0, now - (last_seen or now))
+    away = max(0, now - last_seen) if isinstance(last_seen, float) else 0
     # The time that the host was away counts toward no run's timeout, and no run's wait.
     outages = (stored and db.decode(_OUTAGES, stored, "the list of outages")) or []
     outages = [replace(outage, since=outage.since + away) for outage in outages]
