@@ -64,11 +64,11 @@ class SupervisorRef:
 
     async def spawn(self, caller: Caller, options: SpawnOptions) -> RunTicket:
         if options.output_schema:
-            # Admission checks it too, in the supervisor's task, and will find the verdict ready.
+            # The check is slow and cached, so this thread spares the supervisor's task the work.
             await run_blocking(checked_schema, options.output_schema)
         if options.budget and options.budget.usd is not None:
             await self.prices.load()
-        request = requests.Spawn(_as_now(caller), options)
+        request = requests.Spawn(_marked_if_child(caller), options)
         if options.cwd:
             state_dir = str(self.state_dir) if self.state_dir else None
             found = await run_blocking(
@@ -78,7 +78,7 @@ class SupervisorRef:
         return cast("RunTicket", await self.ask(request))
 
     async def continue_session(self, caller: Caller, session_key: str, text: str) -> RunTicket:
-        request = requests.Continue(_as_now(caller), session_key, text)
+        request = requests.Continue(_marked_if_child(caller), session_key, text)
         return cast("RunTicket", await self.ask(request))
 
     async def find(self, run_id: str) -> RunRow:
@@ -92,7 +92,9 @@ class SupervisorRef:
         return [row.spec for row in reversed(rows)]
 
     async def tickets(self, specs: Sequence[RunSpec]) -> list[RunTicket]:
-        """The futures are made before the store is read, so that no ending falls between."""
+        """Each future is made before the store is read, or a run that ended between the two
+        would never set it.
+        """
         outcomes, ids = self.around.outcomes, [spec.run_id for spec in specs]
         tickets = [outcomes.ticket_for(spec) for spec in specs]
         unfinished = await self.read(lambda reader: reader.unfinished_among(ids))
@@ -143,6 +145,6 @@ class SupervisorRef:
             self.around.outcomes.close()
 
 
-def _as_now(caller: Caller) -> Caller:
-    """A handle belongs to the host, but a child's tool may have got hold of it."""
+def _marked_if_child(caller: Caller) -> Caller:
+    """A child's tool may have got hold of the host's handle. The mark has admission refuse it."""
     return Caller(caller.key, caller.agent_id, inside_child=True) if INSIDE_CHILD.get() else caller

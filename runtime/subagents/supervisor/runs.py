@@ -57,7 +57,7 @@ class Runs:
     ) -> None:
         self.live: dict[str, LiveRun] = {}
         self.suspended = False
-        # How many runs have left memory and aren't stored yet.
+        # How many runs have left `live`, and wait for the commit that queues, parks or ends them.
         self.leaving = 0
         # The steers that are being stored, by run, in case that run starts meanwhile.
         self.unstored_steers: dict[str, dict[int, StoredSteer]] = {}
@@ -147,8 +147,8 @@ class Runs:
 
     def exited(self, run: LiveRun, exit: Exited) -> Effects:
         run.last_entries, run.partial = self.add_up(run, exit.entries).entries, exit.partial
-        # A steer that crossed the final reply on its way is owed a turn. A function that has
-        # returned is never called again, so its steer is reported instead.
+        # A steer came while the child was writing its final reply, so it runs again to read it.
+        # A function that has returned is never called again, so its steer is reported instead.
         owes_turn = run.steers and exit.ending and exit.ending.status is Status.SUCCESS
         if exit.ending and (not owes_turn or run.spec.is_function):
             yield from self.move(run, Trigger.CHILD_FINISHED, exit.ending)
@@ -185,7 +185,7 @@ class Runs:
         yield from self.move(run, Trigger.MUST_END, TIMED_OUT if is_late else _KILLED)
 
     def left(self, attempt: Attempt, result: op.Left | op.Fenced | StoreError) -> Effects:
-        """A run that left memory is now in the queue, or parked."""
+        """The commit that queues or parks a run has come back."""
         if isinstance(result, Unavailable):
             return
         self.leaving -= 1

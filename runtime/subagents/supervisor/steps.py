@@ -97,7 +97,7 @@ class Steps:
         if not ask.models:  # a function or an ACP agent, which asks only about its budgets
             yield from self._permits.ask(run, ask)
             return
-        if run.host_calls:  # an interrupt has cut its last batch short
+        if run.host_calls:  # an interrupting steer ended its tool batch with these unanswered
             run.host_calls = {}
             yield CancelHostCalls(ask.run_id)
             yield from self._show_hooks(run)
