@@ -18,6 +18,8 @@ class EventStream:
 
     def __init__(self, buffer: int, text: bool) -> None:
         self.wants_text = text
+        # A reader that needs the text of only some runs can say which, by their ids.
+        self.wants_text_of: Callable[[str], bool] = lambda run_id: True
         self._buffer: deque[Event] = deque(maxlen=max(1, buffer))
         self._missed = 0
         self._closed = False
@@ -92,6 +94,13 @@ class Broadcast:
                 has_lost_one = True
         if has_lost_one:
             self._keep(self._open_streams())
+
+    def wants_text_of(self, run_id: str) -> bool:
+        """Text that nobody wants is best dropped before it reaches the supervisor's mailbox."""
+        for reference in self._text_streams:
+            if (stream := reference()) is None or stream._closed or stream.wants_text_of(run_id):
+                return True  # for a stream that has gone too, so that `publish` notices
+        return False
 
     def close(self) -> None:
         self._closed = True
