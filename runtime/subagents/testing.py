@@ -12,6 +12,7 @@ import msgspec
 import trio
 from msgspec.structs import replace
 
+from subagents.domain import prompt
 from subagents.domain.failures import Failure
 from subagents.domain.transcript import AssistantTurn, ToolCall, Usage
 from subagents.models.protocol import ModelError, ModelRequest
@@ -22,6 +23,7 @@ Reply: TypeAlias = str | ToolCall | Sequence[ToolCall] | AssistantTurn | BaseExc
 Step: TypeAlias = Reply | Callable[[ModelRequest], Reply | Awaitable[Reply]]
 
 _USAGE = Usage(input=10, output=5)
+_SUMMARY = "The script has been followed so far."
 
 
 def call(name: str, /, **arguments: Any) -> ToolCall:
@@ -55,6 +57,9 @@ class ScriptedModel:
     raise, or a plain or async function of the request that returns one of those. The position
     comes from the transcript, so one script serves many runs at once, and resumed ones.
 
+    A request for a summary uses no step. It gets a stock text, unless the next step is a function
+    that gives it another.
+
     Each reply takes `latency` seconds and reports `usage`. Every request is kept in `requests`.
     """
 
@@ -78,7 +83,11 @@ class ScriptedModel:
     ) -> AssistantTurn:
         self.requests.append(request)
         position = sum(isinstance(message, AssistantTurn) for message in request.messages)
+        position += prompt.summarised_turns(request.messages)
         step = self._steps[min(position, len(self._steps) - 1)]
+        wants_summary = prompt.asks_for_summary(request.messages)
+        if wants_summary and not callable(step):
+            step = _SUMMARY
         await _sleep(self._latency)
         if self._outage and _now() < self._outage[0]:
             raise copy(self._outage[1])  # raising one object again would grow its traceback
@@ -90,6 +99,8 @@ class ScriptedModel:
             reply = AssistantTurn(reply)
         elif not isinstance(reply, AssistantTurn):
             reply = AssistantTurn(calls=(reply,) if isinstance(reply, ToolCall) else tuple(reply))
+        if wants_summary and reply.calls:
+            reply = AssistantTurn(_SUMMARY)
         for word in (
             re.findall(r"\S+\s*|\s+", reply.text) if len(reply.text) < 1000 else [reply.text]
         ):

@@ -138,12 +138,14 @@ async def test_a_reply_that_was_stopped_runs_no_tool_and_is_still_billed(server,
         ran.append(True)
         return "erased"
 
-    server.script(Reply("So far", [("erase", {})], stop=stop, usage=(70, 30)))
+    tries = 3 if stop == "length" else 1
+    server.script(*[Reply("So far", [("erase", {})], stop=stop, usage=(70, 30))] * tries)
     outcome = await run_task(server.config(api=api), tools=[erase])
-    assert (outcome.status, outcome.result, outcome.usage) == ("failure", "So far", Usage(70, 30))
+    assert (outcome.status, outcome.result) == ("failure", "So far")
+    assert outcome.usage == Usage(70 * tries, 30 * tries)
     assert cause in outcome.error
     assert not ran
-    assert len(server.requests) == 1
+    assert len(server.requests) == tries
 
 
 async def test_a_reply_past_the_limit_is_dropped_without_waiting_for_its_end(server, api):

@@ -89,18 +89,19 @@ async def test_overflow_moves_to_a_larger_window(server, api):
     assert server.models == ["big", "huge"]
 
 
-async def test_overflow_with_no_larger_window_elides_old_results(server, api):
+async def test_overflow_with_no_larger_window_summarises_old_turns(server, api):
     @tool
     async def page(number: int) -> str:
         """Read a page."""
         return f"page {number} " * 100
 
     reads = [Reply(calls=[("page", {"number": n})], thinking=f"read {n}") for n in (1, 2)]
-    server.script(*reads, Reply(status=400, error="prompt is too long"), "Done")
+    server.script(*reads, Reply(status=400, error="prompt is too long"), "Read page 1", "Done")
     assert (await run_task(server.config(api=api), tools=[page])).result == "Done"
-    old, latest = server.requests[-1].results
-    assert "removed" in old
-    assert latest.startswith("page 2")
+    last = server.requests[-1].text
+    assert "Read page 1" in last
+    assert "page 1 page 1" not in last
+    assert "page 2 " * 100 in last
     assert "read 2" not in server.requests[-1].text, "its signature covers what was removed"
 
 

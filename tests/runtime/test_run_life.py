@@ -192,7 +192,8 @@ async def test_a_kill_abandons_a_tool_that_is_stuck_in_a_thread():
 
 
 async def test_the_turn_cap_is_a_failure_with_the_partial_work(autojump_clock):
-    async with host(AssistantTurn("Still going.", (call("nap", seconds=1),))) as h:
+    turn = AssistantTurn("Still going.", (call("nap", seconds=1),))
+    async with host(turn, config=limits(maxRepeatedCalls=1000)) as h:
         outcome = await (await h.me.spawn("task")).wait()
         lowered = await (await h.me.spawn("task", budget={"turns": 3})).wait()
         raised = await (await h.me.spawn("task", budget={"turns": 500})).wait()

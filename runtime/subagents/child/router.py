@@ -1,10 +1,10 @@
-"""One model reply, however many requests it takes: retries, fallbacks and context overflow."""
+"""One model reply, however many requests it takes: permits, retries and fallbacks."""
 
 import random
 from contextlib import suppress
+from typing import Protocol
 
 import trio
-from msgspec.structs import replace
 
 from subagents.backoff import Backoff
 from subagents.child.link import Link, RunFailed
@@ -15,15 +15,7 @@ from subagents.domain.lifecycle import Reason
 from subagents.domain.runs import RunSpec
 from subagents.domain.schemas import ToolSchema
 from subagents.domain.text import exceeds, one_line, storable
-from subagents.domain.transcript import (
-    AssistantTurn,
-    Message,
-    Note,
-    ToolResult,
-    checked,
-    last_batch,
-    well_formed,
-)
+from subagents.domain.transcript import AssistantTurn, Message, Note, checked
 from subagents.errors import describe
 from subagents.models.protocol import ModelError, ModelRequest
 from subagents.protocol.child_messages import (
@@ -36,26 +28,55 @@ from subagents.protocol.child_messages import (
 )
 from subagents.runloop import must_propagate
 
+Chain = tuple[str, ...]
+
 _RETRIES = 2
 _RETRY_DELAY = Backoff(first=0.5, longest=BRIEF_WAIT_SECONDS)
 _LONGEST_RETRY_AFTER_SECONDS = 86400.0
-_ELIDED = "[This result was removed to fit the context window.]"
+
+
+class Call(Protocol):
+    """What a reply is wanted for: a turn or a summary."""
+
+    @property
+    def is_shown(self) -> bool:
+        """Whether the reply's text is streamed to watchers, and can be a partial result."""
+
+    async def build(self, model: str) -> ModelRequest | None:
+        """The request for this model. None if other calls came first, so a new permit is due."""
+
+    def accept(
+        self, request: ModelRequest, turn: AssistantTurn, cost: float | None
+    ) -> AssistantTurn:
+        """The reply, fit to store. Raises `ModelError` for one that won't do."""
+
+    async def mend(self, failure: ModelFailed, said: str, chain: Chain) -> Chain:
+        """Deal with a request's own failure, and give the models that are still worth asking.
+
+        `chain` begins with the model that failed, and `said` is what it had streamed.
+        """
+
+
+class NoModelAnswered(RunFailed):
+    """Every model of a chain failed."""
+
+    def __init__(self, failures: list[ModelFailed]) -> None:
+        super().__init__(Reason.MODEL_ERROR, "; ".join(_causes(failures)))
+        self.blames_credentials = failures[-1].kind in (Failure.AUTH, Failure.BILLING)
 
 
 class Router:
     """Gets one attempt its replies. The supervisor picks each model, as it holds the cooldowns."""
 
     __slots__ = (
-        "_call_ids",
-        "_elide_before",
-        "_elided_at",
+        "_is_shown",
         "_limits",
         "_link",
         "_probing",
         "_resources",
+        "_said",
         "_spec",
         "_stall",
-        "_too_small",
     )
 
     def __init__(
@@ -63,18 +84,11 @@ class Router:
     ) -> None:
         self._spec, self._limits, self._link, self._resources = spec, limits, link, resources
         self._stall: trio.CancelScope | None = None
-        self._probing = False
-        self._call_ids: set[str] | None = None
-        self._elide_before = self._elided_at = 0
-        self._too_small: tuple[str, ...] = ()
+        self._probing = self._is_shown = False
+        self._said: list[str] = []
 
-    async def complete(
-        self, system: str, messages: list[Message], tools: tuple[ToolSchema, ...]
-    ) -> AssistantTurn:
+    async def complete(self, chain: Chain, call: Call) -> AssistantTurn:
         """Raises `RunFailed` when the chain or a budget is exhausted, or `MustWait`."""
-        chain = self._spec.models
-        if self._too_small:
-            chain = tuple(model for model in chain if model not in self._too_small)
         failures: list[ModelFailed] = []
         while chain:
             permit = await self._link.ask_model(chain)
@@ -82,21 +96,43 @@ class Router:
                 dropped = [failure for failure in failures if failure.model not in chain]
                 causes = _causes(dropped) if permit.reason is Reason.MODEL_ERROR else []
                 raise RunFailed(permit.reason, "; ".join([*causes, permit.text]))
+            if (request := await call.build(permit.value)) is None:
+                continue
             self._probing = permit.probe
-            result = await self._call(self._request(permit.value, system, messages, tools))
+            result = await self._call(request, call)
             if isinstance(result, AssistantTurn):
                 return result
             failures.append(result)
-            chain = await self._after_failure(chain, failures, messages, permit.probe)
-        raise RunFailed(Reason.MODEL_ERROR, "; ".join(_causes(failures)))
+            chain = await self._after_failure(chain, failures, call, permit.probe)
+        raise NoModelAnswered(failures)
+
+    def request(
+        self,
+        model: str,
+        window: int | None,
+        system: str,
+        messages: tuple[Message, ...],
+        tools: tuple[ToolSchema, ...],
+    ) -> ModelRequest:
+        spec, backends = self._spec, self._resources.backends
+        return ModelRequest(
+            model,
+            system,
+            messages,
+            tools if backends.takes_tools(model) else (),
+            spec.thinking or self._resources.config.model(model).thinking,
+            spec.session_key,
+            self._limits.max_reply_bytes,
+            window and backends.output_cap(model, window),
+        )
 
     async def _after_failure(
         self,
-        chain: tuple[str, ...],
+        chain: Chain,
         failures: list[ModelFailed],
-        messages: list[Message],
+        call: Call,
         was_probe: bool,
-    ) -> tuple[str, ...]:
+    ) -> Chain:
         """Report the latest failure, and give the models that are still worth asking for."""
         failure = failures[-1]
         model, kind, others = failure.model, failure.kind, _without(chain, failure.model)
@@ -114,53 +150,22 @@ class Router:
                 return others
             return (*others, model) if verdict.value == OTHERS_FIRST else chain
         self._link.send(failure)
-        if kind is Failure.OVERFLOW:
-            window = self._resources.backends.prices.context_window
-            own = window(model) or 0
-            # A model whose window isn't known may be larger, and is worth one try.
-            if larger := tuple(other for other in others if (window(other) or own + 1) > own):
-                self._too_small += (model,)
-                return larger
-            if repeats == 1 and self._elide(messages):
-                return (model, *others)
+        if kind in (Failure.OVERFLOW, Failure.REJECTED):
+            return await call.mend(failure, "".join(self._said), (model, *others))
         return others
 
-    def _elide(self, messages: list[Message]) -> bool:
-        """Drop the results before the latest batch from now on, or that batch's if none is left."""
-        for end in (last_batch(messages)[0], len(messages)):
-            if any(_is_bulky(message) for message in messages[self._elide_before : end]):
-                self._elide_before, self._elided_at = end, len(messages)
-                return True
-        return False
-
-    def _request(
-        self, model: str, system: str, messages: list[Message], tools: tuple[ToolSchema, ...]
-    ) -> ModelRequest:
-        if cut := self._elide_before:
-            # Reasoning may be signed over all that came before it, which has now changed.
-            stale = map(
-                _unsigned, [*map(_elided, messages[:cut]), *messages[cut : self._elided_at]]
-            )
-            messages = [*stale, *messages[self._elided_at :]]
-        spec, resources = self._spec, self._resources
-        return ModelRequest(
-            model,
-            system,
-            tuple(messages),
-            tools if resources.backends.takes_tools(model) else (),
-            spec.thinking or resources.config.model(model).thinking,
-            spec.session_key,
-            self._limits.max_reply_bytes,
-        )
-
-    async def _call(self, request: ModelRequest) -> AssistantTurn | ModelFailed:
+    async def _call(self, request: ModelRequest, call: Call) -> AssistantTurn | ModelFailed:
         link, seconds = self._link, self._limits.stall_seconds
-        earlier, link.streamed = link.streamed, []
+        earlier, self._said, self._is_shown = link.streamed, [], call.is_shown
+        if call.is_shown:
+            link.streamed = self._said
         try:
             with trio.move_on_after(seconds) as self._stall:
                 turn = await self._resources.backends.complete(request, self._on_text)
-                turn = self._checked(request, turn)
-                earlier = link.streamed = []
+                turn = self._checked(request, turn, call)
+                self._said = []
+                if call.is_shown:
+                    earlier = link.streamed = []
                 return turn
             raise ModelError(
                 f"it sent nothing for {seconds:g}s (stallSeconds)", Failure.UNAVAILABLE
@@ -174,17 +179,14 @@ class Router:
             if earlier:  # the partial result is the most that any unfinished reply said
                 link.streamed = ["".join(max(link.streamed, earlier, key=_length))]
 
-    def _checked(self, request: ModelRequest, turn: AssistantTurn) -> AssistantTurn:
+    def _checked(self, request: ModelRequest, turn: AssistantTurn, call: Call) -> AssistantTurn:
         if exceeds(turn.text, request.max_reply_bytes):
             problem = f"its reply is over {request.max_reply_bytes} bytes (maxReplyBytes)"
             raise ModelError(problem, usage=turn.usage)
         cost = turn.cost
         if cost is None and turn.usage:
             cost = self._resources.backends.prices.cost(request.model, turn.usage)
-        if self._call_ids is None:
-            self._call_ids = {m.call_id for m in request.messages if isinstance(m, ToolResult)}
-        offered = [tool.name for tool in request.tools] if turn.calls else []
-        turn = well_formed(turn, request.model, cost, self._call_ids, offered)
+        turn = call.accept(request, turn, cost)
         self._report_probe()
         return turn
 
@@ -214,8 +216,8 @@ class Router:
         self._report_probe()
         if text:
             link = self._link
-            link.streamed.append(text)
-            if self._resources.text_is_watched:
+            self._said.append(text)
+            if self._is_shown and self._resources.text_is_watched:
                 link.send(Delta(link.run_id, link.attempt, storable(text)))
 
     def _report_probe(self) -> None:
@@ -233,17 +235,5 @@ def _length(pieces: list[str]) -> int:
     return sum(map(len, pieces))
 
 
-def _without(chain: tuple[str, ...], model: str) -> tuple[str, ...]:
+def _without(chain: Chain, model: str) -> Chain:
     return tuple(other for other in chain if other != model)
-
-
-def _is_bulky(message: Message) -> bool:
-    return isinstance(message, ToolResult) and (len(message.text) > 200 or bool(message.images))
-
-
-def _elided(message: Message) -> Message:
-    return replace(message, text=_ELIDED, images=()) if _is_bulky(message) else message
-
-
-def _unsigned(message: Message) -> Message:
-    return replace(message, reasoning=()) if isinstance(message, AssistantTurn) else message

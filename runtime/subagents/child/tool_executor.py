@@ -4,9 +4,13 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+import trio
+
 from subagents.child import asking
+from subagents.child.kept_results import KeptResults
 from subagents.child.link import Link
 from subagents.child.resources import ToolSet
+from subagents.config.schema import DEFAULT_RESULT_CHARS
 from subagents.config.settings import Config
 from subagents.domain.text import head_and_tail, one_line, storable
 from subagents.domain.transcript import (
@@ -22,16 +26,35 @@ from subagents.runloop import must_propagate
 from subagents.tools.text_files import SHORTEST_REAL_SECRET
 from subagents.tools.tool import ToolContext, ToolOutput
 
+_READS_FILES = ("read", "grep", "exec")
+
 
 class ToolExecutor:
     """Checks and runs the tool calls of one attempt."""
 
-    __slots__ = ("_attachments", "_config", "_has_hook", "_link", "_spec", "tool_set")
+    __slots__ = (
+        "_attachments",
+        "_config",
+        "_has_hook",
+        "_kept",
+        "_link",
+        "_spec",
+        "max_result_chars",
+        "tool_set",
+    )
 
     def __init__(
-        self, start: Start, link: Link, config: Config, tool_set: ToolSet, attachments: Path | None
+        self,
+        start: Start,
+        link: Link,
+        config: Config,
+        tool_set: ToolSet,
+        attachments: Path | None,
+        kept: KeptResults,
     ) -> None:
-        self.tool_set = tool_set
+        self.tool_set, self._kept = tool_set, kept
+        # The loop sets this for each batch, by its model's window.
+        self.max_result_chars = DEFAULT_RESULT_CHARS
         self._spec, self._has_hook = start.spec, start.has_approve_hook
         self._link, self._config, self._attachments = link, config, attachments
 
@@ -71,14 +94,14 @@ class ToolExecutor:
             if isinstance(output, str):
                 if (tool := self.tool_set.tools.get(call.name)) and tool.origin == "session":
                     return ToolResult(call.id, call.name, self._hide_secrets(output))  # it is paged
-                return ToolResult(call.id, call.name, self._fit(output))
+                return ToolResult(call.id, call.name, await self._fit(output))
             return checked(
-                ToolResult(call.id, call.name, self._fit(output.text), False, output.images)
+                ToolResult(call.id, call.name, await self._fit(output.text), False, output.images)
             )
         except BaseException as error:
             if must_propagate(error):
                 raise
-            return ToolResult(call.id, call.name, self._fit(describe(error)), is_error=True)
+            return ToolResult(call.id, call.name, await self._fit(describe(error)), is_error=True)
 
     def _arguments_of(self, call: ToolCall) -> dict[str, Any]:
         tool_set = self.tool_set
@@ -130,6 +153,7 @@ class ToolExecutor:
             if isinstance(response, Denied):
                 raise ToolError(response.text)
             return response.value
+        await self._kept.restore_for(call.arguments)
         context = ToolContext(
             spec.run_id,
             spec.session_key,
@@ -139,12 +163,20 @@ class ToolExecutor:
             _path(spec.workspace),
             self._attachments,
             spec.sandbox,
+            self.max_result_chars,
+            self._kept.folder,
         )
         return await tool.run(arguments, context)
 
-    def _fit(self, text: str) -> str:
-        limit = self._config.agent(self._spec.agent_id).subagents.max_tool_result_chars
-        return storable(head_and_tail(self._hide_secrets(text), limit))
+    async def _fit(self, text: str) -> str:
+        text, limit = self._hide_secrets(text), self.max_result_chars
+        if len(text) <= limit or self.tool_set.tools.keys().isdisjoint(_READS_FILES):
+            return storable(head_and_tail(text, limit))
+        with trio.CancelScope(shield=True):  # the call is done, so its result mustn't be lost now
+            where = await self._kept.keep(text)
+        marker = f"\n[... cut from {len(text):,} characters. {where} ...]\n"
+        half = max((limit - len(marker)) // 2, limit // 4, 1)
+        return storable(text[:half] + marker + text[-half:])
 
     def _hide_secrets(self, text: str) -> str:
         return self._config.redact(text, SHORTEST_REAL_SECRET)

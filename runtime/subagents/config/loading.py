@@ -129,6 +129,7 @@ def _agent(name: str, own: dict[str, Any], defaults: dict[str, Any], folder: Pat
         workspace=next(iter(real(entry.cwd, entry.workspace)), None),
         instructions=entry.instructions or "",
         sandbox=entry.sandbox,
+        compaction=entry.compaction,
         tools=entry.tools,
         subagents=subagents,
         child_models=(_choice(own.get("subagents", {})), _choice(defaults["subagents"])),

@@ -6,6 +6,7 @@ from msgspec import Meta, Struct, field
 
 KIB = 1024
 MIB = 1024 * KIB
+DEFAULT_RESULT_CHARS = 50_000
 
 Count = Annotated[int, Meta(ge=1)]
 Amount = Annotated[float, Meta(ge=0, le=1e15)]
@@ -120,10 +121,11 @@ class Subagents(Section, frozen=True):
     ask_timeout_hours: Duration = 72
     budget: BudgetSettings = BudgetSettings()
     max_repeated_failures: Count = 8
+    max_repeated_calls: Count = 24
     max_task_bytes: Count = MIB
     max_steer_bytes: Count = 64 * KIB
     max_pending_steers: Count = 100
-    max_tool_result_chars: Count = 50_000
+    max_tool_result_chars: Count | None = None
     max_reply_bytes: Count = 8 * MIB
 
 
@@ -143,6 +145,15 @@ class AgentTools(ToolLists, frozen=True):
     profile: Literal["minimal", "messaging", "coding", "full"] | None = None
 
 
+class Compaction(Section, frozen=True):
+    """How a context is kept within its window. What is None follows the window's size."""
+
+    enabled: bool = True
+    model: str | None = None
+    reserve_tokens: Annotated[int, Meta(ge=0)] | None = None
+    keep_recent_tokens: Annotated[int, Meta(ge=0)] | None = None
+
+
 class AgentBase(Section, frozen=True):
     model: str | ModelChoice | None = None
     workspace: str | None = None
@@ -151,6 +162,7 @@ class AgentBase(Section, frozen=True):
     read_paths: tuple[str, ...] = ()
     instructions: str | None = None
     sandbox: Sandbox = Sandbox()
+    compaction: Compaction = Compaction()
     subagents: Subagents = field(default_factory=Subagents)
 
 

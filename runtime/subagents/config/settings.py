@@ -8,6 +8,7 @@ import attrs
 
 from subagents.config.schema import (
     AgentTools,
+    Compaction,
     Cost,
     Document,
     ModelChoice,
@@ -82,6 +83,7 @@ class Agent:
     read_paths: tuple[str, ...] = ()
     allow_workspaces: tuple[str, ...] = ()
     restrictions: Restrictions = Restrictions()
+    compaction: Compaction = attrs.Factory(Compaction)
 
 
 @attrs.frozen

@@ -15,6 +15,6 @@ class Failure(StrEnum):
     BILLING = "billing"
     """Cool the provider and move on."""
     OVERFLOW = "context overflow"
-    """Move to a larger window, or elide old tool results."""
+    """Move to a larger window, or summarise older turns."""
     REJECTED = "rejected"
-    """A bad request, an unknown model, a refusal, a reply past its cap: only move on."""
+    """A bad request, an unknown model, a refusal, a reply past its cap: mend it, or move on."""

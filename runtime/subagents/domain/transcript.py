@@ -154,7 +154,7 @@ class Summary(_Entry, frozen=True, tag="summary"):
 
     It is the session's `number`th, and `text` covers `turns` replies. `held` is the task and the
     like, word for word. `model` wrote the text; with none, old turns were only cut down.
-    `windows`, `density` and `repeats` carry on what `Context` had learned from earlier entries.
+    The fields from `windows` on carry what `Context` had learned from the earlier entries.
     """
 
     text: str
@@ -168,6 +168,7 @@ class Summary(_Entry, frozen=True, tag="summary"):
     windows: tuple[tuple[str, int], ...] = ()
     density: float = 1
     repeats: int = 0
+    repeated: int = 0
 
 
 class SummaryDraft(_Entry, frozen=True, tag="summary draft"):

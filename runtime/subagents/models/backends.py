@@ -1,10 +1,11 @@
 """Sends a request to its model: one of the host's, a provider's, or the embedded engine's."""
 
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
+import attrs
 import trio
 
 from subagents.caching import BoundedCache
@@ -15,7 +16,7 @@ from subagents.models import text_tools
 from subagents.models.classify import classify_exception
 from subagents.models.prices import Prices
 from subagents.models.protocol import Model, ModelError, ModelRequest
-from subagents.models.quirks import Target, base_url, find_target, is_local
+from subagents.models.quirks import Quirks, Target, base_url, find_target, is_local
 from subagents.models.reply import signs_of_life
 from subagents.runloop import import_off_loop
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from subagents.models.local import LocalEngines
 
 _MAX_ERROR_CHARS = 600
+_ANTHROPIC_API = "anthropic-messages"
 
 
 def has_local_engine() -> bool:
@@ -61,6 +63,8 @@ class Backends:
             else:
                 backend = self._http or await self._load_http(on_text)
             target = self._target(request.model)
+            if (cap := request.max_output_tokens) and cap != target.info.max_tokens:
+                target = Target(attrs.evolve(target.info, max_tokens=cap), target.quirks)
             if target.quirks.tool_call_format == "native" or not target.quirks.supports_tools:
                 return await backend.complete(request, target, on_text)
             plain = text_tools.as_plain_chat(request, target.quirks)
@@ -79,10 +83,32 @@ class Backends:
         )
 
     def takes_tools(self, name: str) -> bool:
-        try:
-            return name in self._host_models or self._target(name).quirks.supports_tools
-        except (ModelError, ValueError):
-            return True  # `complete` reports the bad setting
+        quirks = self._quirks(name)
+        return quirks is None or quirks.supports_tools
+
+    async def context_window(self, name: str) -> int | None:
+        """By the config, or else by the price table, which is loaded if it may know."""
+        prices = self.prices
+        is_settled = prices.is_loaded or prices.context_window(name)
+        if not is_settled and base_url(self._config, name.partition("/")[0]):
+            with suppress(OSError):  # `complete` reports it
+                await prices.load()
+        return prices.context_window(name)
+
+    def output_cap(self, name: str, window: int) -> int | None:
+        """A cap that leaves most of the window for the request. None if none need be sent."""
+        info = self._config.model(name)
+        if info.max_tokens:
+            return min(info.max_tokens, window // 2)
+        needs_one = info.api == _ANTHROPIC_API or is_local(self._config, name)
+        if not (needs_one and (quirks := self._quirks(name))):
+            return None
+        return min(quirks.default_max_tokens, window // (4 if window < 100_000 else 3))
+
+    def needs_its_reasoning(self, name: str) -> bool:
+        """Whether a model can't think in a tool loop whose earlier thoughts it isn't sent."""
+        quirks = self._config.model(name).api == _ANTHROPIC_API and self._quirks(name)
+        return bool(quirks and quirks.thinking_format != "adaptive")
 
     async def aclose(self) -> None:
         with trio.CancelScope(shield=True):
@@ -105,6 +131,12 @@ class Backends:
 
         self._http = self._http or HttpModels(self._config, self.prices)
         return self._http
+
+    def _quirks(self, name: str) -> Quirks | None:
+        try:
+            return None if name in self._host_models else self._target(name).quirks
+        except (ModelError, ValueError):
+            return None  # `complete` reports the bad setting
 
     def _target(self, name: str) -> Target:
         if (target := self._targets.get(name)) is None:

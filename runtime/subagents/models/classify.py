@@ -14,6 +14,8 @@ from subagents.domain.failures import Failure
 from subagents.errors import describe
 from subagents.models.protocol import ModelError
 
+BAD_CALL = "the model wrote a tool call that its server couldn't read"
+
 _OVERFLOW = re.compile(
     r"context[ _](length|window|size|limit)|(prompt|input) is too long|maximum prompt length"
     r"|request_too_large|input token count.*exceeds|reduce the length of the messages"
@@ -39,6 +41,10 @@ _BLAMES_KEY = re.compile(
     r"|(account|organization) (has been|is|was) (disabled|suspended|deactivated)"
 )
 _MODERATED = re.compile(r"moderation|flagged|guardrail|content[ _](policy|filter)")
+_UNREADABLE_CALL = re.compile(
+    r"tool_use_failed|failed to call a function|tool call validation failed"
+    r"|(error parsing|failed to parse) tool call"
+)
 _NO_SUCH_MODEL = re.compile(r"model_not_found|(not have|not allowed to) access (to )?(the )?model")
 _RETRY_IN = re.compile(r"Please retry in (\d{1,6}(\.\d+)?)s")  # Gemini sends no Retry-After
 _FILES_RETRY_SECONDS = 3
@@ -106,6 +112,8 @@ def _judge(status: int, text: str) -> tuple[Failure, str]:
     # This comes first, as such a message may quote the request, which can hold any words.
     if status in (400, 403) and _MODERATED.search(text):
         return Failure.REJECTED, "a content filter stopped the request"
+    if status in (400, 422, 500) and _UNREADABLE_CALL.search(text):
+        return Failure.REJECTED, BAD_CALL
     if status == 402 or _BILLING.search(text):
         return Failure.BILLING, "the account is out of credit or quota"
     if status in (413, 429) and _never_fits(text):

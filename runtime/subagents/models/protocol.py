@@ -16,6 +16,7 @@ class ModelRequest(Struct, frozen=True):
     """One call to `model`, a `provider/model` name.
 
     In `messages`, every tool call is followed by its one result, and call ids are unique.
+    `max_output_tokens` is the output cap that suits the model's window, if it needs one.
     """
 
     model: str
@@ -25,6 +26,7 @@ class ModelRequest(Struct, frozen=True):
     thinking: Thinking | None = None
     session_key: str = ""
     max_reply_bytes: int = 8 * MIB
+    max_output_tokens: int | None = None
 
 
 class ModelError(SubagentsError):

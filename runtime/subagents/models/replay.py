@@ -19,6 +19,7 @@ from subagents.domain.transcript import (
     ToolCall,
     ToolResult,
     UserTurn,
+    bare_id,
 )
 from subagents.models.protocol import ModelRequest
 from subagents.models.quirks import Quirks
@@ -110,6 +111,7 @@ def _output(turn: AssistantTurn, model: str, quirks: Quirks) -> AssistantTurn:
 
 
 def _call_id(written: str, quirks: Quirks) -> str:
+    written = bare_id(written)
     if re.fullmatch(quirks.call_id_pattern, written):
         return written
     # Nine letters and digits is the one form that every provider takes.

@@ -13,14 +13,13 @@ from subagents.config.schema import MIB
 from subagents.domain.failures import Failure
 from subagents.domain.transcript import AssistantTurn, Usage
 from subagents.models import surrogates
-from subagents.models.classify import classify, error_body
+from subagents.models.classify import BAD_CALL, classify, error_body
 from subagents.models.protocol import ModelError
 from subagents.models.sse import EventDecoder
 from subagents.runloop import open_plain_nursery
 
 CUT_SHORT = "the reply reached the model's output cap; raise the model's maxTokens"
 REFUSED = "the model refused, or a content filter stopped it"
-BAD_CALL = "the model wrote a tool call that its server couldn't read"
 # The stop reasons, of any protocol, that mean a reply didn't end well. Others are a proper end.
 _BAD_STOPS = {
     re.compile("context_(window|length)"): (

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
+from subagents.domain.prompt import is_notice
 from subagents.domain.schemas import ToolSchema
 from subagents.domain.transcript import AssistantTurn, Message, ToolCall, ToolResult, UserTurn
 from subagents.models.protocol import ModelRequest
@@ -98,7 +99,7 @@ def _told(messages: tuple[Message, ...]) -> Iterator[Message]:
     task = ""
     for message, following in zip(messages, (*messages[1:], None), strict=True):
         if isinstance(message, UserTurn):
-            task = message.text
+            task = task if is_notice(message) else message.text
             yield message
         elif isinstance(message, ToolResult):
             text = f"Result of {message.name}:\n{marked(message)}"

@@ -44,7 +44,7 @@ _LOCKS = tuple(threading.Lock() for _ in range(64))
 
 def result_room(config: Config, context: ToolContext) -> int:
     """How much a tool can return, with a closing note, and not have its middle cut out."""
-    limit = config.agent(context.agent_id).subagents.max_tool_result_chars
+    limit = context.max_result_chars
     return max(limit - 200, limit // 2, 4)
 
 

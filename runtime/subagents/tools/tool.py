@@ -6,10 +6,13 @@ from typing import Any
 
 import attrs
 
-from subagents.config.schema import WorkspaceAccess
+from subagents.config.schema import DEFAULT_RESULT_CHARS, MIB, WorkspaceAccess
 from subagents.domain.schemas import ToolSchema
 from subagents.domain.transcript import Image
 from subagents.policy.tools import ToolOrigin
+
+# The most of one result that is kept in a file, when it is cut for the model.
+MAX_KEPT_BYTES = 64 * MIB
 
 
 @attrs.frozen
@@ -19,6 +22,7 @@ class ToolContext:
     `call_id` is unique within the session and is the same after a restart, so with `run_id` it
     makes an idempotency key. `attachments` is the folder of the session's attachments, if it has
     any. `sandbox` is the child's access to its workspace when it is sandboxed, else None.
+    A result over `max_result_chars` is cut, and kept whole in a file in `kept_results`.
     """
 
     run_id: str
@@ -29,6 +33,8 @@ class ToolContext:
     workspace: Path
     attachments: Path | None = None
     sandbox: WorkspaceAccess | None = None
+    max_result_chars: int = DEFAULT_RESULT_CHARS
+    kept_results: Path | None = None
 
 
 @attrs.frozen

@@ -36,6 +36,7 @@ class Workspace:
     hidden: tuple[Path, ...]
     read_paths: tuple[Path, ...] = ()
     enclosing: tuple[Path, ...] = ()
+    kept_results: Path | None = None
 
     @classmethod
     def of(cls, config: Config, context: ToolContext, protected: Sequence[Path]) -> "Workspace":
@@ -45,16 +46,25 @@ class Workspace:
         listed = map(Path, config.agent(context.agent_id).read_paths)
         read_paths = tuple(p for p in listed if not any(map(p.is_relative_to, protected)))
         enclosing = tuple(path for path in protected if path in root.parents)
-        return cls(root, context.sandbox or "rw", attachments, hidden, read_paths, enclosing)
+        kept = context.kept_results and context.kept_results.resolve()
+        return cls(root, context.sandbox or "rw", attachments, hidden, read_paths, enclosing, kept)
 
     def resolve(self, written: str, *, writing: bool = False) -> Path:
         """The real path for what a model wrote. Raises `ToolError` if the child may not use it."""
         if "\0" in written:
             raise ToolError("A path can't contain a NUL character.")
-        path = Path(os.path.realpath(self.root / user_path(written)))
-        if self._is_attachment(path):
+        path = self.root / user_path(written)
+        if self.kept_results and self.kept_results.name in path.parts:
+            # The model may have been told of this folder on another machine.
+            path = Path(
+                self.kept_results, *path.parts[path.parts.index(self.kept_results.name) + 1 :]
+            )
+        path = Path(os.path.realpath(path))
+        if self._is_session_file(path):
             if writing:
-                raise ToolError(f"{written} is among the attachments, which are read-only.")
+                raise ToolError(
+                    f"{written} is among the attachments and kept results, which are read-only."
+                )
         elif self.access == "none" and not self._is_read_only(path):
             raise ToolError("This sandbox has no access to the workspace, only to attachments.")
         elif not (path.is_relative_to(self.root) or self._is_read_only(path)):
@@ -73,7 +83,7 @@ class Workspace:
         inside = any(key.startswith(_comparable(hidden)) for hidden in self.hidden)
         if self.enclosing and not path.is_relative_to(self.root):
             inside = inside or any(key.startswith(_comparable(each)) for each in self.enclosing)
-        return inside and not self._is_attachment(path)
+        return inside and not self._is_session_file(path)
 
     def show(self, path: Path) -> str:
         """A path as the model should write it."""
@@ -87,8 +97,10 @@ class Workspace:
             for each in self.read_paths
         )
 
-    def _is_attachment(self, path: Path) -> bool:
-        return self.attachments is not None and path.is_relative_to(self.attachments)
+    def _is_session_file(self, path: Path) -> bool:
+        return any(
+            each and path.is_relative_to(each) for each in (self.attachments, self.kept_results)
+        )
 
 
 def _comparable(path: Path) -> str:

@@ -4,30 +4,36 @@ from pathlib import Path
 
 import trio
 
+from subagents.child.kept_results import KeptResults
 from subagents.child.link import Link, RunFailed
+from subagents.child.next_turn import MOST_MENDS, NextTurn
 from subagents.child.resources import NO_TOOLS, ChildResources, ToolSet
 from subagents.child.router import Router
+from subagents.child.summariser import Summariser
 from subagents.child.tool_executor import ToolExecutor
 from subagents.domain import output, prompt
+from subagents.domain.context import Context
 from subagents.domain.lifecycle import Reason
 from subagents.domain.transcript import (
     AssistantTurn,
     Deferred,
-    Message,
+    Entry,
+    Note,
+    Summary,
     ToolCall,
     ToolResult,
     UserTurn,
     last_batch,
-    repair,
     repeated_failure,
     unfinished,
     unstarted_calls,
 )
+from subagents.domain.written_calls import tool_called_in
+from subagents.policy.tool_names import ASK_PARENT
 from subagents.policy.tools import tool_policy
+from subagents.policy.windows import result_limit
 from subagents.protocol.child_messages import Start
 from subagents.runloop import run_blocking
-
-_CORRECTIONS = 2
 
 
 class LoopDriver:
@@ -51,9 +57,12 @@ class LoopDriver:
         if any(map(resources.backends.takes_tools, spec.models)):
             policy = tool_policy(resources.config, agent, spec.tools, spec.models)
             tool_set = await resources.tool_set(policy)
-            resources.toolbox.seen_files.recall(spec.session_key, start.history)
+            first = start.history[0]
+            carried = first.recent if isinstance(first, Summary) else ()
+            resources.toolbox.seen_files.recall(spec.session_key, (*carried, *start.history))
         paths = [str(attachments / file.name) for file in start.files] if attachments else []
-        system = prompt.system_prompt(spec, agent.instructions, bool(tool_set.schemas), paths)
+        has_tools, can_ask = bool(tool_set.schemas), ASK_PARENT in tool_set.tools
+        system = prompt.system_prompt(spec, agent.instructions, has_tools, paths, can_ask)
         return AgentLoop(start, link, resources, system, tool_set, attachments)
 
 
@@ -61,14 +70,16 @@ class AgentLoop:
     """One attempt of the loop. Its only state is the transcript, so to resume is to go on."""
 
     __slots__ = (
+        "_context",
         "_deferred",
         "_executor",
+        "_kept",
         "_limits",
         "_link",
         "_messages",
-        "_router",
+        "_next_turn",
         "_spec",
-        "_system",
+        "_summariser",
     )
 
     def __init__(
@@ -80,16 +91,31 @@ class AgentLoop:
         tool_set: ToolSet,
         attachments: Path | None = None,
     ) -> None:
-        self._spec, self._link, self._system = start.spec, link, system
+        self._spec, self._link = start.spec, link
         self._limits = resources.config.agent(start.spec.agent_id).subagents
-        self._router = Router(start.spec, self._limits, link, resources)
-        self._executor = ToolExecutor(start, link, resources.config, tool_set, attachments)
-        self._messages = repair(start.history, leave_open=True)
+        self._context = context = Context(system, tool_set.schemas, start.history)
+        self._messages = context.messages
+        router = Router(start.spec, self._limits, link, resources)
+        self._summariser = Summariser(start.spec, context, link, router, resources)
+        self._next_turn = NextTurn(start.spec.models, context, link, router, self._summariser)
+        self._kept = kept = KeptResults(start.spec.session_key, link, resources.attachments)
+        self._executor = ToolExecutor(start, link, resources.config, tool_set, attachments, kept)
         # The calls of the latest turn that the store knows not to have started.
         self._deferred = unstarted_calls(start.history)
 
     async def run(self) -> None:
         """Return when the transcript ends in an acceptable final reply, or raise `RunFailed`."""
+        try:
+            await self._run()
+        finally:
+            await self._kept.aclose()
+
+    def add(self, *entries: Entry) -> None:
+        for entry in entries:
+            self._context.add(entry)
+        self._link.record(*entries)
+
+    async def _run(self) -> None:
         link = self._link
         for call in self._open_calls():
             if call.id not in self._deferred and not self._executor.may_repeat(call):
@@ -100,17 +126,14 @@ class AgentLoop:
             with trio.CancelScope() as link.turn:
                 await self._run_batch()
                 while await self._needs_turn():
-                    await self._take_turn()
+                    # After a summary it looks again, for the steers that came meanwhile.
+                    if not await self._summariser.make_room(self._next_turn.likely_model):
+                        await self._take_turn()
                 return
 
-    def add(self, message: Message) -> None:
-        self._messages.append(message)
-        self._link.record(message)
-
     async def _take_turn(self) -> None:
-        schemas = self._executor.tool_set.schemas
-        turn = await self._router.complete(self._system, self._messages, schemas)
-        self._messages.append(turn)
+        turn = await self._next_turn.take()
+        self._context.add(turn)
         if not turn.calls:
             self._link.record_last(turn)
             return
@@ -127,10 +150,10 @@ class AgentLoop:
             steers, link.steers = link.steers, ()
             for steer in steers:
                 self.add(UserTurn(steer.text, steer=steer.steer))
-        last, limit = messages[-1], self._limits.max_repeated_failures
-        if isinstance(last, ToolResult) and (failed := repeated_failure(messages, limit)):
-            raise RunFailed(Reason.LOOP, f"the same call to {failed} failed {limit} times in a row")
-        if not isinstance(last, AssistantTurn):
+        last = messages[-1]
+        if isinstance(last, ToolResult):
+            self._check_for_loop(last)
+        if not isinstance(last, AssistantTurn) or self._mends_written_call(last):
             return True
         if self._spec.output_schema is None:
             return False
@@ -138,10 +161,43 @@ class AgentLoop:
             output.problem_with, last.text, self._spec.output_schema, abandon=True
         )
         if problem:
-            if prompt.corrections_made(messages) >= _CORRECTIONS:
+            if prompt.corrections_made(messages) >= MOST_MENDS:
                 raise RunFailed(Reason.INVALID_OUTPUT, f"the result breaks the schema: {problem}")
             self.add(UserTurn(prompt.correction(problem)))
         return bool(problem)
+
+    def _check_for_loop(self, last: ToolResult) -> None:
+        """Stop a model that repeats itself. If its call succeeds, it is first told so, twice."""
+        messages, times = self._messages, self._context.repeats()[0]
+        if all(
+            getattr(result, "is_error", False) for result in messages[last_batch(messages)[0] :]
+        ):
+            limit = self._limits.max_repeated_failures
+            if name := last.name if times >= limit else repeated_failure(messages, limit):
+                raise RunFailed(
+                    Reason.LOOP, f"the same call to {name} failed {limit} times in a row"
+                )
+            return
+        limit = self._limits.max_repeated_calls
+        if times >= limit:
+            problem = f"the same call to {last.name} gave the same result {limit} times in a row"
+            raise RunFailed(Reason.LOOP, f"{problem} (maxRepeatedCalls)")
+        if times > 1 and times in (limit // 3, limit * 2 // 3):
+            note = Note(f"It was told that it kept repeating a call to {last.name}")
+            self.add(UserTurn(prompt.repeating(times, limit)), note)
+
+    def _mends_written_call(self, turn: AssistantTurn) -> bool:
+        """A call in a reply's text is never run, as it may be a quotation. The model is told."""
+        tools = [tool.name for tool in self._context.tools]
+        name = tools and tool_called_in(turn.text, tools, self._spec.output_schema is not None)
+        if not name:
+            return False
+        problem = f"{turn.model} wrote a call to {name} as text, so it was not run"
+        if self._context.notices_in_a_row(prompt.CALL_AS_TEXT) >= MOST_MENDS:
+            advice = 'if its server has no tool calls, set its compat.toolCallFormat to "text"'
+            raise RunFailed(Reason.MODEL_ERROR, f"{problem}; {advice}")
+        self.add(UserTurn(prompt.MAKE_A_REAL_CALL), Note(problem))
+        return True
 
     def _calls_to_defer(self, calls: tuple[ToolCall, ...]) -> tuple[str, ...]:
         """Those that wait for permission, or for an ordered call before them."""
@@ -154,6 +210,10 @@ class AgentLoop:
         """Get a result for each call that lacks one."""
         asking: set[str] = set()
         while calls := self._open_calls():
+            window = await self._summariser.window(self._next_turn.likely_model)
+            self._executor.max_result_chars = result_limit(
+                self._limits.max_tool_result_chars, window
+            )
             if asking:
                 await self._link.wait_for_answer(asking)
                 asking -= self._link.answers.keys()

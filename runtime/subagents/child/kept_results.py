@@ -1,0 +1,73 @@
+"""The whole of each tool result that was cut, as files that a child can read and search.
+
+The store has the originals. A file is written when its result is cut, and after a restart or a move
+when a call names it, so resuming costs the same however many there are.
+"""
+
+import re
+import secrets
+from pathlib import Path
+
+from subagents.child.attachments import AttachmentFolders
+from subagents.child.link import Link
+from subagents.domain.runs import File
+from subagents.domain.session_keys import first_run_id
+from subagents.protocol.child_messages import KeepResult
+from subagents.runloop import run_blocking
+from subagents.tools.tool import MAX_KEPT_BYTES
+
+FOLDER_SUFFIX = ".results"
+
+_NAME = re.compile(r"result-[0-9a-f]{8}\.txt")
+
+
+class KeptResults:
+    """One attempt's folder of kept results. `folder` is None until there is something in it."""
+
+    __slots__ = ("_folders", "_has_newest", "_link", "_name", "_written", "folder")
+
+    def __init__(self, session_key: str, link: Link, folders: AttachmentFolders) -> None:
+        self._name, self._link, self._folders = first_run_id(session_key), link, folders
+        self.folder: Path | None = None
+        self._written: set[str] = set()
+        self._has_newest = False
+
+    async def keep(self, text: str) -> str:
+        """Keep a result, and give the words that tell a model where it is."""
+        data, is_whole = await run_blocking(_within_limit, text)
+        file = File(f"result-{secrets.token_hex(4)}.txt", data)
+        try:
+            path = await self._write((file,)) / file.name
+        except OSError as error:
+            return f"The whole could not be kept: {error.strerror}"
+        self._link.send(KeepResult(self._link.run_id, self._link.attempt, file))
+        what = "The whole result is" if is_whole else "Its first and last 32 MiB are"
+        return f"{what} in {path} for you to read or grep"
+
+    async def restore_for(self, arguments: str) -> None:
+        """Write the files that a call names or, if it names only their folder, the newest."""
+        if FOLDER_SUFFIX not in arguments or self._name + FOLDER_SUFFIX not in arguments:
+            return
+        named = set(_NAME.findall(arguments))
+        if named - self._written or not (named or self._has_newest):
+            names = tuple(named - self._written)
+            await self._write(await self._link.fetch_kept_results(names, 4 * MAX_KEPT_BYTES))
+            self._has_newest |= not named
+
+    async def aclose(self) -> None:
+        await self._folders.remove(self._name + FOLDER_SUFFIX, self)
+
+    async def _write(self, files: tuple[File, ...]) -> Path:
+        files = tuple(file for file in files if _NAME.fullmatch(file.name))
+        self.folder = await self._folders.add(self._name + FOLDER_SUFFIX, self, files)
+        self._written.update(file.name for file in files)
+        return self.folder
+
+
+def _within_limit(text: str) -> tuple[bytes, bool]:
+    data = text.encode(errors="replace")
+    if len(data) <= MAX_KEPT_BYTES:
+        return data, True
+    half = MAX_KEPT_BYTES // 2 - 50
+    head, tail = (end.decode(errors="ignore") for end in (data[:half], data[-half:]))
+    return f"{head}\n[... {len(data) - 2 * half:,} bytes left out ...]\n{tail}".encode(), False

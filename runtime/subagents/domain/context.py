@@ -1,0 +1,183 @@
+"""What a model is sent. It is worked out from the stored entries alone, so it survives anything."""
+
+import zlib
+from collections.abc import Iterable, Sequence
+
+import msgspec
+
+from subagents.domain import prompt
+from subagents.domain.schemas import ToolSchema
+from subagents.domain.transcript import (
+    AssistantTurn,
+    Entry,
+    Message,
+    Summary,
+    SummaryDraft,
+    ToolCall,
+    ToolResult,
+    UserTurn,
+    Window,
+    bare_id,
+    last_batch,
+    repair,
+)
+
+BYTES_PER_TOKEN = 3  # prose has more, and code about this many
+
+# Stands where a discarded reply was, so that roles alternate and no earlier message is added to.
+LOST_TURN = AssistantTurn("[This reply was discarded.]")
+
+_IMAGE_TOKENS = 1600
+_FRAME_TOKENS = 12
+_NO_SUMMARY = Summary("", 0, 0, (), ())
+
+
+def text_size(text: str) -> int:
+    """Tokens, as a first guess."""
+    return (len(text) if text.isascii() else len(text.encode())) // BYTES_PER_TOKEN
+
+
+def size(message: Message) -> int:
+    tokens = text_size(message.text) + _FRAME_TOKENS
+    if not isinstance(message, AssistantTurn):
+        return tokens + _IMAGE_TOKENS * len(message.images)
+    calls = sum(text_size(call.arguments) + 2 * _FRAME_TOKENS for call in message.calls)
+    return tokens + calls + sum(map(text_size, message.reasoning)) // 2  # much is a signature
+
+
+class Context:
+    """A session since its last summary. Adding an entry is the same as loading it.
+
+    `windows` has what overflow errors have shown, by model. `draft` is a summary under way.
+    """
+
+    __slots__ = (
+        "_call_ids",
+        "_fresh",
+        "_sizes",
+        "draft",
+        "messages",
+        "summary",
+        "system",
+        "tools",
+        "windows",
+    )
+
+    def __init__(
+        self, system: str, tools: tuple[ToolSchema, ...], history: Sequence[Entry]
+    ) -> None:
+        self.system, self.tools = system, tools
+        self.messages: list[Message] = []
+        self.summary = _NO_SUMMARY
+        self.draft: SummaryDraft | None = None
+        self.windows: dict[str, int] = {}
+        # Where the messages that came after the summary begin.
+        self._fresh = 0
+        # The guessed size of the request up to each message. It is extended only when asked for.
+        self._sizes: list[int] = []
+        self._call_ids: set[str] | None = None
+        first = max((at for at, e in enumerate(history) if isinstance(e, Summary)), default=0)
+        for entry in history[first:]:
+            if not isinstance(entry, Message):
+                self.add(entry)
+        for message in repair(history[first:], leave_open=True):
+            self.add(message)
+
+    def add(self, entry: Entry) -> None:
+        if isinstance(entry, Message):
+            if prompt.is_notice(entry) and entry.text.startswith(prompt.LOST_REPLY):
+                self.messages.append(LOST_TURN)
+            self.messages.append(entry)
+        elif isinstance(entry, Summary):
+            told = prompt.summary_turn(entry.text, entry.turns)
+            self.messages[:] = [*entry.held, told, *entry.recent]
+            self.summary, self.draft, self.windows = entry, None, dict(entry.windows)
+            self._fresh, self._sizes, self._call_ids = len(self.messages), [], None
+        elif isinstance(entry, SummaryDraft):
+            self.draft = entry
+        elif isinstance(entry, Window):
+            self.windows[entry.model] = entry.tokens
+
+    @property
+    def call_ids(self) -> set[str]:
+        """The bare ids in use. Whoever makes a new one adds it here."""
+        if self._call_ids is None:
+            results = (m for m in self.messages if isinstance(m, ToolResult))
+            self._call_ids = {bare_id(result.call_id) for result in results}
+        return self._call_ids
+
+    @property
+    def latest_model(self) -> str | None:
+        turns = (m for m in reversed(self.messages) if isinstance(m, AssistantTurn))
+        return next((turn.model for turn in turns if turn.model), None)
+
+    def tokens(self, end: int | None = None) -> int:
+        """An estimate for a request with the messages before `end`. No batch may be open."""
+        end = len(self.messages) if end is None else end
+        measured, density = self._measurement()
+        known = self.guess(min(measured, end))
+        return int(known * density + (self.guess(end) - known) * max(density, 1))
+
+    def guess(self, end: int) -> int:
+        """The size of a request with the messages before `end`, as `size` counts."""
+        sizes = self._sizes
+        if not sizes:
+            schemas = len(msgspec.json.encode(self.tools)) // BYTES_PER_TOKEN
+            sizes.append(text_size(self.system) + schemas)
+        for message in self.messages[len(sizes) - 1 : end]:
+            sizes.append(sizes[-1] + size(message))
+        return sizes[end]
+
+    @property
+    def density(self) -> float:
+        """Real tokens for each that `size` counts."""
+        return self._measurement()[1]
+
+    def repeats(self) -> tuple[int, int]:
+        """How many batches in a row had the latest's calls and results, and their checksum."""
+        messages, end, times, latest = self.messages, len(self.messages), 0, 0
+        while end > self._fresh:
+            if prompt.is_notice(messages[end - 1]):
+                end -= 1
+                continue
+            start, calls = last_batch(messages, end)
+            if not calls:
+                return times, latest
+            checksum = _checksum(calls, messages[start:end])
+            if times and checksum != latest:
+                return times, latest
+            times, latest, end = times + 1, checksum, start - 1
+        if times and latest != self.summary.repeated:
+            return times, latest
+        return times + self.summary.repeats, self.summary.repeated
+
+    def notices_in_a_row(self, opening: str) -> int:
+        """How many notices begin so, since the latest tool result or the user's latest words."""
+        count = 0
+        for message in reversed(self.messages):
+            if prompt.is_notice(message):
+                count += message.text.startswith(opening)
+            elif not isinstance(message, AssistantTurn):
+                break
+        return count
+
+    def _measurement(self) -> tuple[int, float]:
+        """How many messages the latest reply's usage counted, and the density that it shows."""
+        for at in range(len(self.messages) - 1, self._fresh - 1, -1):
+            turn = self.messages[at]
+            if isinstance(turn, AssistantTurn) and turn is not LOST_TURN:
+                density = turn.usage.input / max(self.guess(at), 1) if turn.usage else 0
+                # Less is no real count: some servers leave out what they had cached.
+                if density >= 0.5:
+                    return at, min(density, BYTES_PER_TOKEN)
+                break
+        return self._fresh, self.summary.density
+
+
+def _checksum(calls: Iterable[ToolCall], results: Iterable[Message]) -> int:
+    checksum = 0
+    for call, result in zip(calls, results, strict=False):
+        checksum = zlib.crc32(f"{call.name}\0{call.arguments}\0{result.text}".encode(), checksum)
+        for image in result.images if isinstance(result, UserTurn | ToolResult) else ():
+            checksum = zlib.crc32(image.data, checksum)
+    return checksum
