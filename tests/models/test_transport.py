@@ -170,6 +170,18 @@ async def test_a_query_in_the_base_url_stays_at_the_end(server):
     assert "Unknown path /v1/a%20%C3%A9/chat/completions?api-version=1" in str(failure)
 
 
+@pytest.mark.parametrize(
+    "url", ["http://", "127.0.0.1:1/v1", "ftp://127.0.0.1:1", "http://[::1", "http://127.0.0.1:x"]
+)
+async def test_a_base_url_that_is_no_address_is_named(server, url):
+    assert "models.providers.lab: baseUrl must be" in str(await attempt(at(server, url)))
+
+
+async def test_a_last_event_may_be_ended_by_a_hang_up(secure):
+    secure.script(Reply(raw=[sse(delta("stop", content="Hi"))[0].rstrip()], end="drop"))
+    assert (await attempt(secure.config())).text == "Hi"
+
+
 async def test_the_openai_provider_gets_the_sdks_variables(monkeypatch):
     with Provider(key=KEY) as server:
         variables = {"BASE_URL": server.url, "API_KEY": KEY, "ORG_ID": "org", "PROJECT_ID": "pro"}

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Literal
 from urllib.parse import quote, urlsplit
 
@@ -40,13 +41,20 @@ class Endpoint:
 
     def __init__(self, name: str, provider: Provider, url: str, vendor: Vendor) -> None:
         self._vendor = vendor
-        parts = urlsplit(url.strip())
-        user, at, host = parts.netloc.rpartition("@")
+        try:
+            parts = urlsplit(url.strip())
+            user, at, host = parts.netloc.rpartition("@")
+            ascii_host = host.encode("idna").decode()
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError
+        except ValueError:
+            problem = "baseUrl must be an address such as https://example.com/v1"
+            raise ModelError(f"models.providers.{name}: {problem}") from None
         self._shown = f"{parts.scheme}://{host}{parts.path}"
         path = parts.path.rstrip("/")
         # Anthropic's paths begin with /v1, which people also write into its base URL.
         path = quote(path.removesuffix("/v1") if vendor == "anthropic" else path, _SAFE_IN_A_URL)
-        self._base = f"{parts.scheme}://{quote(user, '%:')}{at}{host.encode('idna').decode()}{path}"
+        self._base = f"{parts.scheme}://{quote(user, '%:')}{at}{ascii_host}{path}"
         self._query = f"?{quote(parts.query, _SAFE_IN_A_URL)}" if parts.query else ""
         # Servers that imitate Anthropic's differ in which of the two forms of a key they read.
         self._takes_bearer = not user and parts.hostname != "api.anthropic.com"
@@ -72,6 +80,8 @@ class Endpoint:
             if not response.status:
                 message = f"no answer from {self._shown} ({error})"
                 raise ModelError(message, Failure.UNAVAILABLE) from None
+            with suppress(ModelError):  # a server may end its last event only by hanging up
+                reply.feed(b"\n\n")
             if response.is_success and not reply.whole:
                 message = f"the connection to {self._shown} broke mid-reply ({error})"
                 raise ModelError(message, Failure.UNAVAILABLE) from None
