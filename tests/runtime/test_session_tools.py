@@ -134,7 +134,7 @@ async def test_sloppy_forms_are_converted(autojump_clock):
         ("sessions_spawn", {"task": "t", "cleanup": "yes"}, "(use delete, keep)"),
         ("sessions_spawn", {"task": "t", "attachments": [{"name": "a"}]}, "[0].content is req"),
         ("sessions_spawn", {"task": "t", "tools": "raed"}, "choose from: read, write"),
-        ("subagents", {"action": "stop"}, "use cancel, kill, list"),
+        ("subagents", {"action": "stop"}, "cancel, kill, list"),
         ("subagents", {"action": "kill"}, "needs a target"),
         ("subagents", {"action": "steer", "target": "nobody"}, "(yours: none)"),
         ("sessions_list", {"kinds": ["isolated"]}, 'Sub-agents are "other"'),

@@ -1,7 +1,8 @@
 """A child's end of its link to the supervisor."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import trio
@@ -139,14 +140,21 @@ class Link:
         while not any(call_id in self.answers for call_id in call_ids):
             if not self.anchors:
                 raise MustWait("answer")
-            seconds_left = self.scope.deadline - trio.current_time()
-            self.scope.deadline, self._answer_arrived = math.inf, trio.Event()
-            self.send(messages.Idle(self.run_id, self.attempt, True))
-            try:
+            self._answer_arrived = trio.Event()
+            with self.idle():
                 await self._answer_arrived.wait()
-            finally:
-                self.scope.deadline = trio.current_time() + seconds_left
-                self.send(messages.Idle(self.run_id, self.attempt, False))
+
+    @contextmanager
+    def idle(self) -> Iterator[None]:
+        """Around a wait for a person. The timeout's clock stops, and the host may leave."""
+        seconds_left = self.scope.deadline - trio.current_time()
+        self.scope.deadline = math.inf
+        self.send(messages.Idle(self.run_id, self.attempt, True))
+        try:
+            yield
+        finally:
+            self.scope.deadline = trio.current_time() + seconds_left
+            self.send(messages.Idle(self.run_id, self.attempt, False))
 
     async def wait_for_steer(self) -> None:
         """Return when the next steer is added to `steers`."""

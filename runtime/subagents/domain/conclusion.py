@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from subagents.domain.announce import Announce, announce_of, is_announced
+from subagents.domain.announce import Announce, announce_of, duration, is_announced
 from subagents.domain.lifecycle import Status
 from subagents.domain.runs import SESSION_IDLE_SECONDS, Ending, Outcome, RunSpec
 from subagents.domain.tally import Tally
+
+_NOTEWORTHY_WAIT_SECONDS = 60
 
 
 class ArchivePolicy(Struct, frozen=True):
@@ -35,8 +38,12 @@ def conclude(
     unread_steers: Sequence[str],
     archive: ArchivePolicy,
     now: float,
+    waited_for_model: float = 0,
 ) -> Conclusion:
     outcome = tally.outcome(spec, ending, runtime, unread_steers)
+    if waited_for_model >= _NOTEWORTHY_WAIT_SECONDS:
+        note = f"Waited {duration(waited_for_model)} for a model"
+        outcome = replace(outcome, notes=(*outcome.notes, note))
     announced = is_announced(spec, ending.status, tally.reply)
     archive_after = archive.by_agent.get(spec.agent_id, archive.default)
     stays_open = spec.mode == "session" and ending.status is not Status.KILLED

@@ -117,6 +117,15 @@ class Cooldowns:
                 return cooldown
         return None
 
+    def down_since(self, chain: tuple[str, ...], credential: str) -> float | None:
+        """When the last model of a chain failed, if none has answered since."""
+        times = []
+        for model in chain:
+            if not (down := [c.since for c in self._of(model, credential) if not c.has_recovered]):
+                return None
+            times.append(min(down))
+        return max(times, default=None)
+
     def reserve(self, model: str, credential: str, holder: str) -> None:
         """Keep a place for a run that is starting, so that no more start than can be served."""
         places = [cooldown.callers for cooldown in self._of(model, credential)]

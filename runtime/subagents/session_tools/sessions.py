@@ -14,7 +14,7 @@ from subagents.policy import runtimes
 from subagents.policy.admission import checked_text
 from subagents.protocol.requests import Caller
 from subagents.runloop import wall_time
-from subagents.session_tools import waiting
+from subagents.session_tools import questions, waiting
 from subagents.session_tools.schemas import HistoryCall, ListCall, SendCall
 from subagents.session_tools.subagents import ToolReply, row_of
 from subagents.session_tools.targeting import can_see, resolve
@@ -164,7 +164,10 @@ async def send(ref: SupervisorRef, caller: Caller, call: SendCall) -> ToolReply:
     }
     if not call.timeout_seconds:
         return reply
-    if not (outcomes := await waiting.collect(ref, [run.spec], 1, call.timeout_seconds)):
+    outcomes, asked, _ = await waiting.collect(ref, [run.spec], 1, call.timeout_seconds)
+    if asked:
+        return reply | questions.listing(asked)
+    if not outcomes:
         return reply | {"note": "It is still working. Its reply will be announced."}
     reply = waiting.page(outcomes[0], 0, waiting.RESULT_CHARS)
     reply["reply"], reply["runStatus"] = reply.pop("result"), reply["status"]

@@ -1,4 +1,4 @@
-"""The `subagents` tool: list, steer, kill, wait and result, on the caller's own children."""
+"""The `subagents` tool: list, steer, kill, wait, result and answer, on the caller's children."""
 
 from typing import Any
 
@@ -102,7 +102,8 @@ async def _wait(ref: SupervisorRef, caller: Caller, call: SubagentsCall) -> Tool
     specs, on_their_way = await _targets(ref, caller, call), 0
     if not specs:
         specs, on_their_way = await _unheard(ref, caller)
-    outcomes = await waiting.collect(ref, specs, call.count or len(specs), call.timeout_seconds)
+    count = call.count or len(specs)
+    outcomes, asked, timed_out = await waiting.collect(ref, specs, count, call.timeout_seconds)
     sizes = waiting.shares(outcomes)
     completed = [waiting.page(o, 0, size) for o, size in zip(outcomes, sizes, strict=True)]
     returned = {outcome.run_id for outcome in outcomes}
@@ -116,6 +117,10 @@ async def _wait(ref: SupervisorRef, caller: Caller, call: SubagentsCall) -> Tool
         reply["note"] = f"{on_their_way} more have ended, and are being announced to you."
     elif not specs:
         reply["note"] = "Nothing is running or unannounced. Name runIds to read earlier results."
+    if asked:
+        shown = questions.listing(asked)
+        reply |= shown | {"note": f"{shown['note']} {reply.get('note', '')}".strip()}
+        reply["timedOut"] = timed_out
     return reply
 
 

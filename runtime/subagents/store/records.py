@@ -137,6 +137,7 @@ class Unfinished(Struct, frozen=True):
     """All that it takes to start a run, or to end it without a child.
 
     `delayed_since` is when it began to wait for a model. `problem` says why it can't go on.
+    `queued_at` is when it last joined the queue.
     """
 
     spec: RunSpec
@@ -152,12 +153,15 @@ class Unfinished(Struct, frozen=True):
     delayed_since: float | None = None
     after_restart: bool = False
     problem: str | None = None
+    queued_at: float | None = None
 
     def conclude(self, ending: Ending, archive: ArchivePolicy, now: float) -> Conclusion:
         unread = [steer.text for steer in self.steers.values()]
-        runtime = self.elapsed + (max(0, now - self.delayed_since) if self.delayed_since else 0)
+        delayed = max(0, now - self.delayed_since) if self.delayed_since else 0
+        runtime, progress = self.elapsed + delayed, self.progress
+        waited = progress.waited + (0 if progress.paced else delayed)
         runtime = round(min(runtime, self.spec.timeout or runtime), 3)
-        return conclude(self.spec, self.progress.tally, ending, runtime, unread, archive, now)
+        return conclude(self.spec, progress.tally, ending, runtime, unread, archive, now, waited)
 
 
 class Outage(Struct, frozen=True):

@@ -60,6 +60,7 @@ class ModelPermits:
     """Grants model calls within the budgets, the cooldowns and each provider's pace.
 
     `changed` is set whenever a call that was held back might now go ahead, or the reverse.
+    `paces_timed_runs` is set once a run with a timeout has left memory to wait for its turn.
     """
 
     def __init__(
@@ -67,6 +68,7 @@ class ModelPermits:
     ) -> None:
         self.cooldowns = Cooldowns(config.providers, config.defaults.subagents.max_concurrent)
         self.changed = False
+        self.paces_timed_runs = False
         self._config, self._ledger, self._watchers = config, ledger, watchers
         self._waiters: dict[LiveRun, _Waiter] = {}
         self._calls: dict[LiveRun, _Call] = {}
@@ -221,6 +223,7 @@ class ModelPermits:
             yield Send(Denied(*address, why))
         elif ask.can_leave and not is_brief:
             self._stop_waiting(run)
+            self.paces_timed_runs |= bool(run.progress.paced and run.spec.timeout)
             yield Send(Leave(*address))
         else:
             self.changed = self.changed or run not in self._waiters

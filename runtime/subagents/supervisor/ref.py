@@ -31,6 +31,7 @@ from subagents.workplaces.locating import locate
 T = TypeVar("T")
 
 _REMEMBERED_SESSIONS = 1000
+_REMEMBERED_APPROVALS = 10_000
 
 
 @attrs.frozen(eq=False)
@@ -50,6 +51,10 @@ class SupervisorRef:
     )
     listings: BoundedCache[str, list[str]] = attrs.Factory(
         lambda: BoundedCache(_REMEMBERED_SESSIONS)
+    )
+    # The approvals that a parent model's wait has already returned.
+    approvals_seen: BoundedCache[str, None] = attrs.Factory(
+        lambda: BoundedCache(_REMEMBERED_APPROVALS)
     )
 
     @property

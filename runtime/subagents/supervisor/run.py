@@ -13,7 +13,7 @@ from subagents.domain.conclusion import ArchivePolicy, conclude
 from subagents.domain.lifecycle import Status
 from subagents.domain.phases import Action, Phase, State, Trigger
 from subagents.domain.runs import Ending, RunInfo, RunSpec, info_of
-from subagents.domain.transcript import Entry
+from subagents.domain.transcript import Entry, ToolCall
 from subagents.protocol.child_messages import GRACE_SECONDS, Start, Steered, Stop
 from subagents.runloop import wall_time
 from subagents.store.operations import Finish, Park, Requeue, Steps
@@ -51,6 +51,10 @@ class LiveRun:
     steers: dict[int, StoredSteer] = attrs.Factory(dict)
     # Its open questions, each in a few words, by the id of the call that asked.
     questions: dict[str, str] = attrs.Factory(dict)
+    # The calls that an earlier attempt left open, which may have asked something then.
+    inherited_calls: tuple[ToolCall, ...] = attrs.Factory(
+        lambda self: self.progress.tally.open_calls, takes_self=True
+    )
     # Its calls to the host, by ticket: the tool's name for the `approve` hook, or else None.
     host_calls: dict[int, str | None] = attrs.Factory(dict)
     # What it waits for while it keeps its slot.
@@ -173,6 +177,9 @@ class LiveRun:
         steps = self.steps(self.last_entries)
         return Park(self.attempt, steps, progress, tuple(self.questions), wall_time())
 
+    def may_have_asked(self, call_id: str) -> bool:
+        return call_id in self.questions or any(c.id == call_id for c in self.inherited_calls)
+
     def describe_questions(self) -> str:
         first, *others = list(self.questions.values()) or ["an answer"]
         return f"{first}, and {len(others)} more" if others else first
@@ -193,5 +200,6 @@ class LiveRun:
             unread,
             self.archive,
             wall_time(),
+            self.progress.waited,
         )
         return Finish(self.attempt, self.steps(self.last_entries), conclusion)

@@ -54,7 +54,8 @@ class Scheduler:
         # When to look for overdue runs in each lane that waits for a model.
         self._checks: dict[Lane, float] = {}
         self._checked_until: BoundedCache[Lane, float] = BoundedCache(4096)
-        # When each chain that was cooling could be called again, for the clocks of its runs.
+        # When each lane's chain last began to cool, and reopened, for the clocks of its runs.
+        self._cooled_at: dict[Lane, float] = {}
         self._reopened_at: dict[Lane, float] = {}
         for lane, size in queued.items():
             self.add(lane, size)
@@ -93,7 +94,7 @@ class Scheduler:
         sizes = self._queues.setdefault(lane.requester, _Queue()).sizes
         sizes[lane] = sizes.get(lane, 0) + size
         self.queued += size
-        self._turns[lane.requester] = None
+        self._give_turn(lane.requester)
         if not self._permits.cooldowns.is_clear:
             self._checks.pop(lane, None)  # the newcomer may be due before the others
             self._permits.changed = True
@@ -107,6 +108,7 @@ class Scheduler:
             queue.sizes[lane] = had - size
         else:
             self._checks.pop(lane, None)
+            self._cooled_at.pop(lane, None)
             self._reopened_at.pop(lane, None)
         self._drop_if_empty(lane.requester)
 
@@ -131,6 +133,7 @@ class Scheduler:
         assert run.lane is not None
         run_id = run.spec.run_id
         self._holders.add(run_id)
+        self._count_wait_in_queue(run, run.lane)
         self.remove(run.lane)
         if not self._permits.cooldowns.is_clear and run.spec.models:
             choice = self._choose(run.spec.models)
@@ -156,7 +159,8 @@ class Scheduler:
     def reconsider(self) -> Effects:
         """Let held-back lanes try again, and have runs ended that can't wait any longer."""
         self._try_held_back()
-        if not (self._checks or self._permits.cooldowns.table):
+        permits = self._permits
+        if not (self._checks or permits.cooldowns.table or permits.paces_timed_runs):
             return
         now, choices = trio.current_time(), dict[str, str | Obstacle]()
         for lane in [
@@ -165,11 +169,18 @@ class Scheduler:
             if lane.name not in choices:
                 choices[lane.name] = self._choose(lane.models)
             choice = choices[lane.name]
-            if not (isinstance(choice, Obstacle) and choice.hold is Hold.COOLING):
-                if self._checks.pop(lane, None) is not None:
-                    self._reopened_at[lane] = wall_time()
+            hold = choice.hold if isinstance(choice, Obstacle) else None
+            if isinstance(choice, Obstacle) and hold is Hold.COOLING:
+                if self._reopened_at.pop(lane, None) or lane not in self._cooled_at:
+                    self._checks.pop(lane, None)
+                self._cooled_at[lane] = wall_time() - (now - choice.since)
+            elif lane in self._cooled_at and lane not in self._reopened_at:
+                self._reopened_at[lane] = wall_time()
+                self._checks.pop(lane, None)
+            can_run_out = hold is Hold.COOLING or (hold is Hold.PACED and permits.paces_timed_runs)
+            if isinstance(choice, str) or not can_run_out:
+                self._checks.pop(lane, None)
                 continue
-            self._reopened_at.pop(lane, None)
             due, until = self._checks.get(lane, -math.inf), choice.until or now
             # A check that has seen this cooldown's end needn't be repeated until its time.
             if due <= now or (due < until and self._checked_until.get(lane) != until):
@@ -234,6 +245,8 @@ class Scheduler:
         now = wall_time()
         offset, max_wait = now - trio.current_time(), self._permits.max_wait(lane.agent_id)
         since, why = obstacle.since + offset, explain(obstacle)
+        if obstacle.hold is Hold.PACED:  # only timeouts run
+            since, max_wait = 0, math.inf
         return EndOverdue(lane, since, until + offset, max_wait, why, self._archive, now)
 
     def _end_claim(self, claim: Claim) -> None:
@@ -242,8 +255,24 @@ class Scheduler:
         self._release_place(str(claim.ticket))
         self.end_trial(claim.ticket)
         self._queues[requester].claiming -= 1
-        self._turns[requester] = None
+        self._give_turn(requester)
         self._drop_if_empty(requester)
+
+    def _give_turn(self, requester: str) -> None:
+        """Those held back go first, or one requester's failing request could be every probe."""
+        if self._held_back and requester not in self._turns:
+            self._try_held_back()
+        self._turns[requester] = None
+
+    def _count_wait_in_queue(self, run: Unfinished, lane: Lane) -> None:
+        """Time that a run was held in the queue by a cooldown counts toward `maxWaitMinutes`."""
+        cooled_at = self._cooled_at.get(lane)
+        since = self._permits.cooldowns.down_since(lane.models, CONFIGS_CREDENTIAL)
+        if cooled_at is None and since is not None:  # it is the first probe after a restart
+            cooled_at = wall_time() - (trio.current_time() - since)
+        if run.delayed_since is None and cooled_at is not None:
+            began = max(cooled_at, run.queued_at or 0)
+            run.progress.waited += max(0, self._reopened_at.get(lane, wall_time()) - began)
 
     def _release_place(self, holder: str) -> None:
         if self._permits.cooldowns.release(holder):

@@ -55,8 +55,8 @@ class Steps:
         for entry in step.entries:
             if isinstance(entry, UserTurn) and entry.steer is not None:
                 del run.steers[entry.steer]
-            elif isinstance(entry, ToolResult) and entry.call_id in run.questions:
-                del run.questions[entry.call_id]
+            elif isinstance(entry, ToolResult) and run.may_have_asked(entry.call_id):
+                run.questions.pop(entry.call_id, None)
                 yield Commit(op.WithdrawQuestion(run.attempt, entry.call_id))
         # A whole batch of tool calls shows that this run isn't what crashed the host.
         progressed = bool(run.crashes and tally.batch_is_clean and not tally.open_calls)

@@ -85,8 +85,8 @@ def unfinished(db: Connection, number: int, *, next_attempt: bool = False) -> Un
     """A run with its session's history from the last summary on, as the row has it now."""
     row = db.execute(
         "SELECT id, requester, agent, spec, session, attempt, state, crashes, elapsed, lane, "
-        "iif(delayed, queued_at, NULL), after_restart, abandoned, progress, progress_step "
-        "FROM runs WHERE number = ?",
+        "iif(delayed, queued_at, NULL), after_restart, abandoned, progress, progress_step, "
+        "queued_at FROM runs WHERE number = ?",
         (number,),
     ).fetchone()
     spec, requester = _spec(db, *row[:4]), row[1]
@@ -136,6 +136,7 @@ def unfinished(db: Connection, number: int, *, next_attempt: bool = False) -> Un
         delayed_since,
         bool(after_restart),
         problem,
+        row[15] if _are_numbers(row[15]) else None,
     )
 
 

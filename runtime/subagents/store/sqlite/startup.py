@@ -20,9 +20,10 @@ def recover(db: Connection, write: Recover) -> Recovered:
     outages = (stored and db.decode(_OUTAGES, stored, "the list of outages")) or []
     outages = [replace(outage, since=outage.since + away) for outage in outages]
     save_outages(db, SaveOutages(tuple(outages)))
+    index, column = ("runs_queued", "lane") if outages else ("runs_delayed", "delayed")
     db.execute(
-        "UPDATE runs INDEXED BY runs_delayed SET queued_at = min(queued_at + ?, ?) "
-        "WHERE delayed IS NOT NULL",
+        f"UPDATE runs INDEXED BY {index} SET queued_at = min(queued_at + ?, ?) "
+        f"WHERE {column} IS NOT NULL",
         (away, now),
     )
 

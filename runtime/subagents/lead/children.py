@@ -1,0 +1,106 @@
+"""How a lead waits for its children, some of which may wait for a person."""
+
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import nullcontext
+from typing import Any
+
+import attrs
+
+from subagents.child.link import Link
+from subagents.domain.questions import Question
+from subagents.errors import SupervisorClosed
+from subagents.events import Missed, StateChanged
+from subagents.runloop import open_plain_nursery
+from subagents.store.reader import NO_LIMIT, Reader
+from subagents.supervisor.broadcast import EventStream
+from subagents.supervisor.ref import SupervisorRef
+
+_BUFFERED_EVENTS = 100
+
+Reply = dict[str, Any]
+
+
+@attrs.frozen
+class _Snapshot:
+    """`are_blocked` says that children remain, and that each has an open question."""
+
+    have_ended: bool
+    are_blocked: bool
+    questions: list[Question]
+
+
+@attrs.frozen
+class Children:
+    """While they are all blocked the lead is idle: its clock stops, and its host may leave."""
+
+    _ref: SupervisorRef
+    _requester: str
+    _link: Link | None = None
+
+    async def until_ended(self, heard: Collection[str] | None = None) -> list[Question]:
+        """With `heard`, it returns early with the questions to answer whose ids aren't there."""
+        while True:
+            with self._watch() as events:
+                now = await self._ref.read(self._snapshot)
+                if now.have_ended:
+                    return []
+                if heard is not None and (
+                    new := [q for q in now.questions if q.kind == "question" and q.id not in heard]
+                ):
+                    return new
+                await self._until_changed(events, now.are_blocked)
+
+    async def wait_call(self, call: Callable[[Reply], Awaitable[Reply]]) -> Reply:
+        """Make the model's `wait` call, and spend none of its turns on approvals.
+
+        `call` takes the arguments to override.
+        """
+        while True:
+            with self._watch() as events:
+                are_blocked = (await self._ref.read(self._snapshot)).are_blocked
+                if are_blocked:
+                    reply = await call({"timeoutSeconds": 0})
+                elif not (reply := await self._call_unless_blocked(call)):
+                    continue
+                kinds = {question["kind"] for question in reply.get("questions", ())}
+                if kinds != {"approval"} or reply["completed"]:
+                    return reply
+                if are_blocked:
+                    await self._until_changed(events, are_blocked)
+                elif reply["timedOut"]:
+                    return reply
+
+    async def _call_unless_blocked(self, call: Callable[[Reply], Awaitable[Reply]]) -> Reply:
+        """An empty reply if the children all become blocked first."""
+
+        async def cancel_when_blocked() -> None:
+            while True:
+                with self._watch() as events:
+                    if (await self._ref.read(self._snapshot)).are_blocked:
+                        nursery.cancel_scope.cancel()
+                    await self._until_changed(events, is_idle=False)
+
+        reply: Reply = {}
+        async with open_plain_nursery(first_only=True) as nursery:
+            nursery.start_soon(cancel_when_blocked)
+            reply = await call({})
+            nursery.cancel_scope.cancel()
+        return reply
+
+    def _watch(self) -> EventStream:
+        return self._ref.around.watchers.subscribe(_BUFFERED_EVENTS, text=False)
+
+    async def _until_changed(self, events: EventStream, is_idle: bool) -> None:
+        with self._link.idle() if is_idle and self._link else nullcontext():
+            async for event in events:
+                if isinstance(event, Missed) or (
+                    isinstance(event, StateChanged) and event.run.requester == self._requester
+                ):
+                    return
+        raise SupervisorClosed("the supervisor stopped before the sub-agents ended")
+
+    def _snapshot(self, reader: Reader) -> _Snapshot:
+        questions = reader.open_questions(self._requester, limit=NO_LIMIT)
+        asking = {question.run_id for question in questions}
+        rows = reader.unfinished_runs(self._requester, limit=len(asking) + 1)
+        return _Snapshot(not rows, 0 < len(rows) <= len(asking), questions)
