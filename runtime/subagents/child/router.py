@@ -72,6 +72,7 @@ class Router:
         "_is_shown",
         "_limits",
         "_link",
+        "_move_stall_at",
         "_probing",
         "_resources",
         "_said",
@@ -86,6 +87,7 @@ class Router:
         self._stall: trio.CancelScope | None = None
         self._probing = self._is_shown = False
         self._said: list[str] = []
+        self._move_stall_at = 0.0
 
     async def complete(self, chain: Chain, call: Call) -> AssistantTurn:
         """Raises `RunFailed` when the chain or a budget is exhausted, or `MustWait`."""
@@ -157,6 +159,7 @@ class Router:
     async def _call(self, request: ModelRequest, call: Call) -> AssistantTurn | ModelFailed:
         link, seconds = self._link, self._limits.stall_seconds
         earlier, self._said, self._is_shown = link.streamed, [], call.is_shown
+        self._move_stall_at = trio.current_time() + seconds / 1000
         if call.is_shown:
             link.streamed = self._said
         try:
@@ -210,10 +213,11 @@ class Router:
             return
         # Moving a deadline costs more than decoding a chunk, so it moves only once it is
         # a thousandth of `stallSeconds` behind.
-        seconds = self._limits.stall_seconds
-        if (deadline := trio.current_time() + seconds) - self._stall.deadline > seconds / 1000:
-            self._stall.deadline = deadline
-        self._report_probe()
+        if (now := trio.current_time()) > self._move_stall_at:
+            seconds = self._limits.stall_seconds
+            self._stall.deadline, self._move_stall_at = now + seconds, now + seconds / 1000
+        if self._probing:
+            self._report_probe()
         if text:
             link = self._link
             self._said.append(text)

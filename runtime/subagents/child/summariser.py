@@ -56,7 +56,10 @@ class Summariser:
         self._settings = resources.config.agent(spec.agent_id).compaction
 
     async def window(self, model: str) -> int | None:
-        listed = await self._resources.backends.context_window(model)
+        # A short task fits any window, so a first request needn't wait for the price table.
+        messages = self._context.messages
+        may_overflow = len(messages) > 1 or len(messages[0].text) > _SMALL_WINDOW
+        listed = await self._resources.backends.context_window(model, may_overflow)
         learned = self._context.windows.get(model)
         return min(listed, learned) if listed and learned else listed or learned
 

@@ -86,11 +86,11 @@ class Backends:
         quirks = self._quirks(name)
         return quirks is None or quirks.supports_tools
 
-    async def context_window(self, name: str) -> int | None:
-        """By the config, or else by the price table, which is loaded if it may know."""
+    async def context_window(self, name: str, may_load: bool) -> int | None:
+        """By the config, or else by the price table, which is slow to load."""
         prices = self.prices
         is_settled = prices.is_loaded or prices.context_window(name)
-        if not is_settled and base_url(self._config, name.partition("/")[0]):
+        if may_load and not is_settled and base_url(self._config, name.partition("/")[0]):
             with suppress(OSError):  # `complete` reports it
                 await prices.load()
         return prices.context_window(name)
