@@ -204,7 +204,7 @@ async def test_each_call_may_bring_its_own_key_and_no_cookie_is_kept(server):
         await endpoint.stream("/chat/completions", body.encode(), ChatReply(len, 1000), key)
     with pytest.raises(ModelError, match="line break"):
         await endpoint.stream("/chat/completions", b"{}", ChatReply(len, 1000), "a\r\nb: c")
-    endpoint.close()
+    await endpoint.aclose()
     sent = [request.headers.get("authorization") for request in server.requests]
     assert sent == ["Bearer first", "Bearer second", None]
     assert not any("cookie" in request.headers for request in server.requests)

@@ -10,6 +10,8 @@ import pycurl
 import trio
 from trio.lowlevel import enable_ki_protection
 
+from subagents.runloop import run_blocking
+
 OnEnd = Callable[[pycurl.error | None], None]
 
 _WANTED = {
@@ -29,6 +31,7 @@ _TICK_SECONDS = 0.01
 # A burst of TLS handshakes would otherwise hold up the host's tasks.
 _TURN_SECONDS = 0.002
 _KEPT_CONNECTIONS = 10_000
+_CLOSING_SECONDS = 0.25
 
 
 class CurlMulti:
@@ -47,7 +50,7 @@ class CurlMulti:
         self._transfers: dict[pycurl.Curl, OnEnd] = {}
         self._timer = trio.CancelScope()
         self._alive, self._is_closed = trio.CancelScope(), False
-        # It belongs to no run, and it ends at `close`.
+        # It belongs to no run, and it ends at `aclose`.
         trio.lowlevel.spawn_system_task(self._drive, name="subagents HTTP transport")
 
     @enable_ki_protection
@@ -62,14 +65,16 @@ class CurlMulti:
             self._multi.remove_handle(handle)
 
     @enable_ki_protection
-    def close(self) -> None:
-        if not self._is_closed:
-            self._is_closed = True
-            self._alive.cancel()
-            self._fail_all(pycurl.error(pycurl.E_ABORTED_BY_CALLBACK, "the transport was closed"))
-            self._multi.close()
-            trio.lowlevel.notify_closing(self._descriptor)
-            self._selector.close()
+    async def aclose(self) -> None:
+        if self._is_closed:
+            return
+        self._is_closed = True
+        self._alive.cancel()
+        self._fail_all(pycurl.error(pycurl.E_ABORTED_BY_CALLBACK, "the transport was closed"))
+        self._selector.close()
+        # libcurl waits for any name lookup that is still under way, so that is left to a thread.
+        with trio.move_on_after(_CLOSING_SECONDS, shield=True):
+            await run_blocking(self._multi.close, abandon=True)
 
     @property
     def _descriptor(self) -> int:
@@ -130,11 +135,14 @@ class CurlMulti:
             self._end(handle, error)
 
     def _watch_socket(self, wanted: int, socket: int, *_: object) -> None:
+        if self._is_closed:
+            return
         with suppress(KeyError):
             self._selector.unregister(socket)
         if wanted in _WANTED:
             self._selector.register(socket, _WANTED[wanted])
 
     def _set_timer(self, milliseconds: int) -> None:
-        never = milliseconds < 0
-        self._timer.deadline = math.inf if never else trio.current_time() + milliseconds / 1000
+        if not self._is_closed:
+            seconds = math.inf if milliseconds < 0 else milliseconds / 1000
+            self._timer.deadline = trio.current_time() + seconds

@@ -64,8 +64,8 @@ class CurlTransport:
         if transfer.failure:
             raise transfer.failure
 
-    def close(self) -> None:
-        self._multi.close()
+    async def aclose(self) -> None:
+        await self._multi.aclose()
 
 
 class _Transfer:

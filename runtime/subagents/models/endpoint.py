@@ -93,8 +93,8 @@ class Endpoint:
         if reply.start is not None:
             raise self._no_events(reply.start, response.headers.get("content-type", "no type"))
 
-    def close(self) -> None:
-        self._transport.close()
+    async def aclose(self) -> None:
+        await self._transport.aclose()
 
     def _headers(self, key: str | None) -> dict[str, str]:
         headers = self._defaults.copy()

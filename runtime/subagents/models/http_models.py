@@ -148,7 +148,7 @@ class HttpModels:
 
     async def aclose(self) -> None:
         for endpoint in self._endpoints.values():
-            endpoint.close()
+            await endpoint.aclose()
 
     def _endpoint(self, name: str, vendor: Vendor) -> Endpoint:
         if endpoint := self._endpoints.get((name, vendor)):

@@ -33,6 +33,6 @@ class Transport(Protocol):
         """
         ...
 
-    def close(self) -> None:
+    async def aclose(self) -> None:
         """Close every connection."""
         ...
