@@ -10,8 +10,10 @@ import msgspec
 from msgspec.structs import replace
 
 from subagents.config import restrictions
+from subagents.config.agent_files import add_agent_files
 from subagents.config.files import Includes, merge, substitute, user_path
 from subagents.config.keys import KeyReport
+from subagents.config.mcp_files import ServerImporter, take_servers
 from subagents.config.presets import KEY_VARIABLES, with_presets
 from subagents.config.schema import AgentBase, AgentEntry, Document, ModelChoice, Provider
 from subagents.config.settings import AGENT_ID, Agent, Config
@@ -40,10 +42,17 @@ def load_config(source: ConfigSource = None) -> Config:
 
     environ = _own_variables(raw.pop("env", None)) | {k: v for k, v in os.environ.items() if v}
     unset: set[str] = set()
+    servers = take_servers(raw)  # their variables are written in another way
     raw = substitute(raw, environ, unset)
     KeyReport(report.source).check(raw)  # what follows relies on its shape
+    ServerImporter(report, includes, environ, unset).add_to(raw, servers, folder)
     section = raw.get("agents", {})
     entries = _agent_entries(section, report) or {"main": restrictions.Block({}, "", report)}
+    default_agent = next(
+        (name for name, entry in entries.items() if entry.raw.get("default")),
+        "main" if "main" in entries else next(iter(entries)),
+    )
+    file_models, agent_files = add_agent_files(entries, section, folder, report)
     top = restrictions.Block(raw, "", report)
     shared = restrictions.Block(section.get("defaults", {}), "agents.defaults", report)
     inherited = [
@@ -60,10 +69,7 @@ def load_config(source: ConfigSource = None) -> Config:
         name: _restricted(_agent(name, e.raw, defaults, folder), [*inherited, levels[name]], report)
         for name, e in entries.items()
     }
-    default_agent = next(
-        (name for name, entry in entries.items() if entry.raw.get("default")),
-        "main" if "main" in entries else next(iter(entries)),
-    )
+    agents |= {name: attrs.evolve(agents[name], file_models=m) for name, m in file_models.items()}
     fallback_agent = _restricted(_agent("", {}, defaults, folder), inherited, report)
     _check_allowlists([fallback_agent, *agents.values()], report)
     _check_aliases(document, report)
@@ -76,7 +82,7 @@ def load_config(source: ConfigSource = None) -> Config:
         default_agent=default_agent,
         current_dir=str(Path.cwd()),
         providers=providers,
-        files=tuple(includes.files),
+        files=(*includes.files, *agent_files),
         ignored=tuple(report.ignored),
         warnings=tuple(dict.fromkeys(report.warnings)),
         unset_variables=frozenset(unset),
@@ -126,6 +132,7 @@ def _agent(name: str, own: dict[str, Any], defaults: dict[str, Any], folder: Pat
     return Agent(
         id=name,
         name=entry.name,
+        description=entry.description or "",
         workspace=next(iter(real(entry.cwd, entry.workspace)), None),
         instructions=entry.instructions or "",
         sandbox=entry.sandbox,

@@ -161,6 +161,7 @@ class AgentBase(Section, frozen=True):
     allow_workspaces: tuple[str, ...] = ()
     read_paths: tuple[str, ...] = ()
     instructions: str | None = None
+    instructions_file: str | None = None
     sandbox: Sandbox = Sandbox()
     compaction: Compaction = Compaction()
     subagents: Subagents = field(default_factory=Subagents)
@@ -173,6 +174,7 @@ class AgentDefaults(AgentBase, frozen=True):
 class AgentEntry(AgentBase, frozen=True):
     id: str | None = None
     name: str | None = None
+    description: str | None = None
     default: bool = False
     tools: AgentTools = AgentTools()
 
@@ -182,6 +184,7 @@ class Agents(Section, frozen=True):
     subagents: Subagents = field(default_factory=Subagents)
     list: tuple[AgentEntry, ...] = ()
     entries: dict[str, AgentEntry] = {}
+    dirs: tuple[str, ...] = ()
 
 
 class ChildTools(Section, frozen=True):
@@ -246,6 +249,8 @@ class McpServer(Section, frozen=True):
     connection_timeout_ms: Duration = 30_000
     request_timeout_ms: Duration = 600_000
     tool_filter: ToolFilter = ToolFilter()
+    scope: Literal["shared", "run"] = "shared"
+    required: bool = False
     headers: dict[str, Secret] = {}
 
     def __repr__(self) -> str:
@@ -254,6 +259,7 @@ class McpServer(Section, frozen=True):
 
 class Mcp(Section, frozen=True):
     servers: dict[str, McpServer] = {}
+    files: tuple[str, ...] = ()
 
 
 class Slack(Section, frozen=True):
@@ -287,6 +293,7 @@ class Server(Section, frozen=True):
     token: Secret = None
     allowed_hosts: tuple[str, ...] = ()
     max_request_bytes: Count = 16 * MIB
+    max_mcp_reply_bytes: Annotated[int, Meta(ge=4000)] = 10_000
 
     def __repr__(self) -> str:
         return "Server(...)"

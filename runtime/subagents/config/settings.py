@@ -83,6 +83,9 @@ class Agent:
     read_paths: tuple[str, ...] = ()
     allow_workspaces: tuple[str, ...] = ()
     restrictions: Restrictions = Restrictions()
+    description: str = ""
+    # What its Markdown definition may mean by its model. The first that can be used here is.
+    file_models: tuple[str, ...] = ()
     compaction: Compaction = attrs.Factory(Compaction)
 
 
@@ -159,7 +162,7 @@ class Config:
             if isinstance(value, SecretRef):
                 return f'a secret with source "{value.source}" can\'t be read; use "${{VARIABLE}}"'
             if self.unset_variables and isinstance(value, str):
-                for _, name in VARIABLE.findall(value):
+                for name in re.findall(r"\$\{([^{}]+)\}", value):
                     if name in self.unset_variables:
                         return f"the environment variable {name} is not set"
         return None

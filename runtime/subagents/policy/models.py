@@ -133,7 +133,25 @@ class ModelCatalog:
         route = self._route(agent, task_type) if task_type else ModelChoice()
         if model:
             return self._with_fallbacks(model, [])
-        order = [route, *agent.child_models, ModelChoice(requester_model), *agent.own_models]
+        liked = ModelChoice(next(filter(self._is_usable, agent.file_models), None))
+        order = [route, liked, *agent.child_models, ModelChoice(requester_model), *agent.own_models]
+        chain = self._first_of(order)
+        if agent.file_models and not liked.primary and not route.primary:
+            # A published definition names its author's model, which is no reason to refuse it.
+            warning = (
+                f'agent "{agent.id}" asks for the model "{one_line(agent.file_models[0], 100)}", '
+                f"which can't be used here, so it gets {chain.models[0]}"
+            )
+            return Chain(chain.models, (*chain.warnings, warning))
+        return chain
+
+    def _is_usable(self, written: str) -> bool:
+        try:
+            return bool(self.resolve(written))
+        except InvalidRequest:
+            return False
+
+    def _first_of(self, order: list[ModelChoice]) -> Chain:
         for position, choice in enumerate(order):
             if choice.primary:
                 # An agent may set only `fallbacks`, and inherit the primary from further down.

@@ -5,6 +5,8 @@ from collections.abc import Collection
 from fnmatch import fnmatchcase
 from typing import Literal
 
+from subagents.config.foreign_names import OTHER_TOOL_NAMES
+
 ToolOrigin = Literal["builtin", "host", "mcp", "session"]
 
 FILE_TOOLS = ("read", "write", "edit", "glob", "grep")
@@ -22,17 +24,6 @@ _GROUPS = {
     "group:web": ("web_fetch",),
     "group:sessions": (*GRANTABLE_SESSION_TOOLS, "sessions_spawn", "subagents"),
     "group:agents": ("agents_list",),
-}
-# What OpenClaw, Claude Code, Codex, Gemini CLI and opencode call our tools, without `_` or `-`.
-_OTHER_NAMES = {
-    "exec": ("bash", "shell", "runshellcommand", "execcommand", "shellcommand", "localshell"),
-    "read": ("readfile", "readmanyfiles"),
-    "write": ("writefile",),
-    "edit": ("editfile", "multiedit", "replace"),
-    "glob": ("ls", "list", "listdirectory", "listdir"),
-    "grep": ("grepsearch", "searchfilecontent", "grepfiles"),
-    "web_fetch": ("webfetch", "fetch", "group:openclaw"),
-    "sessions_spawn": ("task", "agent", "spawnagent"),
 }
 _ALL_OF_AN_ORIGIN = {"bundle-mcp": ("mcp",), "group:plugins": ("mcp", "host")}
 
@@ -75,4 +66,4 @@ def _means(entry: str, name: str, origin: ToolOrigin) -> bool:
     if origin == "session" and entry == "group:openclaw":
         return True
     folded = re.sub(r"[_-]", "", entry)
-    return folded == name.replace("_", "") or folded in _OTHER_NAMES.get(name, ())
+    return folded == name.replace("_", "") or folded in OTHER_TOOL_NAMES.get(name, ())

@@ -68,6 +68,9 @@ def add_choices(ref: SupervisorRef, caller: Caller, properties: dict[str, Any]) 
     for argument, names in choices.items():
         if names:
             properties[argument]["description"] += f" Here: {one_line(', '.join(names), 300)}."
+    agents = map(ref.config.agent, agent_policy.allowed_agents(ref.config, caller.agent_id))
+    if described := [f"{a.id}: {one_line(a.description, 160)}" for a in agents if a.description]:
+        properties["agentId"]["description"] += f" Here: {one_line(' | '.join(described), 2000)}"
     offered = runtimes.functions_for_model(ref.config, ref.functions, caller.agent_id)
     if runtimes.acp_agents(ref.config, caller.agent_id):
         offered.insert(0, ACP_RUNTIME)
@@ -108,6 +111,8 @@ async def _agents_list(ref: SupervisorRef, caller: Caller, _: AgentsCall) -> Too
         agents.append({"id": agent_id, "configured": agent_id in config.agents})
         if name := config.agent(agent_id).name:
             agents[-1]["name"] = one_line(name, 80)
+        if description := config.agent(agent_id).description:
+            agents[-1]["description"] = one_line(description, 500)
     allow_any = agent_policy.allows_any(config, caller.agent_id)
     reply = {"status": "ok", "requester": caller.agent_id, "allowAny": allow_any, "agents": agents}
     others: list[ToolReply] = [

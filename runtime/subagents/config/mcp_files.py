@@ -1,0 +1,123 @@
+"""MCP servers in other products' form: an `mcpServers` block, or a file such as `.mcp.json`."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from subagents.config.files import Includes, merge, user_path
+from subagents.config.keys import KeyReport
+from subagents.config.restrictions import Block
+from subagents.config.schema import Document, McpServer
+
+_ADDRESS_KEYS = ("command", "url", "httpUrl", "serverUrl")
+_VARIABLE = re.compile(r"\$\{(?:(env|input):)?(\w[\w.-]*)(?::-((?:\$\{[^{}]*\}|[^}])*))?\}")
+_PROJECT_VARIABLES = ("workspaceFolder", "CLAUDE_PROJECT_DIR", "CLAUDE_PLUGIN_ROOT")
+# A file in one of these belongs to the project above it.
+_SETTINGS_FOLDERS = (".vscode", ".cursor", ".gemini", ".claude", ".roo")
+_FILTERS = {"includeTools": "include", "excludeTools": "exclude", "disabledTools": "exclude"}
+
+
+def take_servers(raw: dict[str, Any]) -> Any:
+    """Remove and return a config's `mcpServers`, or all of it if it is only a map of servers."""
+    if "mcpServers" in raw:
+        return raw.pop("mcpServers")
+    if not holds_only_servers(raw):
+        return {}
+    servers = _bare_map(raw.get("servers")) or _bare_map(raw)
+    raw.clear()
+    return servers
+
+
+def holds_only_servers(content: dict[str, Any]) -> bool:
+    """Whether this is a file such as `.mcp.json`, with nothing of a config's in it."""
+    has_ours = content.keys() & set(Document.__struct_encode_fields__)
+    servers = "mcpServers" in content or _bare_map(content.get("servers")) or _bare_map(content)
+    return bool(servers) and not has_ours
+
+
+def _bare_map(value: Any) -> dict[str, Any]:
+    entries = {k: v for k, v in value.items() if k != "$schema"} if isinstance(value, dict) else {}
+    are_servers = (isinstance(v, dict) and v.keys() & set(_ADDRESS_KEYS) for v in entries.values())
+    return entries if all(are_servers) else {}
+
+
+@attrs.frozen
+class ServerImporter:
+    """Adds such servers to `mcp.servers`. The names of variables that aren't set go in `unset`."""
+
+    report: KeyReport
+    includes: Includes
+    environ: Mapping[str, str]
+    unset: set[str]
+
+    def add_to(self, raw: dict[str, Any], inline: Any, folder: Path) -> None:
+        """`mcp.servers` overrides what is imported, key by key. Otherwise the first wins."""
+        servers = self._convert(inline, folder, self.report)
+        for name in raw.get("mcp", {}).get("files", ()):
+            path = folder / user_path(name)
+            report = KeyReport(str(path))
+            content = self.includes.read(path)
+            if not isinstance(content, dict):
+                raise report.error("", "expected an object")
+            written = content.get("mcpServers", content.get("servers", content))
+            for key, server in self._convert(written, path.parent, report).items():
+                if servers.setdefault(key, server) is not server:
+                    report.warnings.append(f'the server "{key}" is left out: it is defined earlier')
+            self.report.warnings += [f"{path}: {warning}" for warning in report.warnings]
+        if servers:
+            section = raw.setdefault("mcp", {})
+            section["servers"] = merge(servers, section.get("servers", {}))
+
+    def _convert(self, written: Any, folder: Path, report: KeyReport) -> dict[str, Any]:
+        if not isinstance(written, dict):
+            raise report.error("mcpServers", "expected an object with an entry for each server")
+        project = folder.parent if folder.name in _SETTINGS_FOLDERS else folder
+        known = dict.fromkeys(_PROJECT_VARIABLES, str(project)) | {"userHome": str(user_path("~"))}
+        servers = {}
+        for name, server in written.items():
+            if name == "$schema":
+                continue
+            if not isinstance(server, dict):
+                raise report.error(f"mcpServers.{name}", "expected an object")
+            block = Block(self._fill(server, known), f"mcpServers.{name}", report)
+            servers[name] = _in_our_keys(block, project)
+            # What is ignored is reported later, under `mcp.servers`.
+            KeyReport(report.source).check(servers[name], McpServer, block.path)
+        return servers
+
+    def _fill(self, value: Any, known: Mapping[str, str]) -> Any:
+        def fill(match: re.Match[str]) -> str:
+            source, name, default = match.groups()
+            if source == "input":  # VS Code would prompt for it
+                name = re.sub(r"\W", "_", name).upper()
+            if found := known.get(name) or self.environ.get(name):
+                return found
+            if default is not None:
+                return _VARIABLE.sub(fill, default)
+            self.unset.add(name)
+            return f"${{{name}}}"
+
+        if isinstance(value, dict):
+            return {key: self._fill(item, known) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._fill(item, known) for item in value]
+        return _VARIABLE.sub(fill, value) if isinstance(value, str) else value
+
+
+def _in_our_keys(block: Block, project: Path) -> dict[str, Any]:
+    server = block.raw
+    if url := block.take("httpUrl", str) or block.take("serverUrl", str):
+        server["url"] = url
+    if transport := block.take("type", str):
+        server.setdefault("transport", transport.strip().lower())
+    for theirs, ours in _FILTERS.items():
+        if names := block.take(theirs, list[str]):
+            server["toolFilter"] = merge(server.get("toolFilter", {}), {ours: names})
+    if args := block.take("args", list[str | int | float]):
+        server["args"] = [str(arg) for arg in args]
+    if "command" in server:
+        server["cwd"] = str(project / user_path(block.take("cwd", str) or ""))
+    return server
