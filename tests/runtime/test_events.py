@@ -53,3 +53,15 @@ async def test_runs_shows_what_each_is_doing(autojump_clock):
         assert [info.status for info in await h.supervisor.runs("main")] == ["killed"]
         history = await h.supervisor.history(first.session_key)
         assert [type(m).__name__ for m in history] == ["UserTurn", "AssistantTurn", "ToolResult"]
+
+
+async def test_text_that_no_reader_wants_is_not_published(autojump_clock):
+    async with host(call("nap", seconds=1), "All done") as h:
+        stream = h.supervisor.events()
+        runs = [await h.me.spawn("task") for _ in range(2)]
+        stream.wants_text_of = lambda run_id: run_id == runs[0].run_id
+        for run in runs:
+            assert (await run.wait()).result == "All done"
+    seen = [event async for event in stream]
+    assert {e.run_id for e in seen if isinstance(e, events.TextDelta)} == {runs[0].run_id}
+    assert {event.run_id for event in seen} == {run.run_id for run in runs}

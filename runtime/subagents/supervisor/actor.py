@@ -94,6 +94,7 @@ class SupervisorActor:
             async with open_plain_nursery() as nursery, open_surroundings(nursery) as around:
                 try:
                     nursery.start_soon(around.store.serve)
+                    self.mailbox.wants_text_of = around.watchers.wants_text_of
                     recovered = await self._recover(around.store)
                     policy = attrs.evolve(
                         policy, sandbox_problem=lambda: around.placement.sandbox_problem

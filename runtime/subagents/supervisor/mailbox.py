@@ -1,7 +1,7 @@
 """Everything that the supervisor can be sent, and the queue in which it waits."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import trio
@@ -10,7 +10,7 @@ from msgspec import Struct
 from subagents.errors import Refused
 from subagents.future import Future
 from subagents.policy.admission import Admitted
-from subagents.protocol.child_messages import Denied, FromChild, Granted
+from subagents.protocol.child_messages import Delta, Denied, FromChild, Granted
 from subagents.protocol.requests import Kill, Request, Suspend
 from subagents.store.store import Committed
 from subagents.supervisor.timers import TimerFired
@@ -47,12 +47,15 @@ class Mailbox:
     """Unbounded, so that a sender never waits. Admission bounds the work behind it."""
 
     def __init__(self) -> None:
+        self.wants_text_of: Callable[[str], bool] = lambda run_id: True
         self._urgent: deque[Mail] = deque()
         self._ordinary: deque[Mail] = deque()
         self._arrival: Future[None] | None = None
 
     def post(self, mail: Mail) -> None:
-        """A kill or a suspension goes ahead of everything else."""
+        """A kill or a suspension goes ahead of everything else. Unwanted text is dropped."""
+        if type(mail) is Delta and not self.wants_text_of(mail.run_id):
+            return
         is_urgent = type(mail) is Asked and isinstance(mail.request, Kill | Suspend)
         (self._urgent if is_urgent else self._ordinary).append(mail)
         if arrival := self._arrival:
