@@ -88,9 +88,9 @@ def config_keys(kind, path):
 
 
 async def routes():
-    async with subagents.open_supervisor() as supervisor:
-        found = Api(supervisor, Metrics()).routes()
-    return [f"route {min(route.methods)} {route.path}" for route in found]
+    async with subagents.open_supervisor() as supervisor, trio.open_nursery() as nursery:
+        found = [*Api(supervisor, nursery).routes(), Metrics(supervisor).route()]
+    return [f"route {route.method} {route.path}" for route in found]
 
 
 def surface():

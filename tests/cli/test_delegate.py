@@ -51,7 +51,8 @@ def test_a_parent_model_fans_out_to_three_children_and_merges_their_results(shel
         provider, Reply(calls=spawns("ant", "bee", "cat")), Reply(calls=[WAIT]), merge, child=child
     )
     ended = shell.run("delegate", write_config(provider.config()), "Name three animals")
-    assert (ended.code, ended.out, ended.err) == (0, "ANT + BEE + CAT\n", "")
+    assert (ended.code, ended.out) == (0, "ANT + BEE + CAT\n")
+    assert "warning" not in ended.err
     assert len(asked) == 3  # so no result was heard twice
     assert asked[0].tools == list(TOOLS)
     children = [request for request in provider.requests if request not in asked]
@@ -164,7 +165,8 @@ def test_resume_takes_up_the_lead_where_it_was(shell, provider, number):
         journal.write(b'{"role":"assis')  # as a crash in mid-write leaves it
     gate.set()
     ended = shell.call("resume")
-    assert (ended.code, ended.out, ended.err) == (0, "ANT + BEE\n", "")
+    assert (ended.code, ended.out) == (0, "ANT + BEE\n")
+    assert "warning" not in ended.err
     assert (len(asked), asked[-1].prompts) == (3, ["Go"])
     assert shell.call("resume").err == NOTHING_TO_RESUME
 

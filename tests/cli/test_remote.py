@@ -131,10 +131,9 @@ def test_log_follows_a_reply_as_it_streams(shell, site):
     seen = read_until(out, "one", seen)
     site.do(site.puppet.speak, "b", "o", None)
     ended = finish(follower)
-    assert (seen.decode() + ended.out).splitlines()[4:-1] == [
-        *("[lab/puppet]", "  lost", "[that reply was cut off]"),
-        *("[lab/puppet]", "  one", "  two", "[success]"),
-    ]
+    lines = (seen.decode() + ended.out).splitlines()
+    assert lines[4:8] == ["[lab/puppet]", "  lost", "[that reply was cut off]", "[note]"]
+    assert lines[-6:-2] == ["[lab/puppet]", "  one", "  two", "[success]"]
     assert (ended.code, ended.err) == (0, "")
 
 
@@ -195,7 +194,7 @@ def test_list_and_log_read_a_stopped_server_and_what_run_left(shell, provider):
     assert len(shell.call("list", "--json", f"--state-dir={server_dir()}").lines) == 2
     assert "  FROM RUN" in shell.call("log", "last", "--follow").out
     assert "  hold a" in shell.call("log", held).out
-    assert "subagents serve" in shell.call("kill", held).refusal
+    assert "subagents serve" in shell.call("wait", held).refusal
     assert "holds no sub-agent state" in shell.call("list", "--state-dir=nowhere").refusal
     assert not os.path.lexists("nowhere")
 

@@ -46,7 +46,8 @@ def test_a_signal_loses_nothing(shell, provider, monkeypatch, number):
         command = shlex.join(["subagents", "resume", "--state-dir", str(directory.path)])
         advice = f"To finish the work, run: {command}"
         assert stopped.err == f"subagents: stopped by {number.name}. {advice}\n"
-    assert not any(KEY.encode() in file.read_bytes() for file in directory.path.iterdir())
+    files = filter(Path.is_file, directory.path.iterdir())
+    assert not any(KEY.encode() in file.read_bytes() for file in files)
 
     # A new command leaves that work alone, and won't move into its directory.
     assert [line["result"] for line in shell.call("run", config, "--json", "new").lines] == [

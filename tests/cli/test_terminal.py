@@ -40,6 +40,9 @@ class Terminal:
             assert time.monotonic() < deadline, self.lines
             self._read(0.02)
 
+    def type(self, text):
+        os.write(self._ours, text.encode())
+
     def until_shown(self, *words):
         self.until(lambda: any(all(word in line for word in words) for line in self.lines))
 

@@ -4,11 +4,12 @@ To add one, give it a row in `_COMMANDS`. Until `main` has set its signal handle
 print a traceback, so this module imports nothing slow.
 """
 
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from subagents.cli.startup import importing, raise_file_limit
-from subagents.errors import InvalidRequest
+from subagents.errors import Forbidden, InvalidRequest
 
 if TYPE_CHECKING:
     from cyclopts import App
@@ -18,6 +19,7 @@ _COMMANDS = {
     "Run sub-agents": {
         "run": ("run:run", "Run each task in a sub-agent of its own, in parallel."),
         "delegate": ("delegate:delegate", "Have a lead agent split a goal and merge the results."),
+        "send": ("continuing:send", "Continue a run's session, and print its answer."),
         "resume": ("resume:resume", "Finish what interrupted commands left."),
     },
     "Inspect": {
@@ -29,15 +31,26 @@ _COMMANDS = {
         "serve": ("serving:serve", "Run a supervisor with an HTTP API and a dashboard."),
         "mcp": ("serving:mcp", "Offer the session tools to an MCP client."),
     },
-    "Control a running server": {
-        "spawn": ("remote:spawn", "Start a sub-agent."),
-        "list": ("remote:list_runs", "List the live and recent runs."),
-        "log": ("remote:log", "Show a run's transcript."),
+    "Watch and control runs": {
+        "spawn": ("remote:spawn", "Start a sub-agent on a server."),
+        "list": ("inspecting:list_runs", "List the live and recent runs."),
+        "log": ("inspecting:log", "Show a run's transcript and outcome."),
+        "result": ("inspecting:result", "Print a run's result alone."),
+        "usage": ("inspecting:usage", "Show tokens and cost, by day and model."),
         "steer": ("remote:steer", "Give a run a new instruction."),
         "kill": ("remote:kill", "Stop a run."),
         "wait": ("remote:wait", "Wait for runs to end, and print their results."),
     },
+    "Settle questions": {
+        "questions": ("settling:questions", "List the open questions and approvals."),
+        "approve": ("settling:approve", "Let a call run."),
+        "deny": ("settling:deny", "Refuse a call."),
+        "answer": ("settling:answer", "Answer a sub-agent's question."),
+    },
 }
+# These start runs or settle questions, and a sub-agent may do neither.
+_NOT_FOR_CHILDREN = {"run", "delegate", "send", "retry", "resume", "serve", "mcp", "spawn"}
+_NOT_FOR_CHILDREN |= {"approve", "deny", "answer"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -75,6 +88,8 @@ def _dispatch(arguments: Sequence[str] | None) -> int | None:
     with importing():
         from cyclopts import UnknownCommandError
 
+        if not os.environ.get("SUBAGENTS_CONFIG"):  # an empty one would be taken for a path
+            os.environ.pop("SUBAGENTS_CONFIG", None)
         app = build_app()
         try:
             command, bound, _ = app.parse_args(arguments)  # which imports the command
@@ -85,8 +100,17 @@ def _dispatch(arguments: Sequence[str] | None) -> int | None:
         if command in (app.help_print, app.version_print):  # these do little but import
             command(*bound.args, **bound.kwargs)
             return None
+        if command.__name__ in _NOT_FOR_CHILDREN:
+            _refuse_in_a_child(command.__name__)
     code: int | None = command(*bound.args, **bound.kwargs)
     return code
+
+
+def _refuse_in_a_child(name: str) -> None:
+    from subagents.tools.processes import MARK_VARIABLE
+
+    if MARK_VARIABLE in os.environ:
+        raise Forbidden(f"a sub-agent can't use `subagents {name}` ({MARK_VARIABLE} is set)")
 
 
 def _version() -> str:

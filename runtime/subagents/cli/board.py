@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 import trio
@@ -11,11 +11,10 @@ from rich.live import Live
 from rich.text import Text
 
 from subagents.api.supervisor import Supervisor
-from subagents.cli.table import run_table
+from subagents.cli.table import is_held, run_table, wait_line, wait_lines
 from subagents.cli.terminal import results, say_patiently, warn
 from subagents.domain.lifecycle import Status
 from subagents.domain.runs import RunInfo
-from subagents.domain.text import one_line
 from subagents.runloop import open_plain_nursery
 
 _FRAME_SECONDS = 0.2
@@ -33,6 +32,9 @@ class Board:
         self._live = Live(Group(), console=self._console, auto_refresh=False, redirect_stdout=False)
         self._drawing = trio.Lock()
         self._runs: list[RunInfo] = []
+        self._progress: list[RenderableType] = []
+        # Reads a line to show under the table, such as a group's progress bar.
+        self.read_progress: Callable[[], Awaitable[RenderableType]] | None = None
 
     @asynccontextmanager
     async def showing(self, supervisor: Supervisor) -> AsyncIterator[None]:
@@ -48,7 +50,8 @@ class Board:
                 nursery.cancel_scope.cancel()
             if on_terminal:
                 await self._look(supervisor)
-                self._live.update(self._frame(self._runs))
+                # A group's members may be thousands, and its progress bar sums them up.
+                self._live.update(Group(*self._progress or [self._frame(self._runs)]))
         finally:
             self._live.stop()
 
@@ -62,8 +65,16 @@ class Board:
             await say_patiently(text.rstrip("\n") + "\n")
             self._draw()
 
+    @asynccontextmanager
+    async def stepping_aside(self) -> AsyncIterator[None]:
+        """Clear the table for a dialogue. Results for the same terminal wait until it is over."""
+        async with self._drawing:
+            if self._live.is_started:
+                self._live.update(Group(), refresh=True)
+            yield
+
     async def _keep_showing(self, supervisor: Supervisor, on_terminal: bool) -> None:
-        told: set[str] = set()
+        told: set[str] = set()  # each run that was told of, and each cause
         while True:
             await self._look(supervisor)
             if on_terminal:
@@ -71,26 +82,30 @@ class Board:
                     self._draw()
             else:
                 # Nothing else would explain a wait that can last for minutes.
-                for run in self._runs:
-                    if run.status is Status.WAITING and run.run_id not in told:
-                        told.add(run.run_id)
-                        warn(f'"{one_line(run.label or run.task, 60)}" waits: {run.detail}')
+                for run in filter(is_held, self._runs):
+                    if told.isdisjoint(marks := (run.run_id, run.detail or "")):
+                        warn(wait_line(run))
+                    told.update(marks)
             await trio.sleep(_FRAME_SECONDS)
 
     async def _look(self, supervisor: Supervisor) -> None:
         runs = await supervisor.runs(recent_minutes=(time.monotonic() - self._since) / 60)
         self._runs = sorted(runs, key=lambda run: run.created_at)
+        if self.read_progress and self._live.is_started:
+            self._progress = [await self.read_progress()]
 
     def _draw(self) -> None:
         """A table taller than the terminal can't be redrawn, so those at work come first."""
-        room, runs = max(1, self._console.height - 3), self._runs
-        if len(runs) <= room:
-            self._live.update(self._frame(runs), refresh=True)
-            return
-        first = sorted(runs, key=lambda run: (run.status.ended, run.status is Status.QUEUED))[:room]
-        ended = sum(run.status.ended for run in runs)
-        rest = Text(f"and {len(runs) - room} more; {ended} of {len(runs)} have ended", "dim")
-        self._live.update(Group(self._frame(first), rest), refresh=True)
+        runs, width = self._runs, max(1, self._console.width - _MARGIN)
+        waits = [Text(line, "yellow").wrap(self._console, width) for line in wait_lines(runs)]
+        below = [*(line for lines in waits for line in lines), *self._progress]
+        room = max(1, self._console.height - 3 - len(below))
+        if len(runs) > room:
+            ended = sum(run.status.ended for run in runs)
+            rest = Text(f"and {len(runs) - room} more; {ended} of {len(runs)} have ended", "dim")
+            below = below if self._progress else [rest, *below]
+            runs = sorted(runs, key=lambda r: (r.status.ended, r.status is Status.QUEUED))[:room]
+        self._live.update(Group(self._frame(runs), *below), refresh=True)
 
     def _frame(self, runs: list[RunInfo]) -> RenderableType:
         table = run_table(runs)

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from cyclopts import Parameter
 
 from subagents.cli.exits import FAILED, OK
+from subagents.cli.flags import default_config
 from subagents.cli.handoff_file import is_handoff, missing_parts, parts_of, read_content
 from subagents.cli.state_dirs import state_root
 from subagents.cli.table import plain_table, print_table
@@ -42,7 +43,7 @@ def check(
     if file and (isinstance(content := read_content(file), str) or is_handoff(content)):
         usable, warnings = _check_task(file, content)
     else:
-        warnings = _check_config(file or config, state_dir)
+        warnings = _check_config(file or config or default_config(), state_dir)
     _print_list("Warnings", warnings)
     return OK if usable and not (strict and warnings) else FAILED
 

@@ -1,101 +1,210 @@
-"""A client of `subagents serve`."""
+"""Calls the routes of a place where runs are kept, whoever has it now."""
 
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+import socket
+import time
+from collections.abc import Generator
+from contextlib import ExitStack, closing, suppress
 from json import dumps
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import httpx2
 import msgspec
 
 from subagents.domain.runs import RunInfo
 from subagents.domain.text import storable
-from subagents.errors import InvalidRequest, SubagentsError, describe
-from subagents.server.address import MAX_ROWS, Address
+from subagents.errors import InvalidRequest, StateDirInUse, SubagentsError, describe
+from subagents.server.address import (
+    MAX_ROWS,
+    SOCKET_NAME,
+    Address,
+    find,
+    is_own_socket,
+    socket_address,
+)
+from subagents.server.calls import Call, NotFound
 
-_ALL_TIME = 1e9
-# Longer than a kill's grace, and than the gaps between a stream's keep-alives.
+# Longer than a kill's grace, and than the gaps in a stream.
 _SILENCE_SECONDS = 60
+# A command that was suspended with Ctrl-Z answers nothing, but its store can still be read.
+_READ_SECONDS = 5
+# A command holds its directory a little before its socket opens, and after it closes.
+_HANDOVER_SECONDS = 3
+
+# One reply, or the `[name, data]` of each event in a stream.
+_Replies = Generator[Any, None, None]
+
+
+class _Reason(msgspec.Struct):
+    message: str
+    type: str = ""
+
+
+class _Answer(msgspec.Struct):
+    ok: bool
+    error: _Reason | None = None
 
 
 class Client:
-    """Its methods raise `InvalidRequest` with the server's reason, or `SubagentsError`."""
+    """Its methods raise `InvalidRequest` with the other side's reason, or `SubagentsError`.
 
-    def __init__(self, url: str, http: httpx2.Client) -> None:
-        self._url, self._http = url, http
+    A state directory is asked afresh for each call: through its server, else through its live
+    command's socket, else by opening its store.
+    """
+
+    def __init__(self, where: Path | Address) -> None:
+        self._where = where
+        self._http: Any = None
+        self._closing = ExitStack()
+        self.folder = where if isinstance(where, Path) else None
+
+    def __str__(self) -> str:
+        return str(self._where.url if isinstance(self._where, Address) else self._where)
+
+    def close(self) -> None:
+        self._closing.close()
+
+    @property
+    def server(self) -> Address | None:
+        return self._where if isinstance(self._where, Address) else find(self._where)
+
+    @property
+    def is_live(self) -> bool:
+        """Whether a server or a command is at work there."""
+        if self.server:
+            return True
+        if connection := self._connect():
+            connection.close()
+        return connection is not None
+
+    def not_running(self) -> SubagentsError:
+        return SubagentsError(
+            f"no server is running on {self}, and no command; start one with `subagents serve`, "
+            "or finish its work with `subagents resume`"
+        )
 
     def get(self, path: str, **query: object) -> Any:
-        with self._request("GET", path, query) as response:
-            return _answer(response)
+        return self._call(Call("GET", path, _as_text(query)))
 
     def post(self, path: str, **body: object) -> Any:
-        content = storable(dumps(body, ensure_ascii=False))
-        with self._request("POST", path, {}, content) as response:
-            return _answer(response)
+        return self._call(Call("POST", path, body=storable(dumps(body, ensure_ascii=False))))
+
+    def follow(self, path: str, **query: object) -> _Replies:
+        """A stream's events. The caller leaves once it has the last, so an end is a fault."""
+        call = Call("GET", path, _as_text(query | {"follow": True}))
+        with closing(self._replies(call)) as replies:
+            for reply in replies:
+                yield self._checked(reply) if isinstance(reply, dict) else reply
+        raise SubagentsError(f"the supervisor at {self} stopped")
 
     def call_tool(self, session: str, tool: str, **args: object) -> Any:
         reply = self.post("/tools/invoke", tool=tool, args=args, sessionKey=session)
         return reply["result"]["details"]
 
-    def runs(self, limit: int = MAX_ROWS, session: str | None = None) -> list[RunInfo]:
-        rows = self.get("/runs", recentMinutes=_ALL_TIME, limit=limit, sessionKey=session or "")
-        return msgspec.convert(rows["runs"], list[RunInfo])
+    def runs(self, path: str, **query: object) -> list[RunInfo]:
+        return msgspec.convert(self.get(path, **query)["runs"], list[RunInfo])
 
-    def run(self, run_id: str) -> RunInfo:
-        return msgspec.convert(self.get(f"/runs/{quote(run_id, safe='')}")["run"], RunInfo)
+    def unfinished(self, session: str = "") -> list[RunInfo]:
+        runs = self.runs("/runs", recentMinutes=0, limit=MAX_ROWS, sessionKey=session)
+        return [run for run in runs if not run.status.ended]
 
-    def follow(self, path: str, **query: object) -> Generator[tuple[str, Any], None, None]:
-        """A stream's events. The caller leaves once it has the last, so an end is a fault."""
-        with self._request("GET", path, query | {"follow": True}) as response:
-            for event in httpx2.EventSource(response, max_event_size=None):
-                yield event.event, msgspec.json.decode(event.data)
-        raise SubagentsError(f"the server at {self._url} stopped")
+    def _call(self, call: Call) -> Any:
+        with closing(self._replies(call)) as replies:
+            if (reply := next(replies, None)) is None:
+                raise SubagentsError(f"the supervisor at {self} stopped before it answered")
+        return self._checked(reply)
 
-    @contextmanager
-    def _request(
-        self, method: str, path: str, query: dict[str, object], content: str | None = None
-    ) -> Iterator[httpx2.Response]:
-        params = {name: storable(str(value)) for name, value in query.items()}
+    def _checked(self, reply: object) -> Any:
         try:
-            with self._http.stream(method, self._url + path, params=params, content=content) as got:
-                if not got.is_success:
-                    raise InvalidRequest(
-                        msgspec.json.decode(got.read(), type=_Refusal).error.message
-                    )
-                yield got
+            answer = msgspec.convert(reply, _Answer)
+        except msgspec.ValidationError:
+            raise self._not_ours() from None
+        if error := answer.error:
+            raise (NotFound if error.type == "not_found" else InvalidRequest)(error.message)
+        return reply
+
+    def _not_ours(self) -> SubagentsError:
+        return SubagentsError(f"{self} doesn't answer as `subagents serve` does")
+
+    def _replies(self, call: Call) -> _Replies:
+        deadline = time.monotonic() + _HANDOVER_SECONDS
+        while True:
+            if address := self.server:
+                return self._over_http(address, call)
+            if connection := self._connect():
+                return self._over_socket(connection, call)
+            try:
+                reply = self._from_store(call)
+                return (each for each in [reply])
+            except StateDirInUse:
+                if time.monotonic() > deadline:
+                    raise StateDirInUse(
+                        f"{self} is in use by a program that runs no server, so only that program "
+                        "can change it"
+                    ) from None
+                time.sleep(0.05)
+
+    def _over_http(self, address: Address, call: Call) -> _Replies:
+        import httpx2
+
+        if self._http is None:
+            # Plain HTTP needs no certificates, and mustn't show the token to a proxy.
+            secure = address.url.lower().startswith("https:")
+            http = httpx2.Client(timeout=_SILENCE_SECONDS, verify=secure, trust_env=secure)
+            self._http = self._closing.enter_context(http)
+        url, headers = address.url + call.path, {"authorization": f"Bearer {address.token}"}
+        try:
+            with self._http.stream(
+                call.method, url, params=call.query, content=call.body or None, headers=headers
+            ) as response:
+                if response.is_success and "follow" in call.query:
+                    for event in httpx2.EventSource(response, max_event_size=None):
+                        yield event.event, msgspec.json.decode(event.data)
+                else:
+                    yield msgspec.json.decode(response.read())
         except (httpx2.HTTPError, httpx2.InvalidURL) as error:
-            raise SubagentsError(f"no answer from {self._url}: {describe(error)}") from None
+            raise SubagentsError(f"no answer from {address.url}: {describe(error)}") from None
         except msgspec.DecodeError:
-            raise SubagentsError(f"{self._url} doesn't answer as `subagents serve` does") from None
+            raise self._not_ours() from None
+
+    def _connect(self) -> socket.socket | None:
+        """None also for what a killed command left, and for a socket that another user made."""
+        if self.folder and is_own_socket(path := self.folder / SOCKET_NAME):
+            connection = socket.socket(socket.AF_UNIX)
+            connection.settimeout(_SILENCE_SECONDS)
+            with suppress(OSError), socket_address(path) as address:
+                connection.connect(address)
+                return connection
+            connection.close()
+        return None
+
+    def _over_socket(self, connection: socket.socket, call: Call) -> _Replies:
+        is_read = call.method == "GET" and "follow" not in call.query
+        connection.settimeout(_READ_SECONDS if is_read else _SILENCE_SECONDS)
+        with connection, connection.makefile("rb") as lines, suppress(OSError):
+            with suppress(BrokenPipeError):  # the reply says why it stopped reading
+                connection.sendall(msgspec.json.encode(call) + b"\n")
+            yield from (msgspec.json.decode(line) for line in lines if line.endswith(b"\n"))
+        if is_read:
+            yield self._from_store(call)
+
+    def _from_store(self, call: Call) -> Any:
+        from subagents.server.stopped import answer_from_store
+        from subagents.store.sqlite.database import has_database
+
+        assert self.folder
+        if call.method == "POST" and not has_database(self.folder):
+            raise self.not_running()
+        reply = answer_from_store(call, self.folder)
+        if reply is None or "follow" in call.query:
+            raise self.not_running()
+        return msgspec.json.decode(msgspec.json.encode(reply))
 
 
-class _Answer(msgspec.Struct):
-    ok: bool
+def path_of(collection: str, name: str, action: str = "") -> str:
+    """Such as `/runs/ID/kill`. The name stays one segment, whatever it holds."""
+    return f"/{collection}/{quote(storable(name), safe='')}/{action}".rstrip("/")
 
 
-def _answer(response: httpx2.Response) -> Any:
-    """Another program's server may answer with JSON too."""
-    msgspec.json.decode(response.read(), type=_Answer)
-    return msgspec.json.decode(response.content)
-
-
-class _Reason(msgspec.Struct):
-    message: str
-
-
-class _Refusal(msgspec.Struct):
-    error: _Reason
-
-
-@contextmanager
-def connect(address: Address) -> Iterator[Client]:
-    secure = address.url.lower().startswith("https:")
-    with httpx2.Client(
-        headers={"authorization": f"Bearer {address.token}"},
-        timeout=_SILENCE_SECONDS,
-        # Plain HTTP needs no certificates, and mustn't show the token to a proxy.
-        verify=secure,
-        trust_env=secure,
-    ) as http:
-        yield Client(address.url, http)
+def _as_text(query: dict[str, object]) -> dict[str, str]:
+    return {name: storable(str(value)) for name, value in query.items()}

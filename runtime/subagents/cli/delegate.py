@@ -8,16 +8,20 @@ import trio
 from cyclopts import Parameter
 
 from subagents.api.supervisor import Supervisor
+from subagents.cli.attending import attended
 from subagents.cli.board import Board
-from subagents.cli.exits import FAILED, OK
+from subagents.cli.exits import FAILED, OK, WAITING
 from subagents.cli.flags import ConfigFlag, JsonFlag, StateDirFlag, checked_timeout
 from subagents.cli.hosting import host_new
 from subagents.cli.state_dirs import StateDir
+from subagents.cli.table import spent
 from subagents.cli.terminal import json_line, tell, warn, whole_text
 from subagents.config.loading import load_config
 from subagents.config.schema import Thinking
+from subagents.domain.announce import Announce, dollars
 from subagents.domain.lifecycle import Status
-from subagents.domain.text import storable
+from subagents.domain.runs import Outcome
+from subagents.domain.text import one_line, storable
 from subagents.lead.agent import Brief, open_lead
 
 
@@ -49,7 +53,8 @@ async def follow_lead(
     async with open_lead(supervisor, brief, directory.read_journal()) as lead:
         for warning in lead.warnings:
             warn(warning)
-        outcome = await lead.run()
+        if (outcome := await attended(lead.run, supervisor, board, brief.id)) is None:
+            return WAITING
         children = await lead.children()
         succeeded = outcome.status is Status.SUCCESS
         if as_json:
@@ -67,4 +72,14 @@ async def follow_lead(
             directory.forget_lead()
     if not succeeded:
         tell(f"subagents: error: the lead gave no answer. {outcome.notes[0]}")
+    _tell_the_bill(outcome, children)
     return OK if succeeded else FAILED
+
+
+def _tell_the_bill(lead: Outcome, children: list[Announce]) -> None:
+    runs = [(lead.run_id, lead.status, lead.cost, "the lead")]
+    runs += [(c.id, c.status, c.stats.cost, one_line(c.label or "", 60)) for c in children]
+    for run_id, status, cost, name in runs:
+        tell(f"subagents: run {run_id} {status}, cost {dollars(cost)} {name}".rstrip())
+    known = [cost for _, _, cost, _ in runs if cost is not None]
+    tell(f"subagents: total cost {spent(sum(known), len(runs) - len(known), len(runs))}")

@@ -16,6 +16,7 @@ T = TypeVar("T")
 OK = 0
 FAILED = 1
 UNUSABLE = 2
+WAITING = 3
 
 
 class Stopped(KeyboardInterrupt):

@@ -1,5 +1,6 @@
 """The flags that several commands take, and reading their values."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +10,9 @@ from subagents.config.files import user_path
 from subagents.config.schema import Thinking
 from subagents.errors import InvalidRequest
 
-ConfigFlag = Annotated[Path | None, Parameter(help="A JSON5 config file.")]
+CONFIG_VARIABLE = "SUBAGENTS_CONFIG"
+
+ConfigFlag = Annotated[Path | None, Parameter(help="A JSON5 config file.", env_var=CONFIG_VARIABLE)]
 StateDirFlag = Annotated[
     Path | None, Parameter(help="Where to keep state. Default: a free directory of your own.")
 ]
@@ -24,6 +27,11 @@ CwdFlag = Annotated[Path | None, Parameter(help="The folder to work in. Default:
 def absolute(folder: Path | None) -> str | None:
     """A folder in a command starts from the current directory, and not from the workspace."""
     return str(user_path(folder).absolute()) if folder else None
+
+
+def default_config() -> Path | None:
+    """For a command where the variable yields to more than the flag."""
+    return Path(named) if (named := os.environ.get(CONFIG_VARIABLE)) else None
 
 
 def checked_timeout(seconds: float | None) -> float | None:

@@ -9,9 +9,11 @@ import trio
 
 from subagents import events
 from subagents.api.opening import open_supervisor
+from subagents.api.requester import Requester
 from subagents.api.supervisor import Supervisor
+from subagents.cli.attending import attend, tell_what_is_open
 from subagents.cli.board import Board
-from subagents.cli.exits import FAILED, OK, run_async
+from subagents.cli.exits import FAILED, OK, WAITING, run_async
 from subagents.cli.state_dirs import Job, StateDir, claim_settled, protecting_state
 from subagents.cli.terminal import json_line, showing_log, whole_text
 from subagents.config.files import user_path
@@ -20,8 +22,16 @@ from subagents.domain.announce import Announce
 from subagents.domain.lifecycle import Status
 from subagents.errors import StateDirInUse, StoreError
 from subagents.lead.agent import Brief
+from subagents.runloop import open_plain_nursery
+from subagents.server.control import mark_descendants, open_control
 
-_LOGGERS = ("subagents.config", "subagents.store", "subagents.mcp", "subagents.cluster")
+_LOGGERS = (
+    "subagents.config",
+    "subagents.store",
+    "subagents.mcp",
+    "subagents.cluster",
+    "subagents.server",
+)
 
 Work = Callable[[Supervisor, Board, StateDir], Awaitable[int]]
 
@@ -31,9 +41,13 @@ def host_new(
 ) -> int:
     """Do a new command's work, in a directory that holds no other's."""
     with claim_settled(state_dir) as directory:
-        path = bytes(user_path(file).absolute()) if file else None
-        directory.write_job(Job(bytes(Path.cwd()), path, lead))
+        directory.write_job(job_for(file, lead))
         return host(work, config, directory)
+
+
+def job_for(config_file: Path | None, lead: Brief | None = None) -> Job:
+    path = bytes(user_path(config_file).absolute()) if config_file else None
+    return Job(bytes(Path.cwd()), path, lead)
 
 
 def host(work: Work, config: Config, directory: StateDir) -> int:
@@ -43,10 +57,16 @@ def host(work: Work, config: Config, directory: StateDir) -> int:
         board = Board()
         async with (
             open_supervisor(protecting_state(config), state_dir=directory.path) as supervisor,
-            board.showing(supervisor),
+            open_control(supervisor),
         ):
-            return await work(supervisor, board, directory)
+            async with board.showing(supervisor):
+                code = await work(supervisor, board, directory)
+            if code == WAITING:
+                await tell_what_is_open(supervisor, directory)
+                await supervisor.suspend()
+            return code
 
+    mark_descendants()
     try:
         with showing_log(*_LOGGERS):
             code = run_async(main)
@@ -57,31 +77,56 @@ def host(work: Work, config: Config, directory: StateDir) -> int:
             elif not isinstance(error, StateDirInUse):
                 error.add_note(f"To finish the work, run: {directory.resume_command}")
         raise
-    directory.forget_job()
+    if code != WAITING:
+        directory.forget_job()
     return code
 
 
 async def print_announces(
     supervisor: Supervisor, board: Board, requesters: Iterable[str], as_json: bool
 ) -> int:
-    """Print each announce as it comes, until no run is live. Only then is one acknowledged."""
-    code, handles = OK, [supervisor.requester(key) for key in requesters]
+    """Print each announce as it comes, until no run is left, or none can go on unanswered."""
+    code, keys, is_stuck = OK, set(requesters), False
+
+    async def notice_being_stuck() -> None:
+        nonlocal is_stuck
+        await attend(supervisor, board)
+        is_stuck = True
+        stream.close()
+
     with supervisor.events(text=False) as stream:
-        while True:
-            load = await supervisor.load()
-            for me in handles:
-                while pending := await me.announcements():
-                    for announce in pending:
-                        await board.say(_as_json(announce) if as_json else whole_text(announce))
-                        with trio.CancelScope(shield=True):
-                            await me.acknowledge(announce)
-                        code = code if announce.status is Status.SUCCESS else FAILED
-            if not (load.queued or load.running):
-                return code
-            async for event in stream:
-                ended = isinstance(event, events.StateChanged) and event.run.status.ended
-                if ended or isinstance(event, events.Missed):
+        async with open_plain_nursery() as nursery:
+            nursery.start_soon(notice_being_stuck)
+            while True:
+                was_stuck, load = is_stuck, await supervisor.load()
+                for key in keys:
+                    code = max(
+                        code, await _print_pending(supervisor.requester(key), board, as_json)
+                    )
+                is_over = not (load.queued or load.running or load.parked)
+                if is_over or was_stuck:
                     break
+                async for event in stream:
+                    if isinstance(event, events.StateChanged) and event.run.status.ended:
+                        keys.add(event.run.requester)  # another command may have spawned it
+                        break
+                    if isinstance(event, events.Missed):
+                        break
+            nursery.cancel_scope.cancel()
+    return code if is_over else WAITING
+
+
+async def _print_pending(me: Requester, board: Board, as_json: bool) -> int:
+    """An announce is acknowledged only once it is printed. A question's is no result."""
+    code = OK
+    while pending := await me.announcements():
+        for announce in pending:
+            if announce.kind != "question":
+                await board.say(_as_json(announce) if as_json else whole_text(announce))
+                code = code if announce.status is Status.SUCCESS else FAILED
+            with trio.CancelScope(shield=True):
+                await me.acknowledge(announce)
+    return code
 
 
 def _as_json(announce: Announce) -> str:

@@ -1,10 +1,34 @@
 """A transcript on the terminal. What was said is indented, so none of it can pass for a heading."""
 
+from msgspec import Struct
+
 from subagents.cli.terminal import json_line, say
 from subagents.domain.announce import Stats, stats_line
-from subagents.domain.runs import RunInfo
+from subagents.domain.lifecycle import Status
+from subagents.domain.questions import Question
+from subagents.domain.runs import Outcome, RunInfo
 from subagents.domain.text import one_line, printable
-from subagents.domain.transcript import AssistantTurn, Message, UserTurn
+from subagents.domain.transcript import (
+    Answer,
+    AssistantTurn,
+    Entry,
+    Message,
+    Note,
+    Summary,
+    ToolResult,
+    UserTurn,
+)
+from subagents.store.records import StoredSteer
+
+
+class Story(Struct, frozen=True):
+    """A run, and what its transcript doesn't say. `steers` are those that it has yet to read."""
+
+    run: RunInfo
+    outcome: Outcome | None = None
+    steers: tuple[StoredSteer, ...] = ()
+    questions: tuple[Question, ...] = ()
+    erased: bool = False
 
 
 class LogPrinter:
@@ -13,7 +37,8 @@ class LogPrinter:
     def __init__(self, as_json: bool) -> None:
         self._as_json = as_json
         self._printed: str | None = None
-        self._rest = ""
+        self._rest = self._last_reply = ""
+        self._was_waiting = False
 
     def text(self, piece: str, model: str) -> None:
         if self._as_json:
@@ -32,33 +57,70 @@ class LogPrinter:
             _heading("that reply was cut off")
         self._printed, self._rest = None, ""
 
-    def message(self, message: Message) -> None:
+    def entry(self, entry: Entry) -> None:
         if self._as_json:
-            say(json_line(message))
-        elif isinstance(message, AssistantTurn):
-            if self._printed is None or not message.text.startswith(self._printed):
-                self.discard()
-                _heading(message.model)
-            _body(message.text.removeprefix(self._printed or ""))
-            self._printed, self._rest = None, ""
-            for call in message.calls:
-                _heading(f"call {call.name}")
-                _body(call.arguments)
-        else:
+            if isinstance(entry, Message):
+                say(json_line(entry))
+        elif isinstance(entry, AssistantTurn):
+            self._reply(entry)
+        elif title := _title(entry):
             self.discard()
-            if isinstance(message, UserTurn):
-                _heading("user" if message.steer is None else "steer")
-            else:
-                _heading(f"{'error' if message.is_error else 'result'} of {message.name}")
-            _body(message.text)
+            _heading(title)
+            _body(getattr(entry, "text", ""))
 
-    def end(self, run: RunInfo) -> None:
+    def still_live(self, run: RunInfo) -> None:
+        """Say so when a followed run begins to wait."""
+        is_waiting = run.status is Status.WAITING
+        if is_waiting and not (self._was_waiting or self._as_json):
+            _heading(f"{run.status}: {run.detail}")
+        self._was_waiting = is_waiting
+
+    def end(self, story: Story) -> None:
         if self._as_json:
             return
         self.discard()
+        run, outcome = story.run, story.outcome
+        if story.erased:
+            _heading('its transcript was erased, by cleanup "delete"')
+        for steer in story.steers:
+            _heading("steer, not read yet")
+            _body(steer.text)
+        for question in story.questions:
+            _heading(f"open {question.kind} {question.id}")
+            _body(question.text)
+        if outcome and outcome.result and outcome.result != self._last_reply:
+            _heading("result" if outcome.status is Status.SUCCESS else "partial result")
+            _body(outcome.result)
         _heading(f"{run.status}: {run.detail}" if run.detail else run.status)
-        if run.status.ended:
+        if outcome:
+            _body("\n".join(outcome.notes))
             _body(stats_line(Stats(run.runtime, run.usage, run.cost, run.model)))
+
+    def _reply(self, turn: AssistantTurn) -> None:
+        if self._printed is None or not turn.text.startswith(self._printed):
+            self.discard()
+            _heading(turn.model)
+        _body(turn.text.removeprefix(self._printed or ""))
+        self._printed, self._rest, self._last_reply = None, "", turn.text or self._last_reply
+        for call in turn.calls:
+            _heading(f"call {call.name}")
+            _body(call.arguments)
+
+
+def _title(entry: Entry) -> str | None:
+    """None for the runtime's own bookkeeping."""
+    match entry:
+        case UserTurn():
+            return "user" if entry.steer is None else "steer"
+        case ToolResult():
+            return f"{'error' if entry.is_error else 'result'} of {entry.name}"
+        case Note():
+            return "note"
+        case Answer():
+            return entry.verdict
+        case Summary():
+            return f"summary of {entry.turns} turns"
+    return None
 
 
 def _heading(text: str) -> None:

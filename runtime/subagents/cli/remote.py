@@ -1,17 +1,16 @@
-"""The commands that work on another process's runs."""
+"""The commands that act on another process's runs: `spawn`, `steer`, `kill` and `wait`."""
 
 import base64
 import math
 import time
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from cyclopts import Parameter
 
-from subagents.cli.client import Client
+from subagents.cli.client import Client, path_of
 from subagents.cli.exits import FAILED, OK
 from subagents.cli.flags import (
     AgentFlag,
@@ -23,27 +22,35 @@ from subagents.cli.flags import (
     read_attachment,
 )
 from subagents.cli.handoff_file import read_handoff
-from subagents.cli.log_printer import LogPrinter
-from subagents.cli.places import Place, open_places, open_server, resolve
-from subagents.cli.table import print_table, run_table
+from subagents.cli.inspecting import story_of
+from subagents.cli.log_printer import Story
+from subagents.cli.places import (
+    Found,
+    PlaceFlag,
+    Target,
+    UrlFlag,
+    at_work,
+    open_places,
+    resolve,
+    tell_how_to_go_on,
+)
+from subagents.cli.state_dirs import server_dir
+from subagents.cli.table import wait_line
 from subagents.cli.terminal import json_line, say, tell, warn
 from subagents.domain.announce import quote
 from subagents.domain.lifecycle import Status
 from subagents.domain.runs import Mode, RunInfo
 from subagents.domain.text import one_line
-from subagents.domain.transcript import Message
 from subagents.errors import InvalidRequest
-from subagents.server.address import MAX_ROWS
-from subagents.server.transcripts import Unseen
 from subagents.session_tools.arguments import MAX_CALL_CHARS
+from subagents.session_tools.waiting import page
 
 # As timeout(1) has it.
 STILL_RUNNING = 124
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.1
+# Past this many runs, one list of a place's unfinished runs is cheaper than asking after each.
+_FEW = 4
 
-Target = Annotated[str, Parameter(help="A run id or its start, a label, a session key or `last`.")]
-StateDirFlag = Annotated[Path | None, Parameter(help="The state directory, if not a default one.")]
-UrlFlag = Annotated[str | None, Parameter(help="A server, whose token is in SUBAGENTS_TOKEN.")]
 SessionFlag = Annotated[str, Parameter(help="The requester to act as.")]
 
 
@@ -62,7 +69,7 @@ def spawn(
     mode: Annotated[Mode | None, Parameter(help="`session` takes further messages.")] = None,
     idempotency_key: Annotated[str | None, Parameter(help="A repeat gives the first run.")] = None,
     session: SessionFlag = "main",
-    state_dir: StateDirFlag = None,
+    state_dir: PlaceFlag = None,
     url: UrlFlag = None,
     json: JsonFlag = False,
 ) -> None:
@@ -71,8 +78,8 @@ def spawn(
     if handoff:
         parts = read_handoff(handoff)
         task, label = parts.render(), label or one_line(parts.objective, 60)
-    with open_server(state_dir, url) as (_, client):
-        reply = client.call_tool(
+    with open_places(state_dir or (None if url else server_dir()), url) as [place]:
+        reply = place.call_tool(
             session,
             "sessions_spawn",
             task=task,
@@ -97,108 +104,44 @@ def _attachment(path: Path) -> dict[str, str]:
     return {"name": path.name, "content": base64.b64encode(data).decode(), "encoding": "base64"}
 
 
-def list_runs(
-    *,
-    limit: Annotated[int, Parameter(help="How many ended runs to show.")] = 20,
-    state_dir: StateDirFlag = None,
-    url: UrlFlag = None,
-    json: JsonFlag = False,
-) -> None:
-    if not 0 <= limit <= MAX_ROWS:
-        raise InvalidRequest(f"--limit is from 0 to {MAX_ROWS}")
-    with open_places(state_dir, url) as places:
-        runs = [run for place in places for run in place.runs(limit)]
-    live = sorted((run for run in runs if not run.status.ended), key=lambda run: run.created_at)
-    ended = sorted((run for run in runs if run.status.ended), key=lambda run: -run.last_activity)
-    shown = live + ended[:limit]
-    if json:
-        for run in shown:
-            say(json_line(run))
-    elif shown:
-        print_table(run_table(shown, ids=True))
-    else:
-        tell("subagents: no runs")
-
-
-def log(
-    target: Target = "last",
-    /,
-    *,
-    follow: Annotated[bool, Parameter(alias="-f", help="Go on until the run ends.")] = False,
-    state_dir: StateDirFlag = None,
-    url: UrlFlag = None,
-    json: JsonFlag = False,
-) -> None:
-    printer = LogPrinter(json)
-    with open_places(state_dir, url) as places:
-        [(place, run)] = resolve(places, [target])
-        if follow and place.client:
-            printer.end(_stream(place.client, run, printer))
-        else:
-            printer.end(_read(place, run, printer, follow))
-
-
-def _stream(client: Client, run: RunInfo, printer: LogPrinter) -> RunInfo:
-    with closing(client.follow(f"/runs/{run.run_id}/transcript")) as stream:
-        for name, data in stream:
-            if name == "message":
-                printer.message(msgspec.convert(data, Message))
-            elif name == "text" and data["whole"]:
-                printer.text(data["text"], run.model or "")
-            elif name == "discard":
-                printer.discard()
-            elif name == "run" and (run := msgspec.convert(data, RunInfo)).status.ended:
-                break
-    return run
-
-
-def _read(place: Place, run: RunInfo, printer: LogPrinter, follow: bool) -> RunInfo:
-    unseen = Unseen()
-    if follow and not run.status.ended:
-        tell(f"subagents: {place.folder} has no server, so steps show as they are stored")
-    while True:
-        run, messages = place.transcript(run)
-        for message in unseen(messages):
-            printer.message(message)
-        if run.status.ended or not follow:
-            return run
-        time.sleep(_POLL_SECONDS)
-
-
 def steer(
     target: Target,
     message: Annotated[str, Parameter(help="The new instruction.")],
     /,
     *,
     interrupt: Annotated[bool, Parameter(help="First cancel what it is doing.")] = False,
-    state_dir: StateDirFlag = None,
+    state_dir: PlaceFlag = None,
     url: UrlFlag = None,
     json: JsonFlag = False,
 ) -> int:
-    with open_server(state_dir, url) as (place, client):
-        [(_, run)] = resolve([place], [target])
-        reply = client.post(f"/runs/{run.run_id}/steer", message=message, interrupt=interrupt)
-    _report(run, "steered", reply["steered"], json)
-    return OK if reply["steered"] else FAILED
+    with open_places(state_dir, url) as places:
+        [found] = resolve(places, [target], prefer=True)
+        path = path_of("runs", found.run.run_id, "steer")
+        steered = found.place.post(path, message=message, interrupt=interrupt)["steered"]
+        _report(found.run, "steered", steered, json)
+        if steered:
+            tell_how_to_go_on(found.place)
+    return OK if steered else FAILED
 
 
 def kill(
     *targets: Target,
     all: Annotated[bool, Parameter(help="Every live run, whoever spawned it.")] = False,
-    state_dir: StateDirFlag = None,
+    state_dir: PlaceFlag = None,
     url: UrlFlag = None,
     json: JsonFlag = False,
 ) -> None:
     if all == bool(targets):
         raise InvalidRequest("name the runs to kill, or give --all")
-    with open_server(state_dir, url) as (place, client):
+    with open_places(state_dir, url) as places:
         if all:
-            runs = [run for run in client.runs() if not run.status.ended]
+            chosen = [Found(p, run) for p in at_work(places, state_dir) for run in p.unfinished()]
         else:
-            runs = [run for _, run in resolve([place], targets)]
-        # The queued go first, or each would start as a slot came free.
-        for run in sorted(runs, key=lambda run: run.status is not Status.QUEUED):
-            _report(run, "killed", client.post(f"/runs/{run.run_id}/kill")["killed"], json)
+            chosen = resolve(places, targets, prefer=True)
+        # Those that hold a slot go last, or another would start as each slot came free.
+        for found in sorted(chosen, key=lambda found: found.run.status is Status.RUNNING):
+            reply = found.place.post(path_of("runs", found.run.run_id, "kill"))
+            _report(found.run, "killed", reply["killed"], json)
 
 
 def _report(run: RunInfo, verb: str, happened: bool, as_json: bool) -> None:
@@ -211,65 +154,79 @@ def wait(
     count: Annotated[int | None, Parameter(help="Return once this many have ended.")] = None,
     timeout: Annotated[float | None, Parameter(help="Give up after these seconds.")] = None,
     session: SessionFlag = "main",
-    state_dir: StateDirFlag = None,
+    state_dir: PlaceFlag = None,
     url: UrlFlag = None,
     json: JsonFlag = False,
 ) -> int:
     if count is not None and count < 1:
         raise InvalidRequest("--count must be 1 or more")
     deadline = time.monotonic() + (checked_timeout(timeout) or math.inf)
-    with open_server(state_dir, url) as (place, client):
+    with open_places(state_dir, url) as places:
         if targets:
-            ids = [run.run_id for _, run in resolve([place], targets)]
-        elif not (ids := _unheard(client, session)):
+            awaited = {f.run.run_id: f.place for f in resolve(places, targets, prefer=True)}
+        else:
+            awaited = {id: p for p in at_work(places, state_dir) for id in _unheard(p, session)}
+        if not awaited:
             tell("subagents: nothing to wait for")
-        code, left = OK, min(count or len(ids), len(ids))
-        with closing(_endings(client, ids, deadline)) as endings:
-            while left and (run_id := next(endings, None)):
-                run, left = client.run(run_id), left - 1
-                _print_result(run, _result(client, run), json)
-                # Only now that it is printed. Another requester's announce stays for that one.
-                client.post("/announces/ack", ids=[run_id], sessionKey=session)
-                code = code if run.status is Status.SUCCESS else FAILED
+        code, left = OK, min(count or len(awaited), len(awaited))
+        for place, story in endings(awaited, deadline):
+            _print_ended(story, json)
+            acknowledge(place, story.run.run_id, session)
+            code = code if story.run.status is Status.SUCCESS else FAILED
+            if not (left := left - 1):
+                break
     if left:
         tell(f"subagents: the time ran out with {left} still to end")
     return STILL_RUNNING if left else code
 
 
-def _unheard(client: Client, session: str) -> list[str]:
+def acknowledge(place: Client, run_id: str, session: str) -> None:
+    """Once it is printed. Another requester's announce stays, and so does a command's own."""
+    if place.server:
+        place.post("/announces/ack", ids=[run_id], sessionKey=session)
+
+
+def _unheard(place: Client, session: str) -> list[str]:
     """In this order, so that a run which ends meanwhile is among the announces."""
-    live = [run.run_id for run in client.runs(session=session) if not run.status.ended]
-    pending = client.get("/announces", sessionKey=session, limit=1000)["announces"]
-    return list(dict.fromkeys([*filter(None, (a["run_id"] for a in pending)), *live[::-1]]))
+    if not place.server:
+        return [run.run_id for run in reversed(place.unfinished())]
+    live = [run.run_id for run in reversed(place.unfinished(session))]
+    pending = place.get("/announces", sessionKey=session, limit=1000)["announces"]
+    return [*filter(None, (announce["run_id"] for announce in pending)), *live]
 
 
-def _endings(client: Client, ids: list[str], deadline: float) -> Generator[str, None, None]:
-    live: set[str] = set()
-    with closing(client.follow("/runs", recentMinutes=0, limit=MAX_ROWS)) as stream:
-        for _, update in stream:
-            for run in msgspec.convert(update["runs"], list[RunInfo]):
-                (live.discard if run.status.ended else live.add)(run.run_id)
-            live.difference_update(update["gone"])
-            yield from (run_id for run_id in ids if run_id not in live)
-            ids = [run_id for run_id in ids if run_id in live]
-            if time.monotonic() >= deadline:
-                return
+def endings(awaited: dict[str, Client], deadline: float) -> Iterator[tuple[Client, Story]]:
+    """Each run as it ends. It says what a run waits for, and raises if its place has stopped."""
+    awaited, told = dict(awaited), set[str]()
+    while True:
+        began = time.monotonic()
+        for place in dict.fromkeys(awaited.values()):
+            # Before the look, as a command stops the moment that its last run has ended.
+            was_live = place.is_live
+            ids = [run_id for run_id, where in awaited.items() if where is place]
+            listed = {run.run_id: run for run in place.unfinished()} if len(ids) > _FEW else {}
+            for run_id in ids:
+                story = Story(listed[run_id]) if run_id in listed else story_of(place, run_id)
+                if story.outcome:
+                    yield awaited.pop(run_id), story
+                elif story.run.status is Status.WAITING and run_id not in told:
+                    told.add(run_id)
+                    warn(wait_line(story.run))
+            if not was_live and place in awaited.values():
+                raise place.not_running()
+        if not awaited or (now := time.monotonic()) >= deadline:
+            return
+        time.sleep(min(max(_POLL_SECONDS, min(now - began, 1) * 3), deadline - now))
 
 
-def _result(client: Client, run: RunInfo) -> dict[str, Any]:
-    """The result tool's reply, with every page of the result."""
-    pages, page = [], {"nextOffset": 0}
-    while "nextOffset" in page:
-        asked = {"action": "result", "target": run.run_id, "offset": page["nextOffset"]}
-        pages.append(page := client.call_tool(run.requester, "subagents", **asked))
-    return {**pages[0], "result": "".join(str(page["result"]) for page in pages)}
-
-
-def _print_result(run: RunInfo, whole: dict[str, Any], as_json: bool) -> None:
+def _print_ended(story: Story, as_json: bool) -> None:
+    run, outcome = story.run, story.outcome
+    assert outcome
+    facts = page(outcome, 0, 0) | {"result": outcome.result, "output": outcome.output}
     if as_json:
-        extra = {name: whole.get(name) for name in ("reason", "result", "output", "notes")}
+        extra = {name: facts.get(name) for name in ("reason", "result", "output", "notes")}
         say(json_line(msgspec.to_builtins(run) | extra))
         return
     say(f'Sub-agent "{one_line(run.label or run.task, 60)}" ({run.run_id})')
-    say(f"Status: {run.status}\nResult:\n{quote(whole['result'])}")
-    say(f"Notes: {whole.get('notes', 'none')}\nStats: {whole['stats']}\n")
+    say(f"Status: {run.status}\nResult:\n{quote(outcome.result)}")
+    say(f"Notes: {facts.get('notes', 'none')}\nStats: {facts['stats']}\n")

@@ -12,9 +12,9 @@ from subagents.api.supervisor import Supervisor
 from subagents.cli.board import Board
 from subagents.cli.delegate import follow_lead
 from subagents.cli.exits import OK, report
-from subagents.cli.flags import JsonFlag
-from subagents.cli.hosting import Work, host, print_announces
-from subagents.cli.state_dirs import Job, StateDir, numbered_dirs
+from subagents.cli.flags import JsonFlag, default_config
+from subagents.cli.hosting import Work, host, job_for, print_announces
+from subagents.cli.state_dirs import StateDir, numbered_dirs
 from subagents.cli.terminal import tell
 from subagents.config.files import user_path
 from subagents.config.loading import load_config
@@ -59,7 +59,7 @@ def _may_have_work(directory: StateDir) -> bool:
 
 
 def _finish(directory: StateDir, config_file: Path | None, as_json: bool) -> int:
-    job = directory.read_job() or Job(bytes(Path.cwd()))
+    job = directory.read_job() or job_for(default_config())
     cwd = Path(os.fsdecode(job.cwd))
     try:
         if not cwd.is_dir():

@@ -26,6 +26,7 @@ from subagents.config.settings import Config
 from subagents.errors import StateDirInUse, SubagentsError, missing_extra
 from subagents.runloop import open_plain_nursery
 from subagents.server.address import DEFAULT_PORT
+from subagents.server.control import mark_descendants, open_control
 
 
 def serve(
@@ -68,13 +69,14 @@ def mcp(
     _require("subagents.server.mcp_stdio", "`subagents mcp`", "mcp")
     from subagents.server.mcp_stdio import serve_stdio
 
+    mark_descendants()
     loaded = protecting_state(load_config(config))
     opened = (
         open_supervisor(loaded, state_dir=state_dir) if state_dir else _open_free(loaded, config)
     )
 
     async def main() -> None:
-        async with opened as supervisor:
+        async with opened as supervisor, open_control(supervisor):
             await serve_stdio(supervisor.requester())
             await supervisor.suspend()
 

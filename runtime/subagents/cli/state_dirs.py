@@ -48,6 +48,11 @@ class StateDir:
         return f"subagents resume --state-dir {shlex.quote(str(self.path))}"
 
     @property
+    def has_job(self) -> bool:
+        """Whether a command left its work here, and not a server or a Python host."""
+        return (self.path / _JOB_NAME).exists() and self.read_job() is not None
+
+    @property
     def has_lead(self) -> bool:
         """Whether a lead has begun here, and its answer is still to be printed."""
         if self._journal.exists():

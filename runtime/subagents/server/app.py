@@ -12,14 +12,15 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from subagents.api.supervisor import Supervisor
-from subagents.errors import Forbidden, InvalidRequest, SubagentsError
+from subagents.errors import SubagentsError
 from subagents.runloop import open_plain_nursery, run_blocking
 from subagents.server import listener
 from subagents.server.address import Address, choose_token, published
+from subagents.server.calls import status_of
 from subagents.server.guard import Guard, host_names
 from subagents.server.mcp_http import McpEndpoint
 from subagents.server.metrics import Metrics
-from subagents.server.replies import refusal
+from subagents.server.replies import over_http, refusal
 from subagents.server.routes import Api
 
 _MEDIA_TYPES = {
@@ -39,7 +40,7 @@ async def run(
 ) -> None:
     settings, state_dir = supervisor.config.document.server, supervisor.state_dir
     token = await run_blocking(choose_token, token, supervisor.config, state_dir)
-    pages, metrics = await run_blocking(_dashboard), Metrics()
+    pages, metrics = await run_blocking(_dashboard), Metrics(supervisor)
     with ExitStack() as stack:
         listeners = await listener.bind(host, port)
         address = Address(stack.enter_context(listener.url_of(listeners)), token)
@@ -48,8 +49,9 @@ async def run(
         stream = stack.enter_context(supervisor.events(buffer=100_000, text=False))
         async with open_plain_nursery() as nursery:
             mcp = McpEndpoint(supervisor, nursery, settings.max_request_bytes)
+            routes = [*Api(supervisor, nursery).routes(), metrics.route()]
             app = Starlette(
-                routes=[*Api(supervisor, metrics).routes(), Route("/mcp", mcp), *pages],
+                routes=[*map(over_http, routes), Route("/mcp", mcp), *pages],
                 exception_handlers={SubagentsError: _explain, HTTPException: _explain},
             )
             guard = Guard(
@@ -88,6 +90,5 @@ async def _explain(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = f"{request.method} {request.scope['path'][:200]}: {error.detail}"
         return refusal(error.status_code, message, error.headers)
-    if isinstance(error, InvalidRequest):
-        return refusal(400, str(error))
-    return refusal(403 if isinstance(error, Forbidden) else 503, str(error))
+    assert isinstance(error, SubagentsError)
+    return refusal(status_of(error), str(error))

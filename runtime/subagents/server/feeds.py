@@ -1,17 +1,21 @@
-"""Live views. Events only say when to look again, so a slow reader skips ahead to the truth."""
+"""The streams. In the two views, events only say when to look again, so none can be lost."""
 
-from collections.abc import AsyncIterable, Awaitable, Callable
+from collections import deque
+from collections.abc import Awaitable, Callable, Hashable
+from typing import Any
 
 import trio
 
 from subagents import events
-from subagents.api.run import Run
 from subagents.api.supervisor import Supervisor
 from subagents.domain.runs import RunInfo
-from subagents.domain.transcript import AssistantTurn
-from subagents.runloop import open_plain_nursery, wall_time
-from subagents.server.replies import Feed
-from subagents.server.transcripts import Unseen
+from subagents.domain.transcript import AssistantTurn, Entry, Message
+from subagents.runloop import wall_time
+from subagents.server.audience import Audience, Heard
+from subagents.server.calls import Feed, event
+from subagents.server.store_routes import Records, story_of
+from subagents.server.transcripts import GrowingTranscript
+from subagents.store.records import RunRow
 
 _TABLE_SECONDS = 0.25
 # Each look reads every row, so a longer table is read less often, and costs the runs no more.
@@ -19,36 +23,87 @@ _ROWS_A_SECOND = 4000
 _LOAD_SECONDS = 1
 _AGEING_SECONDS = 30
 _TEXT_SECONDS = 0.03
+_STEPS_A_READ = 50
+_BACKLOG_BYTES = 4 * 2**20
+_BACKLOG_EVENTS = 10_000
+_WRITE_BYTES = 64 * 1024
 
 
-async def follow_runs(
-    supervisor: Supervisor, read: Callable[[], Awaitable[list[RunInfo]]], feed: Feed
-) -> None:
-    """Send every row, and then those that change or go, each time with the supervisor's load."""
-    changed = trio.Event()
+class EventRelay:
+    """Sends events as they are. A client that falls behind loses the oldest, and is told."""
 
-    async def watch() -> None:
-        async for _ in stream:
-            changed.set()
+    def __init__(self, audience: Audience, run_id: str | None, text: bool) -> None:
+        self._audience, self._run_id, self._text = audience, run_id, text
+        self._backlog: deque[tuple[str, bytes]] = deque()
+        self._bytes = self._missed = 0
+        self._news = trio.Event()
 
-    with supervisor.events(buffer=1, text=False) as stream:
-        async with open_plain_nursery() as nursery:
-            nursery.start_soon(watch)
-            sent: dict[str, object] = {}
-            read_at = -float("inf")
+    async def __call__(self, feed: Feed) -> None:
+        with self._audience.listening(self._hear, self._run_id, text=self._text):
             while True:
-                rows, gone = [], []
-                if changed.is_set() or trio.current_time() > read_at + _AGEING_SECONDS:
-                    changed, read_at = trio.Event(), trio.current_time()
-                    runs = await read()
+                if not self._backlog:
+                    self._news = trio.Event()
+                    await self._news.wait()
+                await self._audience.turn()
+                batch = [event("Missed", events.Missed(self._missed))] if self._missed else []
+                self._missed, left = 0, self._bytes - _WRITE_BYTES
+                while self._backlog and self._bytes > left:
+                    batch.append(self._oldest())
+                await feed.send(*batch)
+
+    def _hear(self, heard: Heard) -> None:
+        while self._bytes > _BACKLOG_BYTES or len(self._backlog) >= _BACKLOG_EVENTS:
+            self._oldest()
+            self._missed += 1
+        self._backlog.append(heard.encoded)
+        self._bytes += len(heard.encoded[1])
+        self._news.set()
+
+    def _oldest(self) -> tuple[str, bytes]:
+        self._bytes -= len(self._backlog[0][1])
+        return self._backlog.popleft()
+
+
+class RunsFollower:
+    """Sends every row, and then those that change or go, each time with the supervisor's load.
+
+    Clients whose `query` is the same share their reads.
+    """
+
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        audience: Audience,
+        query: Hashable,
+        read: Callable[[], Awaitable[list[RunInfo]]],
+    ) -> None:
+        self._supervisor, self._audience = supervisor, audience
+        self._query, self._read = query, read
+        self._changed, self._changed_at = trio.Event(), trio.current_time()
+
+    async def __call__(self, feed: Feed) -> None:
+        audience, read_at = self._audience, -float("inf")
+        sent: dict[str, object] = {}
+        with audience.listening(self._hear, None, text=False):
+            while True:
+                rows, gone, now = [], [], trio.current_time()
+                if self._changed.is_set() or now > read_at + _AGEING_SECONDS:
+                    since = self._changed_at if self._changed.is_set() else now
+                    self._changed, read_at = trio.Event(), now
+                    runs = await audience.read(self._query, since, self._read)
                     before, sent = sent, {run.run_id: _facts(run) for run in runs}
                     rows = [run for run in runs if before.get(run.run_id) != sent[run.run_id]]
                     gone = [run_id for run_id in before if run_id not in sent]
-                update = {"now": wall_time(), "runs": rows, "gone": gone}
-                await feed.send("runs", update | {"load": await supervisor.load()})
+                load = await audience.read("load", now, self._supervisor.load)
+                update = {"now": wall_time(), "runs": rows, "gone": gone, "load": load}
+                await feed.send(event("runs", update))
                 await trio.sleep(max(_TABLE_SECONDS, len(sent) / _ROWS_A_SECOND))
                 with trio.move_on_after(_LOAD_SECONDS - _TABLE_SECONDS):
-                    await changed.wait()
+                    await self._changed.wait()
+
+    def _hear(self, _: Heard) -> None:
+        self._changed_at = trio.current_time()
+        self._changed.set()
 
 
 def _facts(run: RunInfo) -> object:
@@ -66,54 +121,77 @@ class _Draft:
 
 
 class TranscriptFollower:
-    """Sends a run's messages, each once, and between them the text of the reply in flight."""
+    """Sends a session's entries, each once, and between them the text of the reply in flight."""
 
-    def __init__(self, supervisor: Supervisor, run: Run) -> None:
-        self._supervisor, self._run = supervisor, run
+    def __init__(self, records: Records, audience: Audience, row: RunRow, after: int) -> None:
+        self._records, self._audience, self._row, self._after = records, audience, row, after
+        self._transcript = GrowingTranscript()
         self._draft = _Draft(whole=False)
+        self._facts: dict[str, Any] = {}
         self._stale = True
         self._news = trio.Event()
-        self._unseen = Unseen()
 
     async def __call__(self, feed: Feed) -> None:
-        with self._supervisor.events() as stream:
-            async with open_plain_nursery() as nursery:
-                nursery.start_soon(self._watch, stream)
-                await self._relay(feed)
-                nursery.cancel_scope.cancel()
-
-    async def _watch(self, stream: AsyncIterable[events.Event]) -> None:
-        async for event in stream:
-            if isinstance(event, events.Missed):
-                self._draft = _Draft(whole=False)
-            elif event.run_id != self._run.run_id:
-                continue
-            elif isinstance(event, events.TextDelta):
-                self._draft.unsent.append(event.text)
-            elif isinstance(event, events.ModelCalled | events.ModelAnswered | events.ModelFailed):
-                self._draft = _Draft(whole=True)
-            self._stale = self._stale or not isinstance(event, events.TextDelta)
-            self._news.set()
-
-    async def _relay(self, feed: Feed) -> None:
         draft = self._draft
-        while True:
-            self._news = trio.Event()
-            if self._stale:
-                self._stale, was_replaced = False, draft is not self._draft
-                # In this order, so that the history of a run that has ended is complete.
-                info = await self._run.info()
-                for message in self._unseen(await self._supervisor.history(info.session_key)):
-                    draft.shown = draft.shown and not isinstance(message, AssistantTurn)
-                    await feed.send("message", message)
-                if draft.shown and was_replaced:
-                    draft.shown = False
-                    await feed.send("discard", {})
-                await feed.send("run", info)
-                if info.status.ended:
-                    return
-            if not self._stale and (draft := self._draft).unsent:
-                text, draft.unsent, draft.shown = "".join(draft.unsent), [], True
-                await feed.send("text", {"text": text, "whole": draft.whole})
-            await trio.sleep(_TEXT_SECONDS)
-            await self._news.wait()
+        with self._audience.listening(self._hear, self._row.spec.run_id, text=True):
+            while True:
+                await self._audience.turn()
+                self._news = trio.Event()
+                if self._stale:
+                    self._stale = False
+                    if await self._catch_up(feed, draft, was_replaced=draft is not self._draft):
+                        return
+                if not self._stale and (draft := self._draft).unsent:
+                    text, draft.unsent, draft.shown = "".join(draft.unsent), [], True
+                    await feed.send(event("text", {"text": text, "whole": draft.whole}))
+                await trio.sleep(_TEXT_SECONDS)
+                # A steer or a note is stored without an event.
+                with trio.move_on_after(_LOAD_SECONDS) as quiet:
+                    await self._news.wait()
+                self._stale |= quiet.cancelled_caught
+
+    def _hear(self, heard: Heard) -> None:
+        happened = heard.event
+        if isinstance(happened, events.TextDelta):
+            self._draft.unsent.append(happened.text)
+        else:
+            self._stale = True
+        if isinstance(happened, events.Missed):
+            self._draft = _Draft(whole=False)
+        elif isinstance(happened, events.ModelCalled | events.ModelAnswered | events.ModelFailed):
+            self._draft = _Draft(whole=True)
+        self._news.set()
+
+    async def _catch_up(self, feed: Feed, draft: _Draft, was_replaced: bool) -> bool:
+        """Send what has been stored since the last time. Gives whether the run has ended."""
+        read, run_id, session = self._records.read, self._row.spec.run_id, self._row.session
+        # In this order, so that the steps of a run that has ended are complete.
+        row, facts = await read(lambda reader: story_of(reader, run_id))
+        if row is None:
+            return True
+        [info] = await self._records.infos([row])
+        while steps := await read(lambda r: r.steps_after(session, self._after, _STEPS_A_READ)):
+            self._after = steps[-1].number
+            entries = list(self._transcript.add(step.entry for step in steps))
+            draft.shown &= not any(isinstance(entry, AssistantTurn) for entry in entries)
+            await feed.send(*map(_entry_event, entries), event("cursor", {"after": self._after}))
+        if info.status.ended and not row.outcome:
+            self._stale = True
+            self._news.set()
+            return False
+        batch: list[tuple[str, bytes]] = []
+        if row.outcome:
+            latest = await read(lambda reader: reader.latest_run(info.session_key))
+            batch += map(_entry_event, self._transcript.end() if latest and latest.outcome else ())
+        if draft.shown and was_replaced:
+            draft.shown = False
+            batch.append(event("discard", {}))
+        if facts != self._facts:
+            self._facts = facts
+            batch.append(event("facts", facts))
+        await feed.send(*batch, event("run", info))
+        return info.status.ended
+
+
+def _entry_event(entry: Entry) -> tuple[str, bytes]:
+    return event("message" if isinstance(entry, Message) else "entry", entry)

@@ -1,4 +1,4 @@
-"""What every request passes first: its Host, Origin, token and size."""
+"""What every request passes first: its Host, Origin, token, size and pace."""
 
 import hmac
 from collections.abc import Collection, Iterable
@@ -11,10 +11,16 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from subagents.runloop import open_plain_nursery
+from subagents.server.listener import TRUST
 from subagents.server.replies import refusal
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _LINGER_SECONDS = 5
+# A body may pause for this long, and must keep up this rate on the whole.
+_STALL_SECONDS = 30
+_SLOWEST_BYTES_A_SECOND = 1000
+_BYTES_A_VALUE = 64
+_FEW_VALUES = 10_000
 _HEADERS = [
     (
         b"content-security-policy",
@@ -59,12 +65,12 @@ class Guard:
             return
         refused = self._check(scope)
         has_token = not refused and scope["path"] not in self.open_paths
+        if has_token:
+            scope["state"][TRUST]()
         exchange = _Exchange(receive, send, self.max_bytes if has_token else 0)
         async with open_plain_nursery() as nursery:
             nursery.start_soon(exchange.listen, nursery.cancel_scope)
-            if not refused and not await exchange.fits():
-                refused = self._too_large() if has_token else refusal(413, "it takes no body")
-            if refused:
+            if refused := refused or await self._check_body(exchange, has_token):
                 await exchange.refuse(refused)
             else:
                 await self.app(scope, exchange.receive, exchange.send)
@@ -90,8 +96,32 @@ class Guard:
             return self._too_large()
         return None
 
+    async def _check_body(self, exchange: "_Exchange", has_token: bool) -> Response | None:
+        if not await exchange.arrives():
+            return refusal(408, "the request's body came too slowly")
+        if (body := exchange.body()) is None:
+            return self._too_large() if has_token else refusal(413, "it takes no body")
+        if _has_more_values(body, most := max(_FEW_VALUES, self.max_bytes // _BYTES_A_VALUE)):
+            limit = f"{most} JSON values, one for each {_BYTES_A_VALUE} of server.maxRequestBytes"
+            return refusal(413, f"the request has over {limit}")
+        return None
+
     def _too_large(self) -> Response:
         return refusal(413, f"the request is over {self.max_bytes} bytes (server.maxRequestBytes)")
+
+
+def _has_more_values(body: bytes, limit: int) -> bool:
+    """Parsing holds up the whole process, for a time that follows the values and not the bytes."""
+
+    def values(text: bytes) -> int:
+        return sum(map(text.count, b",[{"))
+
+    if values(body) <= limit:
+        return False
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if unescaped.count(b'"') > 4 * limit:  # a value has at most a key and a text
+        return True
+    return values(b"".join(unescaped.split(b'"')[::2])) > limit
 
 
 class _Exchange:
@@ -102,10 +132,13 @@ class _Exchange:
         self._chunks: list[bytes] = []
         self._measured, self._complete = trio.Event(), trio.Event()
         self._replayed = self._answered = False
+        self._patience = trio.CancelScope(deadline=trio.current_time() + _STALL_SECONDS)
 
     async def listen(self, handling: trio.CancelScope) -> None:
         while (message := await self._receive())["type"] == "http.request":
             self._room -= len(message["body"])
+            earned = self._patience.deadline + len(message["body"]) / _SLOWEST_BYTES_A_SECOND
+            self._patience.deadline = min(earned, trio.current_time() + _STALL_SECONDS)
             if self._room >= 0:
                 self._chunks.append(message["body"])
             if not message["more_body"]:
@@ -115,9 +148,16 @@ class _Exchange:
         if not self._answered:
             handling.cancel()
 
-    async def fits(self) -> bool:
-        await self._measured.wait()
-        return self._room >= 0
+    async def arrives(self) -> bool:
+        """Wait until the body is whole or too large. Gives False if it stalls first."""
+        with self._patience:
+            await self._measured.wait()
+        return self._measured.is_set()
+
+    def body(self) -> bytes | None:
+        """None if it is too large."""
+        self._chunks = [b"".join(self._chunks)]
+        return self._chunks[0] if self._room >= 0 else None
 
     async def receive(self) -> Message:
         if self._replayed:

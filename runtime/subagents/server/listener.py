@@ -5,8 +5,10 @@ for ever, and an exception on one connection would end the host's nursery.
 """
 
 import logging
+import resource
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from ipaddress import ip_address
 from typing import Any, cast
 
@@ -19,6 +21,10 @@ from hypercorn.typing import ConnectionState
 from starlette.types import ASGIApp
 
 from subagents.errors import ConfigError, describe
+
+# The key, in a request's `state`, of a function to call once its token has been accepted.
+TRUST = "trust"
+_MOST_STRANGERS = 1024
 
 log = logging.getLogger("subagents.server")
 
@@ -54,14 +60,26 @@ async def accept(listeners: list[trio.SocketListener], app: ASGIApp) -> None:
     # Longer than clients keep an idle connection, or they might reuse one just as it closes.
     config.keep_alive_timeout = 120
     wrapped, context = ASGIWrapper(cast("Any", app)), WorkerContext(None)
+    # Connections that have shown no token, oldest first. They mustn't use up the descriptors.
+    strangers: dict[trio.CancelScope, None] = {}
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    room = _MOST_STRANGERS if files < 0 else min(_MOST_STRANGERS, files // 2)
 
     async def converse(stream: Any) -> None:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(_close_when_cancelled, stream)
+            strangers[nursery.cancel_scope] = None
+            if len(strangers) > room:
+                del strangers[oldest := next(iter(strangers))]
+                oldest.cancel()
+            forget = partial(strangers.pop, nursery.cancel_scope, None)
             try:
-                await TCPServer(wrapped, config, context, ConnectionState({}), stream).run()
+                state = ConnectionState({TRUST: forget})
+                await TCPServer(wrapped, config, context, state, stream).run()
             except* Exception as errors:
                 log.info("dropped a connection: %r", describe(errors))
+            finally:
+                forget()
             nursery.cancel_scope.cancel()
 
     await trio.serve_listeners(converse, listeners)

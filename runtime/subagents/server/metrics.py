@@ -4,17 +4,24 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from subagents import events
-from subagents.api.supervisor import Load
+from subagents.api.supervisor import Load, Supervisor
 from subagents.domain.lifecycle import Status
+from subagents.runloop import wall_time
+from subagents.server.calls import Route, Text
+from subagents.store.browsing import Waits
 
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _BUCKETS = ("1.0", "5.0", "15.0", "60.0", "300.0", "900.0", "3600.0", "+Inf")
 # A spawn can name any model of an open-ended provider, and each name is more series.
 _MAX_MODELS = 100
 _FAMILIES = {
-    "runs_queued": ("gauge", "Runs that wait for a slot."),
+    "runs_queued": ("gauge", "Runs that wait for a slot, or for a model."),
     "runs_running": ("gauge", "Runs that hold a slot."),
+    "runs_waiting_for_model": ("gauge", "Queued runs that have started, and wait for a model."),
+    "runs_parked": ("gauge", "Runs that wait for an answer or for other runs, out of the queue."),
+    "questions_open": ("gauge", "Questions and approvals that are not settled yet."),
+    "question_expiry_seconds": ("gauge", "Time left until the next open question expires."),
     "slots": ("gauge", "The setting maxConcurrent."),
     "announces_pending": ("gauge", "Announces that are not acknowledged yet."),
     "spent_today_usd": ("gauge", "Known cost in this UTC day."),
@@ -35,7 +42,10 @@ _Samples = defaultdict[str, dict[str, float]]
 
 
 class Metrics:
-    def __init__(self) -> None:
+    """Counts the events that it is given, and serves those counts with the gauges."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
         self._samples: _Samples = defaultdict(dict)
         self._models: set[str] = set()
         # A series that begins at zero lets `rate` see its first step.
@@ -68,10 +78,22 @@ class Metrics:
             case events.Missed():
                 self._add("events_missed_total", event.count)
 
-    def render(self, load: Load) -> str:
+    def route(self) -> Route:
+        return Route("GET", "/metrics", self._scrape)
+
+    async def _scrape(self) -> Text:
+        waits = await self._supervisor._ref.read(lambda reader: reader.waits())
+        return Text(self._render(await self._supervisor.load(), waits), _CONTENT_TYPE)
+
+    def _render(self, load: Load, waits: Waits) -> str:
+        expiry, questions = waits.next_expiry, {"approval": 0, "question": 0} | waits.questions
         self._samples |= {
             "runs_queued": {"": load.queued},
             "runs_running": {"": load.running},
+            "runs_waiting_for_model": {"": waits.for_model},
+            "runs_parked": {"": load.parked},
+            "questions_open": {_labels(kind=kind): count for kind, count in questions.items()},
+            "question_expiry_seconds": {"": max(0, expiry - wall_time())} if expiry else {},
             "slots": {"": load.max_concurrent},
             "announces_pending": {"": load.pending_announces},
             "spent_today_usd": {"": sum(load.spent_today.values())},

@@ -1,70 +1,77 @@
-"""JSON replies, refusals and event streams."""
+"""Routes and their replies, as HTTP."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from http import HTTPStatus
 
 import msgspec
 import trio
+from starlette import routing
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from subagents.domain.text import one_line
 from subagents.errors import SubagentsError
 from subagents.runloop import open_plain_nursery
+from subagents.server.calls import Route, Stream, Text, refusal_body
 
 _KEEP_ALIVE_SECONDS = 15
-_ERROR_TYPES = {400: "invalid_request", 413: "too_large"}
 
 
-def reply(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(msgspec.json.encode(content), status, headers, "application/json")
+def over_http(route: Route) -> routing.Route:
+    async def endpoint(request: Request) -> Response:
+        ids, query = request.path_params.values(), dict(request.query_params)
+        reply = await route.call(ids, query, await request.body())
+        if isinstance(reply, Stream):
+            return _EventStreamResponse(reply)
+        if isinstance(reply, Text):
+            return Response(reply.content, media_type=reply.media_type)
+        return _json(reply)
+
+    return routing.Route(route.path, endpoint, methods=[route.method])
 
 
 def refusal(status: int, message: str, headers: Mapping[str, str] | None = None) -> Response:
-    kind = _ERROR_TYPES.get(status) or HTTPStatus(status).name.lower()
-    error = {"type": kind, "message": one_line(message, 2000)}
-    return reply({"ok": False, "error": error}, status, headers)
+    return _json(refusal_body(status, message), status, headers)
 
 
-def is_refusal(tool_reply: Mapping[str, object]) -> bool:
-    """Whether the call was at fault. `sessions_send` also says "error" of a run that failed."""
-    return tool_reply.get("status") in ("error", "forbidden") and "runId" not in tool_reply
+def _json(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(content), status, headers, "application/json")
 
 
-class Feed:
-    """The writing end of an event stream. Sending waits for a slow reader."""
+class _ServerSentEvents:
+    """A `Feed`. The reply's headers go with its first write."""
 
     def __init__(self, send: Send) -> None:
         self._send = send
         self._turn = trio.Lock()
+        self._has_begun = False
 
-    async def send(self, name: str, data: object) -> None:
-        await self._write(b"event: %s\ndata: %s\n\n" % (name.encode(), msgspec.json.encode(data)))
+    async def send(self, *events: tuple[str, bytes]) -> None:
+        await self.write(b"".join(b"event: %s\ndata: %s\n\n" % (n.encode(), d) for n, d in events))
 
     async def keep_alive(self) -> None:
         while True:
-            await self._write(b":\n\n")
+            await self.write(b":\n\n")
             await trio.sleep(_KEEP_ALIVE_SECONDS)
 
-    async def _write(self, chunk: bytes) -> None:
+    async def write(self, chunk: bytes, more: bool = True) -> None:
         async with self._turn:
-            await self._send({"type": "http.response.body", "body": chunk, "more_body": True})
+            if not self._has_begun:
+                self._has_begun = True
+                headers = [(b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no")]
+                await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+            await self._send({"type": "http.response.body", "body": chunk, "more_body": more})
 
 
-class EventStreamResponse(Response):
-    """Server-sent events, for as long as `produce` runs."""
-
-    def __init__(self, produce: Callable[[Feed], Awaitable[None]]) -> None:
-        self._produce = produce
+class _EventStreamResponse(Response):
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = [(b"content-type", b"text/event-stream"), (b"x-accel-buffering", b"no")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        feed = Feed(send)
+        feed = _ServerSentEvents(send)
         async with open_plain_nursery() as nursery:
             nursery.start_soon(feed.keep_alive)
             with suppress(SubagentsError):  # a client that comes back is told why
-                await self._produce(feed)
+                await self._stream.produce(feed)
+            await feed.write(b"", more=False)
             nursery.cancel_scope.cancel()
-        await send({"type": "http.response.body"})

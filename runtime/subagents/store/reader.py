@@ -7,12 +7,13 @@ from subagents.domain.announce import Announce
 from subagents.domain.questions import Question
 from subagents.domain.runs import File, Outcome
 from subagents.domain.transcript import Entry, Message
+from subagents.store.browsing import Browsing
 from subagents.store.records import RunRow
 
 NO_LIMIT = 2**62
 
 
-class Reader(Protocol):
+class Reader(Browsing, Protocol):
     """The store at one moment. Each database has its own; `Store.read` runs one in its thread."""
 
     def run(self, run_id: str) -> RunRow | None: ...

@@ -15,7 +15,7 @@ from subagents.domain.runs import File, Outcome
 from subagents.domain.text import folded
 from subagents.domain.transcript import Entry, Message, ToolResult
 from subagents.store.records import CORRUPT, RunRow, stand_in_outcome, stand_in_spec
-from subagents.store.sqlite.connection import Connection
+from subagents.store.sqlite.browsing import SqliteBrowsing
 from subagents.store.sqlite.rows import ARCHIVED, ENTRY, ON_ANY_SHELF, select_runs
 
 _RESULT = Decoder(tuple[str, Any])
@@ -23,11 +23,8 @@ _ANNOUNCE = Decoder(Announce)
 _QUESTION = Decoder(Question)
 
 
-class SqliteReader:
+class SqliteReader(SqliteBrowsing):
     """Reads as of `now`, which decides what is archived. `Reader` says what each method gives."""
-
-    def __init__(self, db: Connection, now: float) -> None:
-        self._db, self._now = db, now
 
     def run(self, run_id: str) -> RunRow | None:
         return self._first("id = :id", id=run_id)

@@ -1,0 +1,168 @@
+"""What a command does about its own runs' questions: it asks on its terminal, or leaves them."""
+
+import os
+import shlex
+import sys
+import termios
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import TypeVar
+
+import trio
+
+from subagents.api.supervisor import Supervisor
+from subagents.cli.board import Board
+from subagents.cli.question_text import how_to_settle, shown
+from subagents.cli.state_dirs import StateDir
+from subagents.cli.terminal import tell
+from subagents.domain.phases import Phase
+from subagents.domain.questions import Question
+from subagents.errors import InvalidRequest
+from subagents.protocol import requests
+from subagents.runloop import open_plain_nursery
+
+T = TypeVar("T")
+
+_LOOK_SECONDS = 0.2
+_MOST_SHOWN = 10
+_APPROVAL_PROMPT = "Allow it? Type y, or n and perhaps a reason:"
+
+
+async def attend(supervisor: Supervisor, board: Board, lead_id: str | None = None) -> None:
+    """Ask while there is a terminal. Returns once nothing can go on without someone's answer."""
+    with suppress(EOFError):
+        while _has_terminal():
+            await trio.sleep(_LOOK_SECONDS)
+            # A lead answers its children's questions itself, until it comes to rest.
+            for question in await supervisor.questions():
+                is_ours = question.kind == "approval" or lead_id is None
+                with trio.move_on_after(_LOOK_SECONDS):
+                    is_ours = is_ours or await _comes_to_rest(supervisor, lead_id)
+                if is_ours:
+                    await _ask(supervisor, board, question)
+    while True:
+        await trio.sleep(_LOOK_SECONDS)
+        if await supervisor.questions(limit=1) and await _comes_to_rest(supervisor, lead_id):
+            return
+
+
+async def attended(
+    work: Callable[[], Awaitable[T]], supervisor: Supervisor, board: Board, lead_id: str | None
+) -> T | None:
+    """What `work` gives; or None, having cancelled it, once `attend` returns."""
+
+    async def give_up_at_rest() -> None:
+        await attend(supervisor, board, lead_id)
+        nursery.cancel_scope.cancel()
+
+    result = None
+    async with open_plain_nursery() as nursery:
+        nursery.start_soon(give_up_at_rest)
+        result = await work()
+        nursery.cancel_scope.cancel()
+    return result
+
+
+async def tell_what_is_open(supervisor: Supervisor, directory: StateDir) -> None:
+    questions = await supervisor.questions(limit=_MOST_SHOWN + 1)
+    flags = f" --state-dir {shlex.quote(str(directory.path))}"
+    for question in questions[:_MOST_SHOWN]:
+        tell(f"{await _shown(supervisor, question)}\n{how_to_settle(question, flags)}\n")
+    if questions[_MOST_SHOWN:]:
+        tell(f"For the rest, run: subagents questions{flags}")
+    tell(f"subagents: the work waits for an answer. Then run: {directory.resume_command}")
+
+
+def _has_terminal() -> bool:
+    """A job in the background has none, as reading would stop it."""
+    with suppress(OSError):
+        if not (os.isatty(0) and sys.stderr.isatty()):
+            return False
+        return os.tcgetpgrp(0) in (0, os.getpgrp())
+    return True  # a terminal that doesn't control this process stops no reader
+
+
+async def _comes_to_rest(supervisor: Supervisor, lead_id: str | None) -> bool:
+    """Wait until no run can go further. Gives whether a question is open then."""
+    ref = supervisor._ref
+    if lead_id and (await ref.find(lead_id)).phase is Phase.PARKED:
+        return False  # it is about to be resumed
+    await ref.ask(requests.Drain(), cancellable=True)
+    return bool(await supervisor.questions(limit=1))
+
+
+async def _shown(supervisor: Supervisor, question: Question) -> str:
+    return shown(question, await (await supervisor.get_run(question.run_id)).info())
+
+
+async def _ask(supervisor: Supervisor, board: Board, question: Question) -> None:
+    async def is_open() -> bool:
+        run_id = question.run_id
+        read = supervisor._ref.read
+        return question in await read(lambda r: r.open_questions(run_id=run_id, limit=1000))
+
+    async def until_settled_elsewhere() -> None:
+        while await is_open():  # noqa: ASYNC110 - a question's end has no event
+            await trio.sleep(_LOOK_SECONDS)
+        if is_listening:
+            tell("It is no longer open.")
+            nursery.cancel_scope.cancel()
+
+    async with board.stepping_aside():
+        if not await is_open():
+            return
+        tell(await _shown(supervisor, question))
+        termios.tcflush(0, termios.TCIFLUSH)  # what was typed before it showed is no answer to it
+        async with open_plain_nursery() as nursery:
+            nursery.start_soon(until_settled_elsewhere)
+            is_done = False
+            while not is_done:
+                is_listening = True
+                line = await _read_line(_prompt(question))
+                is_listening = False
+                is_done = await _settle(supervisor, question, line)
+            nursery.cancel_scope.cancel()
+
+
+def _prompt(question: Question) -> str:
+    if question.kind == "approval":
+        return _APPROVAL_PROMPT
+    return "Your answer, or a choice's number:" if question.choices else "Your answer:"
+
+
+async def _read_line(prompt: str) -> str:
+    """Raises `EOFError` at Ctrl-D."""
+    tell(prompt)
+    typed = b""
+    while not typed.endswith(b"\n"):
+        await trio.lowlevel.wait_readable(0)
+        try:
+            more = os.read(0, 65536)
+        except OSError:
+            more = b""
+        if not more:
+            raise EOFError
+        typed += more
+    return typed.decode(sys.stdin.encoding, "replace").strip()
+
+
+async def _settle(supervisor: Supervisor, question: Question, line: str) -> bool:
+    """Gives False if the line settles nothing, and must be asked for again."""
+    word, _, reason = line.partition(" ")
+    try:
+        if question.kind == "question":
+            choices = {str(number): choice for number, choice in enumerate(question.choices, 1)}
+            text = line if line in question.choices else choices.get(line, line)
+            settled = await supervisor.answer(question.id, text)
+        elif line.lower() in ("y", "yes"):
+            settled = await supervisor.approve(question.id)
+        elif word.lower().rstrip(",.:") in ("n", "no"):
+            settled = await supervisor.deny(question.id, reason)
+        else:
+            return False
+    except InvalidRequest as error:
+        tell(f"subagents: {error}")
+        return False
+    if not settled:
+        tell("It is no longer open.")
+    return True

@@ -1,0 +1,111 @@
+"""`subagents questions`, `approve`, `deny` and `answer`."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from cyclopts import Parameter
+
+from subagents.cli.client import Client, path_of
+from subagents.cli.exits import FAILED, OK
+from subagents.cli.flags import JsonFlag
+from subagents.cli.inspecting import story_of
+from subagents.cli.places import PlaceFlag, UrlFlag, open_places, tell_how_to_go_on
+from subagents.cli.question_text import shown
+from subagents.cli.terminal import json_line, say, tell
+from subagents.domain.questions import Question
+from subagents.domain.text import one_line
+from subagents.errors import InvalidRequest
+from subagents.server.address import MAX_ROWS
+from subagents.server.calls import NotFound
+
+QuestionId = Annotated[str, Parameter(help="A question's id, or its start.")]
+
+
+def questions(
+    *,
+    limit: Annotated[int, Parameter(help="How many to show, the oldest first.")] = 100,
+    state_dir: PlaceFlag = None,
+    url: UrlFlag = None,
+    json: JsonFlag = False,
+) -> None:
+    if not 1 <= limit < MAX_ROWS:
+        raise InvalidRequest(f"--limit is from 1 to {MAX_ROWS - 1}")
+    with open_places(state_dir, url) as places:
+        found = [(place, each) for place in places for each in _open_in(place, limit + 1)]
+        for place, question in found[:limit]:
+            if json:
+                say(json_line(question))
+            else:
+                say(shown(question, story_of(place, question.run_id).run) + "\n")
+    if not found or found[limit:]:
+        tell(f"subagents: {'there are more; raise --limit' if found else 'no open questions'}")
+
+
+def approve(
+    id: QuestionId, /, *, state_dir: PlaceFlag = None, url: UrlFlag = None, json: JsonFlag = False
+) -> int:
+    return _settle(id, "approve", {}, state_dir, url, json)
+
+
+def deny(
+    id: QuestionId,
+    reason: Annotated[str, Parameter(help="What the sub-agent is told.")] = "",
+    /,
+    *,
+    state_dir: PlaceFlag = None,
+    url: UrlFlag = None,
+    json: JsonFlag = False,
+) -> int:
+    return _settle(id, "deny", {"reason": reason}, state_dir, url, json)
+
+
+def answer(
+    id: QuestionId,
+    text: Annotated[str, Parameter(help="The answer.")],
+    /,
+    *,
+    state_dir: PlaceFlag = None,
+    url: UrlFlag = None,
+    json: JsonFlag = False,
+) -> int:
+    return _settle(id, "answer", {"text": text}, state_dir, url, json)
+
+
+def _open_in(place: Client, limit: int) -> list[Question]:
+    return msgspec.convert(place.get("/questions", limit=limit)["questions"], list[Question])
+
+
+def _settle(
+    written: str,
+    verb: str,
+    body: dict[str, str],
+    state_dir: Path | None,
+    url: str | None,
+    as_json: bool,
+) -> int:
+    with open_places(state_dir, url) as places:
+        for place, question_id in _candidates(places, written.strip().lower()):
+            with suppress(NotFound):
+                settled = place.post(path_of("questions", question_id, verb), **body)["settled"]
+                done = {"approve": "approved", "deny": "denied", "answer": "answered"}[verb]
+                words = done if settled else f"not {done}, as it was no longer open"
+                report = {"id": question_id, "settled": settled}
+                say(json_line(report) if as_json else f"{question_id} {words}")
+                if settled:
+                    tell_how_to_go_on(place)
+                return OK if settled else FAILED
+    raise InvalidRequest(
+        f'no question matches "{one_line(written, 80)}"; see `subagents questions`'
+    )
+
+
+def _candidates(places: list[Client], start: str) -> list[tuple[Client, str]]:
+    """The one open question whose id begins so. A whole id may be a settled one's, anywhere."""
+    found = [(place, each.id) for place in places for each in _open_in(place, MAX_ROWS)]
+    matches = [match for match in found if start and match[1].startswith(start)]
+    if len(matches) > 1:
+        ids = ", ".join(question_id for _, question_id in matches[:10])
+        raise InvalidRequest(f'"{start}" is ambiguous; use a whole id: {ids}')
+    return matches or [(place, start) for place in places if len(start) == 36]

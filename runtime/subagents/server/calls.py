@@ -1,0 +1,116 @@
+"""What a route is, apart from how it is reached: by HTTP, by a command's socket, or in process."""
+
+import re
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from http import HTTPStatus
+from typing import Any, Protocol
+from urllib.parse import unquote
+
+import attrs
+import msgspec
+
+from subagents.domain.text import one_line
+from subagents.errors import Forbidden, InvalidRequest, SubagentsError
+
+_ERROR_TYPES = {400: "invalid_request", 413: "too_large"}
+
+
+class NotFound(InvalidRequest):
+    """A path names nothing."""
+
+
+class Arguments(msgspec.Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
+    """The base of what a route takes: the query of a GET, or the body of a POST."""
+
+
+class Feed(Protocol):
+    """The writing end of a stream. It waits for a slow reader."""
+
+    async def send(self, *events: tuple[str, bytes]) -> None:
+        """Each event is a name, and its data as JSON."""
+
+
+@attrs.frozen
+class Stream:
+    """A reply that goes on for as long as `produce` runs.
+
+    The reader hears nothing until `produce` first waits, so it can subscribe before that.
+    """
+
+    produce: Callable[[Feed], Awaitable[None]]
+
+
+@attrs.frozen
+class Text:
+    """A reply that isn't JSON."""
+
+    content: str
+    media_type: str
+
+
+Reply = dict[str, Any] | Stream | Text
+
+
+@attrs.frozen
+class Route:
+    """`handler` gets the path's id if it has one, and then the arguments if it `takes` any."""
+
+    method: str
+    path: str
+    handler: Callable[..., Awaitable[Reply]]
+    takes: type[Arguments] | None = None
+
+    async def call(self, ids: Iterable[str], query: Mapping[str, str], body: bytes) -> Reply:
+        """Raises `SubagentsError`, for which `status_of` has a status."""
+        given = [self._arguments(self.takes, query, body)] if self.takes else []
+        reply = await self.handler(*ids, *given)
+        return {"ok": True, **reply} if isinstance(reply, dict) else reply
+
+    def _arguments(self, kind: type[Arguments], query: Mapping[str, str], body: bytes) -> Arguments:
+        try:
+            if self.method == "GET":
+                return msgspec.convert(query, kind, strict=False)
+            return msgspec.json.decode(body.decode("utf-8-sig") or "{}", type=kind)
+        except (ValueError, RecursionError) as error:
+            if self.method == "GET":
+                raise InvalidRequest(f"the query is not valid: {error}") from None
+            problem = f"the body must be a JSON object for this route: {error}"
+            raise InvalidRequest(problem) from None
+
+
+class Call(msgspec.Struct, frozen=True):
+    """One request, as a command makes it. `body` is JSON text."""
+
+    method: str
+    path: str
+    query: dict[str, str] = {}
+    body: str = ""
+
+    async def answered_by(self, routes: Iterable[Route]) -> Reply | None:
+        """None if no route has this path."""
+        for route in routes:
+            found = re.fullmatch(route.path.replace("{id}", "([^/]+)"), self.path)
+            if found and route.method == self.method:
+                ids = map(unquote, found.groups())
+                return await route.call(ids, self.query, self.body.encode())
+        return None
+
+
+def event(name: str, data: object) -> tuple[str, bytes]:
+    return name, msgspec.json.encode(data)
+
+
+def status_of(error: SubagentsError) -> int:
+    if isinstance(error, InvalidRequest):
+        return 404 if isinstance(error, NotFound) else 400
+    return 403 if isinstance(error, Forbidden) else 503
+
+
+def refusal_body(status: int, message: str) -> dict[str, Any]:
+    kind = _ERROR_TYPES.get(status) or HTTPStatus(status).name.lower()
+    return {"ok": False, "error": {"type": kind, "message": one_line(message, 2000)}}
+
+
+def is_refusal(tool_reply: Mapping[str, object]) -> bool:
+    """Whether the call was at fault. `sessions_send` also says "error" of a run that failed."""
+    return tool_reply.get("status") in ("error", "forbidden") and "runId" not in tool_reply

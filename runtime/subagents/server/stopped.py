@@ -1,0 +1,103 @@
+"""The records of a state directory that no supervisor has open."""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import attrs
+from msgspec.structs import replace
+
+from subagents.config.loading import load_config
+from subagents.domain import session_keys
+from subagents.domain.conclusion import ArchivePolicy
+from subagents.domain.lifecycle import Status
+from subagents.domain.runs import Ending, RunInfo
+from subagents.domain.transcript import Verdict
+from subagents.errors import Forbidden, InvalidRequest, StoreError
+from subagents.policy.admission import checked_text
+from subagents.server.calls import Call, Reply, Route
+from subagents.server.store_routes import Listing, StoreRoutes
+from subagents.store import operations as op
+from subagents.store.reader import Reader
+from subagents.store.records import RunRow, StoredSteer
+from subagents.store.sqlite.database import open_database, open_reader
+from subagents.store.store import Query
+
+T = TypeVar("T")
+
+
+def answer_from_store(call: Call, folder: Path) -> Reply | None:
+    """None if the call needs a supervisor. These routes never wait, so they need no event loop."""
+    stored = StoreRoutes(StoppedRecords(folder))
+
+    async def runs(asked: Listing) -> Reply:
+        return {"runs": await stored.listed(asked)}
+
+    try:
+        call.answered_by([Route("GET", "/runs", runs, Listing), *stored.routes()]).send(None)
+    except StopIteration as finished:
+        return cast("Reply | None", finished.value)
+    raise AssertionError(f"{call.path} waited")
+
+
+@attrs.frozen
+class StoppedRecords:
+    """`Records` that block, for a command with nothing else to do.
+
+    A read takes no lock. A write is one of the store's own operations, committed under its lock:
+    it resumes nothing, and raises `StateDirInUse` if a supervisor has the directory. Nobody knows
+    that supervisor's config, so the default limits apply.
+    """
+
+    _folder: Path
+
+    async def read(self, read: Callable[[Reader], T]) -> T:
+        with open_reader(self._folder) as reader:
+            return read(reader)
+
+    async def infos(self, rows: Sequence[RunRow]) -> list[RunInfo]:
+        infos = [row.info() for row in rows]
+        return [i if i.status.ended else replace(i, detail=i.detail or "unfinished") for i in infos]
+
+    def now(self) -> float:
+        return time.time()
+
+    def requester_key(self, written: str) -> str:
+        return session_keys.parse(load_config(), written)[0]
+
+    async def steer(self, row: RunRow, message: str, interrupt: bool) -> bool:
+        limits = load_config().defaults.subagents
+        text = checked_text("message", message, limits.max_steer_bytes, "maxSteerBytes")
+        steer, most = StoredSteer(text, interrupt), limits.max_pending_steers
+        added = self._commit(lambda number: op.AddSteer(row.spec, number, steer, most, self.now()))
+        if isinstance(added, op.TooMany):
+            raise Forbidden(f"{added.count} steers are still unread (subagents.maxPendingSteers)")
+        return added is not None
+
+    async def kill(self, row: RunRow) -> bool:
+        archive = ArchivePolicy(load_config().defaults.subagents.archive_after_minutes * 60, {})
+        end = op.EndRow(row.spec.run_id, Ending(Status.KILLED), archive, self.now(), True)
+        return isinstance(self._commit(lambda _: end), op.Ended)
+
+    async def settle(self, question_id: str, verdict: Verdict, text: str) -> bool:
+        if verdict == "answered" or text.strip():
+            limit = load_config().defaults.subagents.max_steer_bytes
+            what = "answer" if verdict == "answered" else "reason"
+            text = checked_text(what, text, limit, "maxSteerBytes")
+        settle = op.SettleQuestion(None, question_id, verdict, text.strip(), self.now())
+        if (result := self._commit(lambda _: settle)) is op.NotSettled.WRONG_KIND:
+            kind = "an approval, to approve or to deny"
+            kind = kind if verdict == "answered" else "a question, which needs an answer"
+            raise InvalidRequest(f'"{question_id}" is {kind}')
+        return isinstance(result, op.Settled)
+
+    def _commit(self, operation: Callable[[int], op.Operation]) -> Any:
+        """`operation` is given the next free number."""
+        with open_database(self._folder) as database:
+            [result] = database.commit([Query(lambda reader: reader.last_number(), self.now())])
+            if not isinstance(result, StoreError):
+                [result] = database.commit([operation(result + 1)])
+        if isinstance(result, StoreError):
+            raise result
+        return result

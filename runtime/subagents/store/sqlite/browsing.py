@@ -1,0 +1,118 @@
+"""`Browsing`, on SQLite."""
+
+from contextlib import closing
+from itertools import islice
+
+from msgspec.json import Decoder
+
+from subagents.domain import session_keys
+from subagents.domain.lifecycle import Status
+from subagents.domain.text import folded
+from subagents.domain.transcript import Usage
+from subagents.store.browsing import EndedUsage, RunSearch, StoredStep, Waits
+from subagents.store.records import RunRow, StoredSteer
+from subagents.store.sqlite import questions
+from subagents.store.sqlite.connection import Connection
+from subagents.store.sqlite.rows import ENTRY, ON_ANY_SHELF, RUNNING, select_runs
+
+_TEXT = Decoder(str)
+_UNFINISHED = {
+    Status.QUEUED: "lane IS NOT NULL AND delayed IS NULL",
+    Status.RUNNING: RUNNING,
+    Status.WAITING: "delayed IS NOT NULL OR parked IS NOT NULL",
+}
+
+
+def _field(column: str, path: str) -> str:
+    """SQL for one field of a stored record. It is null in a corrupt one."""
+    text = f"CAST({column} AS TEXT)"
+    return f"iif(json_valid({text}), json_extract({text}, '$.{path}'), NULL)"
+
+
+class SqliteBrowsing:
+    """Reads as of `now`, which decides what is archived."""
+
+    def __init__(self, db: Connection, now: float) -> None:
+        self._db, self._now = db, now
+
+    def search_runs(self, search: RunSearch, limit: int) -> list[RunRow]:
+        key = search.session_key
+        values = {
+            "text": search.text and folded(search.text),
+            "id": search.id_prefix and search.id_prefix.lower(),
+            "label": search.label and folded(search.label),
+            "first": key and session_keys.first_run_id(key),
+            "requester": search.requester,
+            "reason": search.reason and search.reason.value,
+            "before": search.before,
+        }
+        conditions = {
+            "text": "instr(id, :text) = 1 OR instr(label, :text) "
+            f"OR instr(lower({_field('spec', 'summary')}), :text)",
+            "id": "id >= :id AND id < :id || '~'",
+            "label": "label = :label",
+            "first": "session = (SELECT session FROM runs WHERE id = :first)",
+            "requester": "requester = :requester",
+            "reason": f"state = 'failure' AND {_field('outcome', 'reason')} = :reason",
+            "before": "number < :before",
+        }
+        wanted = [conditions[name] for name, value in values.items() if value is not None]
+        if search.statuses:
+            states = (_UNFINISHED.get(s, f"state = '{s.value}'") for s in set(search.statuses))
+            wanted.append(" OR ".join(states))
+        where = " AND ".join(f"({condition})" for condition in wanted) or "1"
+        rows = select_runs(self._db, where, limit, "number DESC", now=self._now, **values)
+        return [row for row in rows if key in (None, row.spec.session_key)]
+
+    def steps_after(self, session: int, after: int, limit: int) -> list[StoredStep]:
+        query = (
+            "SELECT steps.number, id, steps.elapsed, entry FROM steps CROSS JOIN runs "
+            "ON runs.number = run WHERE steps.session = ? AND steps.number > ? "
+            "ORDER BY steps.number"
+        )
+        with closing(self._db.execute(query, (session, after))) as rows:
+            steps = (
+                StoredStep(number, run_id, elapsed, entry)
+                for number, run_id, elapsed, record in rows
+                if (entry := self._db.decode(ENTRY, record, f"step {number}"))
+            )
+            return list(islice(steps, limit))
+
+    def unread_steers(self, run: int) -> list[StoredSteer]:
+        query = "SELECT number, text, interrupts FROM steers WHERE run = ? ORDER BY number"
+        return [
+            StoredSteer(self._db.decode(_TEXT, text, f"steer {n}") or "(corrupt)", bool(interrupts))
+            for n, text, interrupts in self._db.execute(query, (run,)).fetchall()
+        ]
+
+    def has_question(self, question_id: str) -> bool:
+        query = "SELECT 1 FROM questions WHERE id = ?"
+        return bool(self._db.execute(query, (question_id,)).fetchall())
+
+    def waits(self) -> Waits:
+        db = self._db
+        delayed = db.execute("SELECT count(*) FROM runs WHERE delayed IS NOT NULL").fetchone()[0]
+        kinds = db.execute(
+            "SELECT kind, count(*) FROM questions INDEXED BY questions_by_expiry "
+            "WHERE expires_at IS NOT NULL GROUP BY kind"
+        )
+        return Waits(delayed, dict(kinds), questions.next_expiry(db))
+
+    def ended_usage(self, since: float) -> list[EndedUsage]:
+        tokens = (f"total({_field('outcome', f'usage.{n}')})" for n in Usage.__struct_fields__)
+        cost = _field("outcome", "cost")
+        rows = self._db.execute(
+            f"SELECT date(ended_at, 'unixepoch') AS day, {_field('outcome', 'model')} AS model, "
+            f"count(*), total({cost}), count(*) - count({cost}), {', '.join(tokens)} FROM runs "
+            f"WHERE {ON_ANY_SHELF} AND ended_at >= ? AND model IS NOT NULL "
+            "GROUP BY day, model ORDER BY day, model",
+            (since,),
+        )
+        return [
+            EndedUsage(day, model, runs, Usage(*map(int, counts)), usd, unknown)
+            for day, model, runs, usd, unknown, *counts in rows
+        ]
+
+    def last_number(self) -> int:
+        query = "SELECT max(number) FROM runs UNION ALL SELECT max(number) FROM steers"
+        return int(max(number or 0 for (number,) in self._db.execute(query)))
