@@ -63,8 +63,9 @@ class ChildResources:
     text_is_watched: bool = False
     _tool_sets: BoundedCache[ToolPolicy, ToolSet] = attrs.field(factory=BoundedCache, init=False)
 
-    async def tool_set(self, policy: ToolPolicy) -> ToolSet:
-        tools = await self.toolbox.offer(policy)
+    def tool_set(self, policy: ToolPolicy, served: tuple[Tool, ...] = ()) -> ToolSet:
+        """`served` are the tools of the MCP servers that the child may call."""
+        tools = self.toolbox.offer(policy, served)
         known = self._tool_sets.get(policy)
         if known is None or known.tools is not tools:
             granted = [s for s in self._session_tools if policy.permits(s.name, "session")]

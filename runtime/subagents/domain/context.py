@@ -83,6 +83,11 @@ class Context:
         for message in repair(history[first:], leave_open=True):
             self.add(message)
 
+    def set_tools(self, tools: tuple[ToolSchema, ...]) -> None:
+        if tools != self.tools:
+            self.tools = tools
+            self._sizes.clear()
+
     def add(self, entry: Entry) -> None:
         if isinstance(entry, Message):
             if prompt.is_notice(entry) and entry.text.startswith(prompt.LOST_REPLY):

@@ -1,174 +1,166 @@
-"""A configured MCP server as a source of tools: started on demand, shared, and started again."""
+"""The configured MCP servers as sources of tools, each shared by all runs or started for each."""
 
-import logging
-import math
 import re
 import zlib
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
-from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import attrs
 import trio
 
+from subagents.caching import BoundedCache
 from subagents.config.settings import Config
 from subagents.domain.schemas import ToolSchema
-from subagents.domain.text import one_line
-from subagents.errors import SubagentsError, ToolError, describe, missing_extra
+from subagents.errors import ConfigError, ToolError
 from subagents.policy.tool_names import matches, server_prefix
 from subagents.policy.tools import ToolPolicy, may_match
-from subagents.tools.processes import Output
-from subagents.tools.threads import in_thread
+from subagents.tools.mcp_arguments import conform
+from subagents.tools.mcp_instance import ListedTool, Listing, McpInstance
 from subagents.tools.tool import Tool, ToolContext, ToolOutput
-
-if TYPE_CHECKING:
-    from mcp import types
-
-    from subagents.tools.mcp_client import Connection
-
-logger = logging.getLogger("subagents.mcp")
 
 RETRY_SECONDS = 30
 
 _MAX_NAME = 64
-
-
-@attrs.define(eq=False)
-class _Life:
-    """One start of the server. Once `settled`, it has a connection or a problem."""
-
-    wanted: trio.Event = attrs.Factory(trio.Event)
-    settled: trio.Event = attrs.Factory(trio.Event)
-    over: trio.Event = attrs.Factory(trio.Event)
-    connection: "Connection | None" = None
-    problem: str = "it was stopped"
+_RESTARTED = (
+    "[The MCP server was started again, so what it held from your earlier calls is gone.]\n"
+)
 
 
 class McpSource:
-    """`tools` is None until the server has listed them. `on_listed` is called at each listing."""
+    """One server of the config.
 
-    def __init__(self, name: str, config: Config, on_listed: Callable[[], None]) -> None:
+    Its `standing` instance lists the tools that runs start with. All runs call that one, unless
+    the scope is "run": then the first to call takes it, and each later one gets a new instance.
+    """
+
+    def __init__(self, name: str, config: Config, nursery: trio.Nursery) -> None:
         self.name = name
         self.prefix = server_prefix(name)
-        self.tools: list[Tool] | None = None
-        self._config = config
-        self._settings = config.document.mcp.servers[name]
-        self._on_listed = on_listed
-        self._life = _Life()
-        self._failed_at: float | None = None
+        self.settings = config.document.mcp.servers[name]
+        self._new_instance = partial(McpInstance, name, config, nursery)
+        self.standing = self._new_instance(None)
+        # Where the calls of each running run go, by its id.
+        self.users: dict[str, McpUse] = {}
+        self._tools = BoundedCache[Listing, tuple[Tool, ...]](16)
 
-    def may_serve(self, policy: ToolPolicy) -> bool:
-        """False if `policy` rules out the server's tools whatever they are called."""
-        prefix = self.prefix.lower()
+    def start(self) -> bool:
+        """Start the server if a new run needs that, and say whether the run should wait for it.
 
-        needed = [*policy.allowlists]
-        needed += [policy.named] if policy.sandboxed else []
-        needed += [] if policy.only is None else [policy.only]
-        denied = matches(prefix, tuple(pattern for pattern in policy.deny if pattern.endswith("*")))
-        return not denied and all(any(may_match(p, prefix) for p in listed) for listed in needed)
+        Only an optional server's first start is waited for, so a broken one delays runs once.
+        """
+        instance = self.standing
+        if self.settings.required:
+            if instance.listing is None or self.settings.scope == "shared":
+                instance.start()
+            return True
+        if instance.listing is None and instance.failed_at is not None:
+            if trio.current_time() >= instance.failed_at + RETRY_SECONDS:
+                instance.start()
+            return False
+        if instance.listing is None:
+            instance.start()
+        return instance.failed_at is None
 
-    def start(self) -> None:
-        """Start the server, unless it has listed its tools or has just failed to."""
-        resting = self._failed_at and trio.current_time() < self._failed_at + RETRY_SECONDS
-        if self.tools is None and not resting:
-            self._life.wanted.set()
+    def take_instance(self) -> McpInstance:
+        """An instance that has served no call, and is now the caller's to stop."""
+        taken, self.standing = self.standing, self._new_instance(self.standing.listing)
+        return taken
 
-    async def wait_first_start(self) -> None:
-        """Only the first start is waited for, so that a broken server delays runs once."""
-        if self.tools is None and self._failed_at is None:
-            await self._life.settled.wait()
+    def tools(self, listing: Listing) -> tuple[Tool, ...]:
+        if (tools := self._tools.get(listing)) is None:
+            tools = self._tools[listing] = self._wrap(listing)
+        return tools
 
-    async def serve(self) -> None:
-        """Own the server until cancelled. Its failures are logged, never raised."""
-        while True:
-            life = self._life
-            await life.wanted.wait()
-            stderr = Output(600)
-            try:
-                await self._live(life, stderr)
-                problem = "it stopped, and will be started again when it is next called"
-            except Exception as error:
-                problem = describe(error)
-            finally:
-                self._end(life)
-                life.settled.set()
-            if said := stderr.text().strip():
-                problem += f"; it printed: {said}"
-            life.problem = one_line(self._config.redact(problem), 1000)
-            if life.connection is None:
-                self._failed_at = trio.current_time()
-            logger.warning("mcp.servers.%s: %s", self.name, life.problem)
-
-    def _end(self, life: _Life) -> None:
-        life.over.set()
-        if self._life is life:
-            self._life = _Life()
-
-    async def _live(self, life: _Life, stderr: Output) -> None:
-        settings = self._settings
-        values = (settings.command, settings.url, settings.cwd, *settings.args)
-        if unset := self._config.unresolved(
-            *values, *settings.env.values(), *settings.headers.values()
-        ):
-            raise SubagentsError(unset)
-        if find_spec("mcp") is None:
-            raise SubagentsError(missing_extra("An MCP server", "mcp"))
-        await in_thread(import_module, "subagents.tools.mcp_client")
-        from subagents.tools.mcp_client import connect
-
-        def on_lost() -> None:
-            if life.connection:  # before that, the start itself fails
-                self._end(life)
-
-        seconds = settings.connection_timeout_ms / 1000
-        with trio.move_on_after(seconds) as starting:
-            async with connect(settings, stderr, on_lost) as connection:
-                self.tools = self._wrap(await connection.list_tools())
-                self._on_listed()
-                starting.deadline = math.inf
-                life.connection = connection
-                life.settled.set()
-                await life.over.wait()
-        if starting.cancelled_caught:
-            raise SubagentsError(f"it didn't start within {seconds:g} s (connectionTimeoutMs)")
-
-    def _wrap(self, listed: "list[types.Tool]") -> list[Tool]:
-        wanted = self._settings.tool_filter
+    def _wrap(self, listing: Listing) -> tuple[Tool, ...]:
+        wanted = self.settings.tool_filter
         listed = [
             each
-            for each in listed
+            for each in listing.tools
             if matches(each.name, wanted.include or ("*",))
             and not matches(each.name, wanted.exclude)
         ]
         # Where calls change the server's state, as in a browser, reading it has an order too.
-        ordered = not all(each.annotations and each.annotations.read_only_hint for each in listed)
+        ordered = not all(each.read_only for each in listed)
         tools: dict[str, Tool] = {}
         for each in sorted(listed, key=lambda each: (_valid(each.name) != each.name, each.name)):
             name = self.prefix + _valid(each.name)
             if len(name) > _MAX_NAME or name in tools:
                 name = f"{name[: _MAX_NAME - 9]}_{zlib.crc32(each.name.encode()):08x}"
-            hints = each.annotations
             tools[name] = Tool(
-                ToolSchema(name, each.description or "", {"properties": {}, **each.input_schema}),
-                partial(self._call, each.name),
-                idempotent=bool(hints and (hints.read_only_hint or hints.idempotent_hint)),
+                ToolSchema(name, each.description, each.parameters),
+                partial(self._call, each),
+                idempotent=each.read_only or each.idempotent,
                 ordered=ordered,
                 origin="mcp",
+                parse=partial(conform, schema=each.parameters),
             )
-        return list(tools.values())
+        return tuple(tools.values())
 
-    async def _call(self, name: str, arguments: dict[str, Any], _: ToolContext) -> ToolOutput:
-        for _attempt in range(2):
-            life = self._life
-            life.wanted.set()
-            await life.settled.wait()
-            if life.connection is None:
-                raise ToolError(f'The MCP server "{self.name}" is unavailable: {life.problem}')
-            if not life.over.is_set() and (output := await life.connection.call(name, arguments)):
-                return output
-        raise ToolError(f'The MCP server "{self.name}" keeps losing its session.')
+    async def _call(
+        self, tool: ListedTool, arguments: dict[str, Any], context: ToolContext
+    ) -> ToolOutput:
+        return await self.users[context.run_id].call(tool.name, conform(arguments, tool.parameters))
+
+
+@attrs.define(eq=False)
+class McpUse:
+    """One attempt's use of one server.
+
+    `own` is the instance that it has to itself, from its first call. `problem` says why the server
+    was last found unavailable. `had_state` is whether the model has called an instance of its own.
+    """
+
+    source: McpSource
+    _anchor: Callable[[], None]
+    had_state: bool = False
+    own: McpInstance | None = None
+    problem: str | None = None
+    _starts_seen: int = 0
+
+    @property
+    def instance(self) -> McpInstance:
+        return self.own or self.source.standing
+
+    async def call(self, name: str, arguments: dict[str, Any]) -> ToolOutput:
+        if self.own is None and self.source.settings.scope == "run":
+            self.own = self.source.take_instance()
+            self._anchor()  # leaving memory to wait would lose what the server holds
+        instance = self.instance
+        try:
+            output = await instance.call(name, arguments)
+        except ToolError as error:
+            self.problem = instance.problem
+            raise ToolError(self._lost_state() + str(error)) from None
+        return ToolOutput(self._lost_state() + output.text, output.images)
+
+    def _lost_state(self) -> str:
+        """A line for the model, once, if its own server isn't the one that it called before."""
+        if self.own is None or self.own.starts == self._starts_seen:
+            return ""
+        was_lost, self.had_state, self._starts_seen = self.had_state, True, self.own.starts
+        return _RESTARTED if was_lost else ""
+
+
+def may_serve(server: str, policy: ToolPolicy) -> bool:
+    """False if `policy` rules out the server's tools whatever they are called."""
+    prefix = server_prefix(server).lower()
+    needed = [*policy.allowlists]
+    needed += [policy.named] if policy.sandboxed else []
+    needed += [] if policy.only is None else [policy.only]
+    denied = matches(prefix, tuple(pattern for pattern in policy.deny if pattern.endswith("*")))
+    return not denied and all(any(may_match(p, prefix) for p in listed) for listed in needed)
+
+
+def sources_of(config: Config, nursery: trio.Nursery) -> list[McpSource]:
+    """Servers run in `nursery`, and stop when it is cancelled. Raises `ConfigError`."""
+    servers = config.document.mcp.servers
+    sources = [McpSource(name, config, nursery) for name in servers if servers[name].enabled]
+    owners: dict[str, str] = {}
+    for source in sources:
+        if (owner := owners.setdefault(source.prefix.lower(), source.name)) != source.name:
+            raise ConfigError(f'mcp.servers: "{owner}" and "{source.name}" are too alike')
+    return sources
 
 
 def _valid(name: str) -> str:

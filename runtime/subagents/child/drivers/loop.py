@@ -1,6 +1,7 @@
 """The agent loop: a model call, a batch of tool calls, any steers, and round again."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import trio
 
@@ -35,6 +36,9 @@ from subagents.policy.windows import result_limit
 from subagents.protocol.child_messages import Start
 from subagents.runloop import run_blocking
 
+if TYPE_CHECKING:
+    from subagents.child.mcp_use import AttemptServers
+
 
 class LoopDriver:
     """The default kind of child: our own loop, with the tools that the config gives it."""
@@ -53,17 +57,21 @@ class LoopDriver:
     async def _prepare(self, start: Start, link: Link, attachments: Path | None) -> "AgentLoop":
         resources, spec = self._resources, start.spec
         agent = resources.config.agent(spec.agent_id)
-        tool_set = NO_TOOLS
+        tool_set, servers = NO_TOOLS, None
         if any(map(resources.backends.takes_tools, spec.models)):
             policy = tool_policy(resources.config, agent, spec.tools, spec.models)
-            tool_set = await resources.tool_set(policy)
+            if resources.toolbox.sources:
+                from subagents.child.mcp_use import AttemptServers
+
+                servers = AttemptServers(start, link, resources, policy)
+            tool_set = await servers.start() if servers else resources.tool_set(policy)
             first = start.history[0]
             carried = first.recent if isinstance(first, Summary) else ()
             resources.toolbox.seen_files.recall(spec.session_key, (*carried, *start.history))
         paths = [str(attachments / file.name) for file in start.files] if attachments else []
         has_tools, can_ask = bool(tool_set.schemas), ASK_PARENT in tool_set.tools
         system = prompt.system_prompt(spec, agent.instructions, has_tools, paths, can_ask)
-        return AgentLoop(start, link, resources, system, tool_set, attachments)
+        return AgentLoop(start, link, resources, system, tool_set, attachments, servers)
 
 
 class AgentLoop:
@@ -78,6 +86,7 @@ class AgentLoop:
         "_link",
         "_messages",
         "_next_turn",
+        "_servers",
         "_spec",
         "_summariser",
     )
@@ -90,8 +99,9 @@ class AgentLoop:
         system: str,
         tool_set: ToolSet,
         attachments: Path | None = None,
+        servers: "AttemptServers | None" = None,
     ) -> None:
-        self._spec, self._link = start.spec, link
+        self._spec, self._link, self._servers = start.spec, link, servers
         self._limits = resources.config.agent(start.spec.agent_id).subagents
         self._context = context = Context(system, tool_set.schemas, start.history)
         self._messages = context.messages
@@ -108,6 +118,8 @@ class AgentLoop:
         try:
             await self._run()
         finally:
+            if self._servers:
+                await self._servers.aclose()
             await self._kept.aclose()
 
     def add(self, *entries: Entry) -> None:
@@ -126,6 +138,9 @@ class AgentLoop:
             with trio.CancelScope() as link.turn:
                 await self._run_batch()
                 while await self._needs_turn():
+                    if self._servers:
+                        tool_set = self._executor.tool_set = await self._servers.tool_set()
+                        self._context.set_tools(tool_set.schemas)
                     # After a summary it looks again, for the steers that came meanwhile.
                     if not await self._summariser.make_room(self._next_turn.likely_model):
                         await self._take_turn()

@@ -1,0 +1,81 @@
+"""The MCP servers of one attempt: which tools they give it now, and what their absence means."""
+
+import trio
+
+from subagents.child.link import Link, RunFailed
+from subagents.child.resources import ChildResources, ToolSet
+from subagents.domain.lifecycle import Reason
+from subagents.domain.text import one_line
+from subagents.domain.transcript import Note, Summary, ToolResult
+from subagents.policy.tools import ToolPolicy
+from subagents.protocol.child_messages import Start
+from subagents.tools.mcp_servers import McpUse, may_serve
+from subagents.tools.tool import Tool
+
+_STOP_SECONDS = 3
+
+
+class AttemptServers:
+    """The servers that one attempt may call. Once `start` has returned, it must be closed."""
+
+    def __init__(
+        self, start: Start, link: Link, resources: ChildResources, policy: ToolPolicy
+    ) -> None:
+        self._link, self._resources, self._policy = link, resources, policy
+        carried = first.recent if isinstance(first := start.history[0], Summary) else ()
+        called = {e.name for e in (*carried, *start.history) if isinstance(e, ToolResult)}
+        self._uses = [
+            McpUse(source, self._anchor, any(name.startswith(source.prefix) for name in called))
+            for source in resources.toolbox.sources
+            if may_serve(source.name, policy)
+        ]
+        self._noted: set[str] = set()
+
+    async def start(self) -> ToolSet:
+        """Raises `RunFailed` if a required server can't start."""
+        for source in [use.source for use in self._uses if use.source.start()]:
+            await source.standing.wait_started()
+        for use in self._uses:
+            if use.instance.listing is None or use.source.settings.required:
+                use.problem = use.instance.problem
+        self._report_problems()
+        # One that comes up later is left for later runs, so that this one's tools stay the same.
+        self._uses = [use for use in self._uses if use.instance.listing]
+        tool_set = await self.tool_set()
+        for use in self._uses:
+            use.source.users[self._link.run_id] = use
+        return tool_set
+
+    async def tool_set(self) -> ToolSet:
+        """The tools for the next model call. Raises `RunFailed` if a required server has failed."""
+        self._report_problems()
+        served: list[Tool] = []
+        for use in self._uses:
+            if listing := await use.instance.current_listing():
+                served += use.source.tools(listing)
+        return self._resources.tool_set(self._policy, tuple(served))
+
+    async def aclose(self) -> None:
+        """Stop the run's own servers, even if cancelled."""
+        with trio.move_on_after(_STOP_SECONDS, shield=True):
+            async with trio.open_nursery() as nursery:
+                for use in self._uses:
+                    if use.source.users.get(self._link.run_id) is use:
+                        del use.source.users[self._link.run_id]
+                    if use.own:
+                        nursery.start_soon(use.own.stop)
+
+    def _anchor(self) -> None:
+        self._link.anchors += 1
+
+    def _report_problems(self) -> None:
+        for use in self._uses:
+            name = use.source.name
+            if use.problem is None or name in self._noted:
+                continue
+            if use.source.settings.required:
+                problem = f'the required MCP server "{name}" is unavailable: {use.problem}'
+                raise RunFailed(Reason.INTERNAL_ERROR, problem)
+            self._noted.add(name)
+            problem = one_line(use.problem, 200)
+            self._link.record(Note(f'The MCP server "{name}" was unavailable: {problem}'))
