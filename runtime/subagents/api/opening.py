@@ -115,7 +115,8 @@ async def open_supervisor(
         opening = partial(_open_surroundings, resources, actor, store, host, sink_for, listener)
         around: Surroundings = await nursery.start(actor.serve, policy, opening)
         functions = {name: summary_of(own) for name, own in resources.functions.items()}
-        ref = SupervisorRef(loaded, folder, prices, around, actor, functions)
+        host_tools = tuple(own.name for own in resources.tools)
+        ref = SupervisorRef(loaded, folder, prices, around, actor, functions, host_tools)
         has_opened.set()
         try:
             if has_sinks:

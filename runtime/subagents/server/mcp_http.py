@@ -1,11 +1,12 @@
 """MCP over streamable HTTP. It keeps no sessions: the URL names the requester."""
 
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 import trio
+from mcp.server.lowlevel import Server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from starlette.requests import Request
 from starlette.types import Message, Receive, Scope, Send
@@ -22,6 +23,23 @@ _CLIENT_HEADER = "mcp-session-id"
 _CallId = tuple[str, str, str]
 
 
+class _Managers:
+    """A reply is plain JSON, unless its call asks for progress, which needs a stream of events."""
+
+    def __init__(self, server: Server[Any], max_bytes: int) -> None:
+        self.plain, self.streaming = (
+            StreamableHTTPSessionManager(
+                server, json_response=is_plain, stateless=True, max_request_body_size=max_bytes
+            )
+            for is_plain in (True, False)
+        )
+
+    @asynccontextmanager
+    async def run(self) -> AsyncIterator[None]:
+        async with self.plain.run(), self.streaming.run():
+            yield
+
+
 class McpEndpoint:
     """An ASGI app, usable inside `async with endpoint.manager.run()`.
 
@@ -34,9 +52,7 @@ class McpEndpoint:
         self._calls: dict[_CallId, list[Listener]] = {}
         self._cancelled_early: BoundedCache[_CallId, bool] = BoundedCache()
         server = mcp_server(nursery, lambda c: _state(c).requester, lambda c: _state(c).listener)
-        self.manager = StreamableHTTPSessionManager(
-            server, json_response=True, stateless=True, max_request_body_size=max_bytes
-        )
+        self.manager = _Managers(server, max_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, listener = Request(scope, receive), Listener()
@@ -56,11 +72,12 @@ class McpEndpoint:
                 header = _CLIENT_HEADER.encode(), secrets.token_hex(16).encode()
                 message = {**message, "headers": [*message.get("headers", ()), header]}
             await send(message)
-            if message["type"] == "http.response.body" and not message.get("more_body"):
+            if message["type"] == "http.response.body" and _has_result(message):
                 listener.replied()
 
+        manager = self.manager.streaming if envelope.wants_progress else self.manager.plain
         with self._in_flight((*client, str(envelope.id)[:128]), listener):
-            await self.manager.handle_request(scope, replay, send_and_confirm)
+            await manager.handle_request(scope, replay, send_and_confirm)
 
     def _cancel(self, call: _CallId) -> None:
         for listener in self._calls.get(call, ()):
@@ -81,6 +98,12 @@ class McpEndpoint:
             self._calls[call].remove(listener)
             if not self._calls[call]:
                 del self._calls[call]
+
+
+def _has_result(message: Message) -> bool:
+    """A reply is a whole body, or one event of a stream."""
+    lines = message.get("body", b"").splitlines()
+    return any(envelope_of(line.removeprefix(b"data:")).is_result for line in lines)
 
 
 def _state(context: Context) -> Any:

@@ -4,20 +4,12 @@ import os
 from typing import Any, Self, cast
 from weakref import WeakValueDictionary
 
-import msgspec
 import trio
 from mcp.server.stdio import stdio_server
 
 from subagents.api.requester import Requester
 from subagents.runloop import open_plain_nursery
 from subagents.server.mcp_tools import Context, Listener, envelope_of, mcp_server
-
-
-class _Sent(msgspec.Struct):
-    """A message to the client. One with a result answers the request with this id."""
-
-    id: int | str | None = None
-    result: msgspec.Raw = msgspec.Raw()
 
 
 class _Wire:
@@ -54,8 +46,8 @@ class _Wire:
         except BrokenPipeError:
             self._session.cancel()
             return
-        sent = msgspec.json.decode(line, type=_Sent)
-        if sent.result and (listener := self._listeners.get(sent.id)):
+        sent = envelope_of(line)
+        if sent.is_result and (listener := self._listeners.get(sent.id)):
             listener.replied()
 
     async def flush(self) -> None:

@@ -1,10 +1,10 @@
 """The session tools as an MCP server, on whose replies the pending announces ride along."""
 
+import itertools
 import logging
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
-from itertools import accumulate
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -15,16 +15,19 @@ from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 
 from subagents.api.requester import Requester
-from subagents.domain.announce import Announce
 from subagents.errors import SubagentsError
+from subagents.runloop import open_plain_nursery
+from subagents.server.mcp_hints import annotations
+from subagents.server.mcp_pages import MAX_ANNOUNCES, add_announces, fit_reply
+from subagents.session_tools.arguments import as_object, parse
 from subagents.session_tools.handover import HANDOVER, Handover
+from subagents.session_tools.schemas import TOOLS, SubagentsCall
 
 Context = ServerRequestContext[Any, Any]
 
 LONGEST_WAIT_SECONDS = 50  # clients give up on a call at 60
+PROGRESS_SECONDS = 2.0
 
-_MAX_ANNOUNCES = 20
-_ANNOUNCE_CHARS = 24_000
 _SENDING_SECONDS = 5
 _INSTRUCTIONS = (
     "Sub-agents work in the background. When one ends, its result arrives under `announces` in "
@@ -37,14 +40,25 @@ log = logging.getLogger("subagents.server")
 
 class _Params(msgspec.Struct, rename="camel"):
     request_id: int | str | None = None
+    meta: dict[str, Any] | None = msgspec.field(default=None, name="_meta")
 
 
 class Envelope(msgspec.Struct):
-    """The little of a JSON-RPC message that is needed to match a cancel with its call."""
+    """The little of a JSON-RPC message that matches a call with its reply or its cancel."""
 
     id: int | str | None = None
     method: str = ""
     params: _Params | None = None
+    result: msgspec.Raw = msgspec.Raw()
+
+    @property
+    def wants_progress(self) -> bool:
+        meta = (self.params and self.params.meta) or {}
+        return self.method == "tools/call" and "progressToken" in meta
+
+    @property
+    def is_result(self) -> bool:
+        return bool(self.result)
 
     @property
     def cancels(self) -> int | str | None:
@@ -86,6 +100,7 @@ class _Courier:
 
     def __init__(self, requester: Requester, nursery: trio.Nursery) -> None:
         self._requester, self._nursery = requester, nursery
+        self._limit = requester._ref.config.document.server.max_mcp_reply_bytes
         self._calls = 0
         self._unsettled: list[trio.Event] = []
 
@@ -104,6 +119,8 @@ class _Courier:
             self._calls -= 1
         self._unsettled.append(settled := trio.Event())
         try:
+            left_out = fit_reply(reply, _offset_of(name, arguments), self._limit)
+            handover.taken[:] = [taken for taken in handover.taken if taken not in left_out]
             if not self._calls:
                 await self._add_announces(reply, handover)
         except BaseException:
@@ -119,15 +136,11 @@ class _Courier:
 
     async def _add_announces(self, reply: dict[str, Any], handover: Handover) -> None:
         try:
-            pending = await self._requester.announcements(limit=_MAX_ANNOUNCES + 1)
+            pending = await self._requester.announcements(limit=MAX_ANNOUNCES + 1)
         except SubagentsError as error:
             log.warning("announces can't be read, and stay pending: %s", error)
             return
-        if carried := _that_fit(pending):
-            reply["announces"] = [{"id": a.id, "text": a.text} for a in carried]
-            handover.taken += [announce.id for announce in carried]
-        if len(carried) < len(pending):
-            reply["moreAnnounces"] = "More are pending. They come with your next call."
+        handover.taken += add_announces(reply, pending, self._limit)
 
     async def _settle(self, handover: Handover, listener: Listener, settled: trio.Event) -> None:
         try:
@@ -144,10 +157,23 @@ class _Courier:
             settled.set()
 
 
-def _that_fit(pending: list[Announce]) -> list[Announce]:
-    """The oldest, and as many after it as there is room for."""
-    sizes = accumulate(len(announce.text) for announce in pending[:_MAX_ANNOUNCES])
-    return pending[: max(1, sum(size <= _ANNOUNCE_CHARS for size in sizes))]
+async def _report_progress(context: Context) -> None:
+    """Tell a client that asked for progress that its call is alive. Some then wait for longer."""
+    for count in itertools.count(1):
+        await trio.sleep(PROGRESS_SECONDS)
+        seconds = count * PROGRESS_SECONDS
+        with suppress(Exception):  # the transport deals with a client that has left
+            await context.session.report_progress(seconds, message="Waiting for sub-agents")
+
+
+def _offset_of(name: str, given: object) -> int:
+    """Where the result in the reply to this call starts."""
+    with suppress(SubagentsError):
+        if name.strip().lower() == "subagents":
+            tool = TOOLS["subagents"]
+            call, _ = parse(SubagentsCall, as_object(given), tool.synonyms)
+            return call.offset if call.action == "result" else 0
+    return 0
 
 
 def mcp_server(
@@ -159,8 +185,12 @@ def mcp_server(
     couriers: WeakValueDictionary[str, _Courier] = WeakValueDictionary()
 
     async def list_tools(context: Context, _: object) -> types.ListToolsResult:
-        schemas = requester_of(context).tool_schemas("mcp")
-        return types.ListToolsResult(tools=[types.Tool.model_validate(s) for s in schemas])
+        requester = requester_of(context)
+        tools = [types.Tool.model_validate(schema) for schema in requester.tool_schemas("mcp")]
+        ref, agent_id = requester._ref, requester._caller.agent_id
+        for tool in tools:
+            tool.annotations = annotations(tool.name, ref.config, agent_id, ref.host_tools)
+        return types.ListToolsResult(tools=tools)
 
     async def call_tool(
         context: Context, call: types.CallToolRequestParams
@@ -170,7 +200,10 @@ def mcp_server(
         listener = listener_of(context)
         reply: dict[str, Any] = {"status": "error", "error": "the client cancelled this call"}
         with listener.scope:
-            reply = await courier.call(call.name, call.arguments, listener)
+            async with open_plain_nursery() as progress:
+                progress.start_soon(_report_progress, context)
+                reply = await courier.call(call.name, call.arguments, listener)
+                progress.cancel_scope.cancel()
         # One object says it all, as some clients show a model only one of these two.
         return types.CallToolResult(
             content=[types.TextContent(text=msgspec.json.encode(reply).decode())],

@@ -45,6 +45,7 @@ class SupervisorRef:
     _actor: SupervisorActor
     # The host's functions that can be children, each with a line on what it is for.
     functions: dict[str, str]
+    host_tools: tuple[str, ...]
     # The host's sessions, with when each was last seen, and the run ids in each one's last list.
     sessions: BoundedCache[str, tuple[Caller, float]] = attrs.Factory(
         lambda: BoundedCache(_REMEMBERED_SESSIONS)
