@@ -88,6 +88,10 @@ CASES = [
     Case("turns", 1000, {OURS_DURABLE: 3}),
     Case("start", 10_000, {OURS_DURABLE: 1}),
     Case("start", 100_000, {OURS_DURABLE: 1}),
+    Case("outage", 1000, {OURS_DURABLE: 1}),
+    Case("rate-limit", 1000, {OURS_DURABLE: 1}),
+    Case("approvals", 1000, {OURS_DURABLE: 1}),
+    Case("approvals", 100_000, {OURS_DURABLE: 1}),
     Case("soak", 100_000, {OURS_DURABLE: 1}),
 ]
 WORKLOADS = list(dict.fromkeys(case.workload for case in CASES))

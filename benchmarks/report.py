@@ -9,6 +9,11 @@ from benchmarks.results import Cell, Results, shrunk
 from benchmarks.targets import targets
 
 _BURST = {"stall_ms": "Longest stall (ms)", "burst_ms": "Whole burst (ms)"}
+_TROUBLE = {
+    "requests": "Requests meanwhile",
+    "healthy_delay_seconds": "Delay to a healthy model (s)",
+    "recovery_seconds": "Until all had ended (s)",
+}
 
 # For each workload: its heading, what its size counts, and the figures that are shown.
 _SECTIONS = {
@@ -56,6 +61,13 @@ _SECTIONS = {
         "Starting on a full store",
         "Stored runs",
         {"wall_ms": "Open and first run (ms)", "added_kib": "Memory added (KiB)"},
+    ),
+    "outage": ("A 90-minute outage", "Runs", _TROUBLE),
+    "rate-limit": ("A 90-minute rate limit", "Runs", _TROUBLE),
+    "approvals": (
+        "Waiting for approvals",
+        "Waiting runs",
+        {"added_mib": "Memory added (MiB)", "restart_ms": "Open and first approved run (ms)"},
     ),
     "soak": ("Soak", "Runs", {"cpu_us": "CPU per run (µs)", "runs_per_second": "Runs a second"}),
 }

@@ -35,7 +35,7 @@ class Target:
 
 
 def targets(results: Results) -> list[Target]:
-    groups = (_overhead, _memory, _streams, _launches, _steadiness, _scaling)
+    groups = (_overhead, _memory, _streams, _launches, _steadiness, _scaling, _waiting)
     return [target for group in groups for target in group(results)]
 
 
@@ -117,3 +117,15 @@ def _scaling(results: Results) -> Iterator[Target]:
     ):
         pair = [results.median(workload, n, OURS_DURABLE, figure) for n in (10 * small, small)]
         yield Target(name, _over(*pair), "≤", _IN_STEP)
+
+
+def _waiting(results: Results) -> Iterator[Target]:
+    for workload, trouble in (("outage", "An outage"), ("rate-limit", "A rate limit")):
+        requests = results.median(workload, 1000, OURS_DURABLE, "requests")
+        yield Target(f"{trouble} of 90 minutes: requests sent / 200", _over(requests, 200), "<", 1)
+        delay = results.median(workload, 1000, OURS_DURABLE, "healthy_delay_seconds")
+        yield Target(f"{trouble}: delay to a healthy model's run / 1 s", delay, "≤", 0)
+    added = results.median("approvals", 100_000, OURS_DURABLE, "added_mib")
+    yield Target("100,000 approvals: memory added / 50 MiB", _over(added, 50), "<", 1)
+    pair = [results.median("approvals", n, OURS_DURABLE, "restart_ms") for n in (100_000, 1000)]
+    yield Target("Time to restart: 100,000 approvals / 1,000", _over(*pair), "≤", 2)

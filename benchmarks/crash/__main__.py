@@ -18,7 +18,7 @@ from rich.progress import Progress
 
 from benchmarks.crash import host, records
 from benchmarks.crash.ledger import Ledger
-from benchmarks.crash.sabotage import MISLABEL, SABOTAGES, tamper
+from benchmarks.crash.sabotage import SABOTAGES, tamper
 
 # A life is measured in records and not in seconds, so a slow machine tests as much as a fast one.
 _MOST_RECORDS = 3000
@@ -74,7 +74,7 @@ async def _torment(options: argparse.Namespace, state_dir: Path, ledger: Ledger)
     dice, kills = random.Random(options.seed), 0
 
     def life(audit: dict[str, str] | None = None) -> host.Life:
-        return host.Life(str(state_dir), kills, options.seed, options.sabotage == MISLABEL, audit)
+        return host.Life(str(state_dir), kills, options.seed, options.sabotage, audit)
 
     with Progress(console=Console(stderr=True), transient=True, disable=options.json) as progress:
         bar = progress.add_task("Killing the host", total=options.kills)

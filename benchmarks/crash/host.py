@@ -7,20 +7,34 @@ import sys
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 import trio
 
-from benchmarks.crash import records
-from subagents import Announce, InvalidRequest, Outcome, Run, Supervisor, open_supervisor, tool
-from subagents.domain.transcript import AssistantTurn, UserTurn
-from subagents.models.protocol import ModelRequest
+from benchmarks.crash import records, sabotage
+from subagents import (
+    Announce,
+    InvalidRequest,
+    Outcome,
+    Question,
+    Run,
+    Supervisor,
+    open_supervisor,
+    tool,
+)
+from subagents.domain.failures import Failure
+from subagents.domain.transcript import AssistantTurn, ToolResult, UserTurn
+from subagents.models.protocol import ModelError, ModelRequest
 from subagents.testing import call
 
 _REQUESTERS = 8
 _CALLERS = 64
 _SLOTS = 48  # fewer than the callers, so that a kill also finds runs in the queue
 _LAST_LIFE_SECONDS = 120
+_TOOLS = {"charge": 4, "look_up": 4, "refund": 2, "ask_parent": 1}
+# An outage begins at one request in so many, and asks its callers to wait until it is over.
+_REQUESTS_PER_OUTAGE = 400
 
 
 class Life(msgspec.Struct):
@@ -29,7 +43,7 @@ class Life(msgspec.Struct):
     state_dir: str
     number: int
     seed: int
-    mislabel_charge: bool = False
+    sabotage: str | None = None
     audit: dict[str, str] | None = None
 
 
@@ -48,20 +62,47 @@ async def pause(longest: float = 0.02) -> None:
 class Model:
     """Makes one to three batches of calls. It never gives the same final reply twice."""
 
+    def __init__(self) -> None:
+        self._down_until, self._trouble = 0.0, Failure.UNAVAILABLE
+
+    def _fail_if_down(self) -> None:
+        now = trio.current_time()
+        if now >= self._down_until and not random.randrange(_REQUESTS_PER_OUTAGE):
+            self._down_until = now + random.uniform(0.05, 0.3)
+            self._trouble = random.choice([Failure.UNAVAILABLE, Failure.RATE_LIMIT])
+        if now < self._down_until:
+            report(records.Refused())
+            raise ModelError("try later", self._trouble, retry_after=self._down_until - now)
+
     async def complete(
         self, request: ModelRequest, on_text: Callable[[str], None]
     ) -> AssistantTurn:
         ticket, *steers = [m.text for m in request.messages if isinstance(m, UserTurn)]
+        self._fail_if_down()
         report(records.Saw(ticket, steers))
+        report_results(request)
         await pause()
         turn = sum(isinstance(message, AssistantTurn) for message in request.messages)
         if turn >= random.Random(ticket).randint(1, 3):
             return AssistantTurn(f"Done: {uuid.uuid4()}")
         # The same turn always has the same calls, so making a turn again would repeat them.
         plan = random.Random(f"{ticket}/{turn}")
-        names = plan.choices(["charge", "look_up"], k=plan.randint(1, 4))
-        calls = [call(name, what=f"{ticket}/{turn}/{n}") for n, name in enumerate(names)]
+        names = plan.choices(list(_TOOLS), list(_TOOLS.values()), k=plan.randint(1, 4))
+        calls = [
+            call(name, **{"question" if name == "ask_parent" else "what": f"{ticket}/{turn}/{n}"})
+            for n, name in enumerate(names)
+        ]
         return AssistantTurn(calls=tuple(calls))
+
+
+def report_results(request: ModelRequest) -> None:
+    """Those of the latest batch's calls that ask."""
+    turns = [message for message in request.messages if isinstance(message, AssistantTurn)]
+    results = {m.call_id: m.text for m in request.messages if isinstance(m, ToolResult)}
+    for made in turns[-1].calls if turns else ():
+        if made.name in ("refund", "ask_parent"):
+            (what,) = msgspec.json.decode(made.arguments).values()
+            report(records.Told(what, results[made.id]))
 
 
 async def charge(what: str) -> str:
@@ -74,6 +115,11 @@ async def look_up(what: str) -> str:
     return await _have_effect("look_up", what)
 
 
+async def refund(what: str) -> str:
+    """Give money back, which must be approved and happen at most once."""
+    return await _have_effect("refund", what)
+
+
 async def _have_effect(name: str, what: str) -> str:
     await pause()
     report(records.Effect(name, what))
@@ -81,17 +127,39 @@ async def _have_effect(name: str, what: str) -> str:
     return "ok"
 
 
-async def sink(announce: Announce) -> None:
-    await pause()
-    report(records.Announced(announce.label, announce.id, announce.requester, announce.route))
-    report_end(announce)
-    await pause()
+async def settle(supervisor: Supervisor, question: Question) -> None:
+    """A call always gets the same kind of verdict, so a denied one can never rightly run."""
+    what = question.arguments["what"] if question.arguments else question.text
+    report(records.Questioned(what, question.id))
+    await pause(0.05)
+    if question.kind == "question":
+        verdict = f"<answer {uuid.uuid4()}>"
+        decide = partial(supervisor.answer, question.id, verdict)
+    else:
+        verdict = "approve" if random.Random(what).random() < 0.7 else "deny"
+        decide = partial(getattr(supervisor, verdict), question.id)
+    report(records.Deciding(what, verdict))
+    if await decide():
+        report(records.Settled(what, verdict))
 
 
-async def flaky_sink(announce: Announce) -> None:
-    if random.random() < 0.05:
-        raise ConnectionError("the chat service is down")
-    await sink(announce)
+class Sink:
+    """Settles each question and reports each result, except in the share of calls that fail."""
+
+    def __init__(self, failure_rate: float) -> None:
+        self.supervisor: Supervisor | None = None
+        self._failure_rate = failure_rate
+
+    async def __call__(self, announce: Announce) -> None:
+        if self.supervisor is None or random.random() < self._failure_rate:
+            raise ConnectionError("the chat service is down")
+        if announce.question:
+            await settle(self.supervisor, announce.question)
+            return
+        await pause()
+        report(records.Announced(announce.label, announce.id, announce.requester, announce.route))
+        report_end(announce)
+        await pause()
 
 
 async def keep_spawning(supervisor: Supervisor, name: str) -> None:
@@ -134,15 +202,24 @@ async def audit(supervisor: Supervisor, accepted: dict[str, str]) -> None:
 async def live(life: Life) -> None:
     random.seed(f"{life.seed}/{life.number}")
     limits = {"maxConcurrent": _SLOTS, "maxChildrenPerAgent": 100_000}
-    tools = [tool(charge, idempotent=life.mislabel_charge), tool(look_up, idempotent=True)]
+    if life.sabotage == sabotage.NEVER_WAIT:
+        limits["maxWaitMinutes"] = 0
+    tools = [
+        tool(charge, idempotent=life.sabotage == sabotage.MISLABEL),
+        tool(look_up, idempotent=True),
+        tool(refund, ask=life.sabotage != sabotage.NEVER_ASK),
+    ]
+    sink = Sink(failure_rate=0.05 if life.audit is None else 0)
     report(records.Opening())
     async with open_supervisor(
-        {"agents": {"defaults": {"model": "crash/model", "subagents": limits}}},
+        {"agents": {"defaults": {"model": "crash/model", "subagents": limits}}}
+        | {"tools": {"subagents": {"tools": {"alsoAllow": ["ask_parent"]}}}},
         state_dir=life.state_dir,
         tools=tools,
         models={"crash/model": Model()},
-        on_announce=flaky_sink if life.audit is None else sink,
+        on_announce=sink,
     ) as supervisor:
+        sink.supervisor = supervisor
         if life.audit is not None:
             await audit(supervisor, life.audit)
             return

@@ -5,8 +5,14 @@ from typing import assert_never
 
 from benchmarks.crash import records
 
+# What the model may be told in place of a settled call's result, after a steer that interrupts or
+# a crash in the middle of the call.
+_CUT_SHORT = ("A new instruction interrupted you", "Its outcome is unknown")
+
 
 class Ledger:
+    """Takes the records of every life of the host, and names what went wrong."""
+
     def __init__(self) -> None:
         self.accepted: dict[str, str] = {}
         self._asked: dict[str, records.Asked] = {}
@@ -17,6 +23,12 @@ class Ledger:
         self._endings: dict[str, set[records.Ended]] = defaultdict(set)
         self._announces: dict[str, list[records.Announced]] = defaultdict(list)
         self._stored: dict[str, str | None] = {}
+        self._question_ids: dict[str, set[str]] = defaultdict(set)
+        self._approving: set[str] = set()
+        self._unapproved: list[str] = []
+        self._settled: dict[str, list[str]] = defaultdict(list)
+        self._told: dict[str, set[str]] = defaultdict(set)
+        self._refusals = 0
 
     def add(self, record: records.Record) -> None:
         match record:
@@ -33,6 +45,19 @@ class Ledger:
                 self._seen_twice.update(text for text in steers if steers.count(text) > 1)
             case records.Effect():
                 self._effects[record] += 1
+                if record.tool == "refund" and record.call not in self._approving:
+                    self._unapproved.append(record.call)
+            case records.Questioned():
+                self._question_ids[record.call].add(record.id)
+            case records.Deciding():
+                if record.verdict == "approve":
+                    self._approving.add(record.call)
+            case records.Settled():
+                self._settled[record.call].append(record.verdict)
+            case records.Told():
+                self._told[record.call].add(record.text)
+            case records.Refused():
+                self._refusals += 1
             case records.Ended():
                 self._endings[record.ticket].add(record)
             case records.Announced():
@@ -51,6 +76,12 @@ class Ledger:
             "announces misrouted": [t for t in self._announces if self._misrouted(t)],
             "acknowledged steers lost": [s.text for s in self._steers if self._lost(s)],
             "non-idempotent calls repeated": self._repeated("charge"),
+            "acknowledged answers lost": [c for c in self._settled if self._answer_lost(c)],
+            "calls run unapproved": self._unapproved,
+            "approved calls repeated": self._repeated("refund"),
+            "runs failed by an outage": [
+                t for t, why in self._stored.items() if why == "model error"
+            ],
         }
 
     def activity(self) -> dict[str, int]:
@@ -67,6 +98,9 @@ class Ledger:
             "steers named in the notes": sum(self._noted(s.ticket, s.text) for s in self._steers),
             "non-idempotent calls made": sum(effect.tool == "charge" for effect in self._effects),
             "idempotent calls repeated": len(self._repeated("look_up")),
+            "questions settled": len(self._settled),
+            "approved calls made": sum(effect.tool == "refund" for effect in self._effects),
+            "requests failed by an outage": self._refusals,
         }
 
     def _ended_twice(self, ticket: str) -> bool:
@@ -83,6 +117,17 @@ class Ledger:
         # The last request counts, since one that a crash cut short has had no effect.
         seen = steer.text in self._last_seen.get(steer.ticket, ())
         return steer.text in self._seen_twice or not (seen or self._noted(steer.ticket, steer.text))
+
+    def _answer_lost(self, call: str) -> bool:
+        """Whether it was asked or settled again, or the model was told something else."""
+        verdict, *again = self._settled[call]
+        if again or len(self._question_ids[call]) > 1:
+            return True
+        wanted = {"approve": "ok", "deny": "it was denied"}.get(verdict, verdict)
+        if told := self._told.get(call):
+            return not all(any(w in text for w in (wanted, *_CUT_SHORT)) for text in told)
+        endings = self._endings.get(call.partition("/")[0], ())
+        return any(ended.status == "success" for ended in endings)
 
     def _noted(self, ticket: str, text: str) -> bool:
         return any(text in note for ended in self._endings.get(ticket, ()) for note in ended.notes)

@@ -38,6 +38,38 @@ class Saw(_Record, frozen=True):
     steers: list[str]
 
 
+class Questioned(_Record, frozen=True):
+    """The host has seen a question. `call` names the call that asked."""
+
+    call: str
+    id: str
+
+
+class Deciding(_Record, frozen=True):
+    """The host is about to settle a call's question, with "approve", "deny" or an answer."""
+
+    call: str
+    verdict: str
+
+
+class Settled(_Record, frozen=True):
+    """That was acknowledged."""
+
+    call: str
+    verdict: str
+
+
+class Told(_Record, frozen=True):
+    """The model got this result for a call that asks."""
+
+    call: str
+    text: str
+
+
+class Refused(_Record, frozen=True):
+    """The model failed a request, as it was down or rate limited."""
+
+
 class Effect(_Record, frozen=True):
     """A tool did its work. `call` names one call that the model made."""
 
@@ -69,4 +101,6 @@ class Stored(_Record, frozen=True):
     reason: str | None
 
 
-Record = Opening | Asked | Accepted | Steered | Saw | Effect | Ended | Announced | Stored
+Record = (Opening | Asked | Accepted | Steered | Saw | Effect | Ended | Announced | Stored) | (
+    Questioned | Deciding | Settled | Told | Refused
+)

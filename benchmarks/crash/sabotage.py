@@ -6,10 +6,12 @@ from pathlib import Path
 
 from subagents.store.sqlite.connection import DATABASE_NAME
 
-# The host is told that the tool with an effect is safe to run again.
-MISLABEL = "repeat-calls"
+# These change how the host is set up: the tool with an effect is said to be safe to run again, the
+# tool that needs an approval is said not to, and runs may not wait for a model.
+MISLABEL, NEVER_ASK, NEVER_WAIT = "repeat-calls", "never-ask", "never-wait"
 
 _UNFINISHED = "(SELECT number FROM runs WHERE ended_at IS NULL)"
+_ROLE = "json_extract(CAST(entry AS TEXT), '$.role')"
 _NEWEST_DELIVERED = """(
     SELECT max(number) FROM runs WHERE state = 'success' AND id NOT IN (SELECT id FROM outbox)
 )"""
@@ -35,9 +37,14 @@ _SCRIPTS = {
         WHERE ended_at IS NULL
     """,
     "drop-steers": "DELETE FROM steers",
+    "drop-answers": f"""
+        DELETE FROM steps WHERE run IN {_UNFINISHED} AND {_ROLE} = 'answer';
+        DELETE FROM questions WHERE expires_at IS NULL
+    """,
+    "forget-starts": f"DELETE FROM steps WHERE run IN {_UNFINISHED} AND {_ROLE} = 'started'",
 }
 
-SABOTAGES = (*_SCRIPTS, MISLABEL)
+SABOTAGES = (*_SCRIPTS, MISLABEL, NEVER_ASK, NEVER_WAIT)
 
 
 def tamper(state_dir: Path, sabotage: str) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import trio
 
-from benchmarks.ours import compared, growth, pressure
+from benchmarks.ours import compared, growth, pressure, waiting
 from benchmarks.provider_events import MESSAGES, RESPONSES
 
 WORKLOADS = {
@@ -25,6 +25,9 @@ WORKLOADS = {
     "soak": growth.soak,
     "turns": growth.turns,
     "start": growth.start,
+    "outage": waiting.outage,
+    "rate-limit": waiting.rate_limit,
+    "approvals": waiting.approvals,
 }
 
 
@@ -36,8 +39,8 @@ def main() -> None:
     options = parser.parse_args()
     if options.size < 1:
         parser.error("size must be at least 1")
-    if options.workload == "start" and not options.durable:
-        parser.error("start needs --durable")
+    if options.workload in ("start", "approvals") and not options.durable:
+        parser.error(f"{options.workload} needs --durable")
     with tempfile.TemporaryDirectory() as folder:
         state_dir = Path(folder) if options.durable else None
         print(json.dumps(trio.run(WORKLOADS[options.workload], options.size, state_dir)))

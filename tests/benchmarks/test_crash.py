@@ -27,6 +27,7 @@ def test_a_host_that_is_killed_under_load_loses_nothing():
     assert activity["runs resumed"] > 0
     assert activity["steers acknowledged"] > 0
     assert activity["idempotent calls repeated"] > 0
+    assert activity["questions settled"] > activity["approved calls made"] > 0
 
 
 def test_a_broken_guarantee_is_caught():
@@ -38,12 +39,20 @@ ENDED = records.Ended("t", "run", "success", "first", ())
 ANNOUNCED = records.Announced("t", "run", "me", {"desk": 1})
 SAW = records.Saw("t", ["<steer>"])
 STORED = records.Stored("t", None)
+DECIDING = records.Deciding("t/0/2", "approve")
+REFUND = records.Effect("refund", "t/0/2")
+TOLD = records.Told("t/0/3", "<answer>")
 CLEAN = [
     records.Asked("t", "me", {"desk": 1}),
     records.Accepted("t", "run"),
     records.Steered("t", "<steer>"),
     records.Effect("charge", "t/0/0"),
     records.Effect("look_up", "t/0/1"),
+    records.Questioned("t/0/2", "first"),
+    DECIDING,
+    REFUND,
+    records.Settled("t/0/3", "<answer>"),
+    TOLD,
     SAW,
     ENDED,
     ANNOUNCED,
@@ -66,6 +75,12 @@ CLEAN = [
         ([], [records.Saw("t", [])], "acknowledged steers lost"),
         ([], [records.Saw("t", ["<steer>", "<steer>"])], "acknowledged steers lost"),
         ([], [records.Effect("charge", "t/0/0")], "non-idempotent calls repeated"),
+        ([DECIDING], [DECIDING], "calls run unapproved"),
+        ([], [REFUND], "approved calls repeated"),
+        ([TOLD], [], "acknowledged answers lost"),
+        ([TOLD], [records.Told("t/0/3", "Nobody answered")], "acknowledged answers lost"),
+        ([], [records.Settled("t/0/3", "<answer>")], "acknowledged answers lost"),
+        ([], [records.Stored("t", "model error")], "runs failed by an outage"),
     ],
 )
 def test_the_ledger_names_each_fault_and_allows_harmless_repeats(without, added, fault):
