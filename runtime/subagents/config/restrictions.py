@@ -165,9 +165,10 @@ def combine(levels: list[Level], sandboxed: bool, report: KeyReport) -> Restrict
     limits = [limit for level in levels for limit in level.limits]
     limits = [limit for limit in limits if sandboxed or limit.binds != "sandboxed"]
     restricted = list(_exec_restrictions(settings, sandboxed))
-    asks = any(value in _EXEC_ASKS.get(name, ()) for name, _, value in restricted)
+    # Only these say that a command which isn't on the allowlist may be approved.
+    asks_on_miss = any(value in ("on-miss", *_EXEC_ASKS["mode"]) for *_, value in restricted)
     for name, where, value in restricted:
-        if value in _EXEC_ASKS.get(name, ()) or (value == "allowlist" and asks):
+        if value in _EXEC_ASKS.get(name, ()) or (value == "allowlist" and asks_on_miss):
             limits.append(ToolLimit(where, binds="children", ask=("exec",)))
             continue
         limits.append(ToolLimit(where, deny=("exec",)))
