@@ -158,7 +158,8 @@ class Link:
 
     async def wait_for_steer(self) -> None:
         """Return when the next steer is added to `steers`."""
-        self._steer_arrived = self._steer_arrived or trio.Event()
+        if self._steer_arrived is None:
+            self._steer_arrived = trio.Event()
         await self._steer_arrived.wait()
 
     def exit(self, ending: Ending | None, partial: str, waits_for: WaitsFor | None) -> None:
@@ -171,9 +172,9 @@ class Link:
                 response.succeed(message)
         elif isinstance(message, messages.Steered):
             self.steers += (message,)
-            if arrived := self._steer_arrived:
+            if self._steer_arrived is not None:
+                self._steer_arrived.set()
                 self._steer_arrived = None
-                arrived.set()
             if message.interrupt and self.turn:
                 self.turn.cancel()
         elif isinstance(message, messages.Answered):

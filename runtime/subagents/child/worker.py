@@ -9,13 +9,14 @@ from typing import Protocol
 import trio
 from msgspec.structs import replace
 
+from subagents.child.drivers.acp.driver import AcpDriver
 from subagents.child.drivers.function import FunctionDriver, JobFunction
 from subagents.child.drivers.loop import LoopDriver
 from subagents.child.link import Link, MustWait, RunFailed
 from subagents.child.resources import ChildResources, ResourceSpec, open_resources
 from subagents.config.settings import Config
 from subagents.domain.lifecycle import Reason, Status
-from subagents.domain.runs import TIMED_OUT, Ending
+from subagents.domain.runs import ACP_RUNTIME, TIMED_OUT, Ending
 from subagents.domain.text import one_line, storable
 from subagents.errors import describe
 from subagents.protocol.child_messages import FromChild, Start, ToChild, WatchText
@@ -53,6 +54,7 @@ class Worker:
         self._nursery, self._post = nursery, post
         self._drivers: Mapping[str | None, Driver] = {
             None: LoopDriver(resources),
+            ACP_RUNTIME: AcpDriver(resources),
             **{name: FunctionDriver(resources, own) for name, own in functions.items()},
         }
         self._links: dict[str, Link] = {}

@@ -21,6 +21,7 @@ _ACCEPTED_WITHOUT_EFFECT = {
 _RESTRICTING = frozenset(
     {"allow", "deny", "profile", "tools", "exec", "enabled", "toolFilter", "include", "exclude"}
     | {"sandbox", "mode", "workspace", "workspaceAccess", "subagents", "visibility"}
+    | {"permissionMode", "allowedAgents"}
 )
 # OpenClaw's own keys that are a letter away from one of ours, and mean something else.
 _NOT_MISSPELT = ("model", "models")
