@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from subagents.cli.check_files import config_naming, print_agent, print_servers
 from subagents.cli.exits import FAILED, OK
 from subagents.cli.flags import default_config
 from subagents.cli.handoff_file import is_handoff, missing_parts, parts_of, read_content
@@ -27,7 +28,7 @@ from subagents.store.sqlite.database import open_reader
 
 def check(
     file: Annotated[
-        Path | None, Parameter(help="A config, handoff or task file. Default: the environment.")
+        Path | None, Parameter(help="A config, handoff, task, agent or .mcp.json file.")
     ] = None,
     /,
     *,
@@ -40,7 +41,10 @@ def check(
     if file and config:
         raise InvalidRequest("check one file at a time")
     usable = True
-    if file and (isinstance(content := read_content(file), str) or is_handoff(content)):
+    content = read_content(file) if file else {}
+    if file and (recognised := config_naming(file, content)):
+        warnings = _check_named(file, *recognised)
+    elif file and (isinstance(content, str) or is_handoff(content)):
         usable, warnings = _check_task(file, content)
     else:
         warnings = _check_config(file or config or default_config(), state_dir)
@@ -62,10 +66,28 @@ def _check_task(file: Path, content: str | dict[str, Any]) -> tuple[bool, list[s
     return not missing, warnings
 
 
+def _check_named(file: Path, source: dict[str, Any], kind: str) -> list[str]:
+    """A file that a config would name, loaded as it then would be."""
+    config = load_config(source)
+    say(f"{file}: {kind}")
+    warnings = _warnings_of(config) + print_servers(config)
+    if "agents" in source:
+        print_agent(config)
+        catalog = ModelCatalog(config, (), has_local_engine())
+        if (agent := config.agent(config.default_agent)).file_models:
+            say(f"Model: {_chain(catalog, agent, None, warnings)}")
+    _print_list("Ignored", [*config.ignored])
+    return [config.redact(warning) for warning in warnings]
+
+
+def _warnings_of(config: Config) -> list[str]:
+    unset = [f"the variable {name} is not set" for name in sorted(config.unset_variables)]
+    return [*config.warnings, *list_warnings(config), *unset]
+
+
 def _check_config(file: Path | None, state_dir: Path | None) -> list[str]:
     config = load_config(file)
-    warnings = [*config.warnings, *list_warnings(config)]
-    warnings += [f"the variable {name} is not set" for name in sorted(config.unset_variables)]
+    warnings = _warnings_of(config)
     stale = _stale_agents(config, state_dir, warnings)
     catalog, rows = ModelCatalog(config, (), has_local_engine()), []
     warnings += catalog.retirements(catalog.known())
@@ -76,6 +98,7 @@ def _check_config(file: Path | None, state_dir: Path | None) -> list[str]:
             _chain(catalog, agent, route, warnings)
     say(f"{file}: a valid config\n" if file else "No config file, so these are the defaults\n")
     print_table(plain_table(("Agent", "May spawn", "Model as a sub-agent"), rows))
+    warnings += print_servers(config)
     _print_list("Ignored", [*config.ignored])
     _print_list("Stored agent ids that are not configured", stale)
     return [config.redact(warning) for warning in warnings]
