@@ -7,7 +7,7 @@ from pathlib import Path
 
 import anyio
 import uvicorn
-from mcp.server.mcpserver import Image, MCPServer
+from mcp.server.mcpserver import Context, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 
@@ -49,6 +49,12 @@ def make_server(notes):
             await anyio.sleep_forever()
         finally:
             (notes / "cancelled").touch()
+
+    @server.tool()
+    async def unlock(context: Context) -> str:
+        server.add_tool(answer_with("unlocked"), name="extra")
+        await context.notify_tools_changed()
+        return "done"
 
     for name in ("page.open", "page_open", LONG_NAME):
         server.add_tool(answer_with(name), name=name)

@@ -53,6 +53,14 @@ def http_servers(notes, transport, listener):
             os.killpg(parent.pid, signal.SIGKILL)
 
 
+async def check_that_a_new_tool_is_offered(desk):
+    async def is_offered():
+        return "web__extra" in await desk.offered()
+
+    await desk.ok("web__unlock")
+    await until(is_offered)
+
+
 async def test_a_stdio_server_is_started_once_shared_and_stopped(tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-not-for-servers")
     async with open_desk(stdio(tmp_path, env={"DEBUG": True})) as desk:
@@ -75,6 +83,7 @@ async def test_a_stdio_server_is_started_once_shared_and_stopped(tmp_path, monke
         awkward = [name for name in schemas if name.startswith(("web__page", "web__a_name"))]
         assert len({await desk.ok(name) for name in awkward}) == 3
         assert await desk.ok("web__page_open") == "page_open"
+        await check_that_a_new_tool_is_offered(desk)
     assert not psutil.pid_exists(pids.pop())
 
 
@@ -117,6 +126,8 @@ async def test_an_http_server_is_used_and_may_restart(tmp_path, listener, transp
         with http_servers(tmp_path, transport, listener) as start:
             first = await start()
             assert await desk.ok("web__pid") == first
+            if transport == "streamable-http":
+                await check_that_a_new_tool_is_offered(desk)
             run = await desk.start(("web__hang", {}))
             await until((tmp_path / "hanging").exists)
             await run.kill()

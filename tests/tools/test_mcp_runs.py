@@ -2,6 +2,7 @@
 
 import base64
 import json
+import subprocess
 import sys
 from pathlib import Path
 
@@ -201,3 +202,27 @@ async def test_a_missing_server_fails_the_run_or_is_in_its_notes(config, tmp_pat
         if required:
             broken.unlink()
             await desk.ok("s__recall")
+
+
+HOST = """
+import json, sys, trio
+from tests.tools.desk import open_desk
+
+async def main():
+    async with open_desk(json.loads(sys.argv[1])) as desk:
+        print(await desk.ok("s__pids"), flush=True)
+        await trio.sleep_forever()
+
+trio.run(main)
+"""
+
+
+def test_nothing_of_a_server_outlives_a_killed_host(config):
+    command = [sys.executable, "-c", HOST, json.dumps(config())]
+    with subprocess.Popen(command, cwd=Path(SERVER).parents[2], stdout=subprocess.PIPE) as host:
+        try:
+            pids = json.loads(host.stdout.readline())
+            assert all(map(is_alive, pids))
+        finally:
+            host.kill()
+    trio.run(until, lambda: not any(map(is_alive, pids)))
