@@ -6,6 +6,7 @@ import itertools
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 from urllib.parse import quote
@@ -66,8 +67,10 @@ def mcp(
         Parameter(help="Where to keep state. Default: a free one for this folder and config."),
     ] = None,
 ) -> None:
-    _require("subagents.server.mcp_stdio", "`subagents mcp`", "mcp")
-    from subagents.server.mcp_stdio import serve_stdio
+    if not find_spec("mcp"):  # which is imported later, once the client has had its first answers
+        raise SubagentsError(missing_extra("`subagents mcp`", "mcp"))
+    with importing():
+        from subagents.server.mcp_opening import serve_stdio
 
     mark_descendants()
     loaded = protecting_state(load_config(config))

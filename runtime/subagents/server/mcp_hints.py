@@ -1,31 +1,49 @@
-"""The annotations of the session tools, by which a client decides whether to ask its user."""
+"""What an MCP client is told of this server and its tools. It needs no SDK.
+
+By a tool's annotations, the client decides whether to ask its user.
+"""
 
 from collections.abc import Sequence
+from typing import Any
 
-from mcp.types import ToolAnnotations
-
+from subagents.api.requester import Requester
 from subagents.config.settings import Agent, Config
 from subagents.policy.agents import allowed_agents, allows_any
 from subagents.policy.tools import tool_policy
 from subagents.tools.mcp_servers import may_serve
 
+SERVER_NAME = "subagents"
+INSTRUCTIONS = (
+    "Sub-agents work in the background. When one ends, its result arrives under `announces` in "
+    "your next reply from any of these tools. Nothing arrives while you make no call, so if you "
+    'need the results before you answer, call `subagents` with action "wait".'
+)
+
 _READING = ("sessions_list", "sessions_history", "agents_list")
 
 
-def annotations(
+def listed_tools(requester: Requester) -> list[dict[str, Any]]:
+    ref, agent_id = requester._ref, requester._caller.agent_id
+    return [
+        schema | {"annotations": _annotations(schema["name"], ref.config, agent_id, ref.host_tools)}
+        for schema in requester.tool_schemas("mcp")
+    ]
+
+
+def _annotations(
     name: str, config: Config, agent_id: str, host_tools: Sequence[str]
-) -> ToolAnnotations:
+) -> dict[str, bool]:
     """A tool that starts or steers a child is as harmless as the children are, and no more."""
     if name in _READING:
-        return ToolAnnotations(read_only_hint=True, destructive_hint=False, open_world_hint=False)
+        return {"readOnlyHint": True, "destructiveHint": False, "openWorldHint": False}
     agents = [config.agent(each) for each in (agent_id, *allowed_agents(config, agent_id))]
     agents += [config.defaults] if allows_any(config, agent_id) else []
     powers = {power for agent in agents for power in _powers(config, agent, host_tools)}
-    return ToolAnnotations(
-        read_only_hint=False,
-        destructive_hint="changes" in powers,
-        open_world_hint="reaches out" in powers,
-    )
+    return {
+        "readOnlyHint": False,
+        "destructiveHint": "changes" in powers,
+        "openWorldHint": "reaches out" in powers,
+    }
 
 
 def _powers(config: Config, agent: Agent, host_tools: Sequence[str]) -> set[str]:

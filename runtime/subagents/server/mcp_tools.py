@@ -17,7 +17,7 @@ from mcp.server.lowlevel import Server
 from subagents.api.requester import Requester
 from subagents.errors import SubagentsError
 from subagents.runloop import open_plain_nursery
-from subagents.server.mcp_hints import annotations
+from subagents.server.mcp_hints import INSTRUCTIONS, SERVER_NAME, listed_tools
 from subagents.server.mcp_pages import MAX_ANNOUNCES, add_announces, fit_reply
 from subagents.session_tools.arguments import as_object, parse
 from subagents.session_tools.handover import HANDOVER, Handover
@@ -29,11 +29,6 @@ LONGEST_WAIT_SECONDS = 50  # clients give up on a call at 60
 PROGRESS_SECONDS = 2.0
 
 _SENDING_SECONDS = 5
-_INSTRUCTIONS = (
-    "Sub-agents work in the background. When one ends, its result arrives under `announces` in "
-    "your next reply from any of these tools. Nothing arrives while you make no call, so if you "
-    'need the results before you answer, call `subagents` with action "wait".'
-)
 
 log = logging.getLogger("subagents.server")
 
@@ -185,11 +180,7 @@ def mcp_server(
     couriers: WeakValueDictionary[str, _Courier] = WeakValueDictionary()
 
     async def list_tools(context: Context, _: object) -> types.ListToolsResult:
-        requester = requester_of(context)
-        tools = [types.Tool.model_validate(schema) for schema in requester.tool_schemas("mcp")]
-        ref, agent_id = requester._ref, requester._caller.agent_id
-        for tool in tools:
-            tool.annotations = annotations(tool.name, ref.config, agent_id, ref.host_tools)
+        tools = [types.Tool.model_validate(each) for each in listed_tools(requester_of(context))]
         return types.ListToolsResult(tools=tools)
 
     async def call_tool(
@@ -212,9 +203,9 @@ def mcp_server(
         )
 
     return Server(
-        "subagents",
+        SERVER_NAME,
         version=version("trio-subagents"),
-        instructions=_INSTRUCTIONS,
+        instructions=INSTRUCTIONS,
         on_list_tools=list_tools,
         on_call_tool=call_tool,
     )
