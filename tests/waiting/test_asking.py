@@ -161,6 +161,7 @@ async def test_ask_parent_is_granted_only_by_name(autojump_clock):
         )
         assert await h.me.answer(question.id, "b")
         assert (await run.wait()).result == "b"
+        assert "Nobody can answer" not in h.model.requests[0].system
 
 
 async def test_a_hosts_own_ask_parent_is_an_ordinary_tool(autojump_clock):
