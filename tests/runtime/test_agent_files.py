@@ -93,6 +93,7 @@ def test_what_cannot_be_had_is_a_warning(folder):
         ('"Half" quoted', '"Half" quoted'),
         (">-\n  Two\n  lines", "Two lines"),
         ("[PROACTIVE] Use it.\\n\\nuser: hi", "[PROACTIVE] Use it. user: hi"),
+        ("Use: it\nSteps: two\ncategory: review", "Use: it Steps: two"),
         ("Examples:\n\nContext: one\nuser: 'two'", "Examples: Context: one user: 'two'"),
     ],
 )

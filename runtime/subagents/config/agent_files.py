@@ -21,8 +21,7 @@ from subagents.config.settings import AGENT_ID
 _ALLOW_KEYS = ("tools", "allowedtools")
 _RESTRICTING_KEYS = (*_ALLOW_KEYS, "disallowedtools", "permission", "permissionmode", "readonly")
 _KNOWN_KEYS = frozenset(
-    {*_RESTRICTING_KEYS, "name", "description", "model", "hooks", "disable", "isolation"}
-    | {"maxturns", "steps", "timeoutmins", "color", "mode", "temperature", "skills", "mcpservers"}
+    {*_RESTRICTING_KEYS, "name", "description", "model", "hooks", "maxturns", "timeoutmins"}
 )
 _CHANGING_TOOLS = ["write", "edit", "exec"]
 # One entry of a list on a line: a name, and perhaps a rule in brackets, which may hold commas.

@@ -20,8 +20,7 @@ def has_front_matter(text: str) -> bool:
 def split_front_matter(text: str, known: frozenset[str]) -> tuple[dict[str, Any], str]:
     """Its fields by their folded keys, and the text after it. Every scalar is a string.
 
-    In a description that isn't YAML, only a `known` key starts the next field: such descriptions
-    hold examples, with lines like `user: ...`. Raises `ValueError`.
+    Raises `ValueError`, as for a `known` key that is given twice.
     """
     opening = _OPENING.match(text)
     if opening is None or not has_front_matter(text):
@@ -34,7 +33,7 @@ def split_front_matter(text: str, known: frozenset[str]) -> tuple[dict[str, Any]
     key = ""
     for line in block.split("\n"):
         match = _KEY.match(line if is_yaml or key != "name" else line.lstrip())
-        if match and (is_yaml or key != "description" or folded_key(match[1]) in known):
+        if match and (is_yaml or key != "description" or not _is_prose(match[1])):
             key = folded_key(match[1])
             if key in written and key in known:
                 raise ValueError(f"{match[1]} is given twice")
@@ -43,6 +42,11 @@ def split_front_matter(text: str, known: frozenset[str]) -> tuple[dict[str, Any]
             written[key].append(line)
     fields = {key: _value(key, "\n".join(lines)) for key, lines in written.items()}
     return fields, text[closing.end() :].strip()
+
+
+def _is_prose(word: str) -> bool:
+    """A description that isn't YAML may hold examples, with lines like `Context:` and `user:`."""
+    return word in ("user", "assistant") or (word[0].isupper() and "tools" not in word.lower())
 
 
 def _value(key: str, text: str) -> Any:
