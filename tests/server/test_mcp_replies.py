@@ -79,6 +79,24 @@ async def test_a_wait_reports_progress_and_then_its_result_once(site, connect, m
     gc.collect()  # while the filter applies
 
 
+@pytest.mark.filterwarnings("ignore:Async generator 'http(x|core)2:ResourceWarning")
+async def test_a_wait_cancelled_after_progress_takes_no_announce(site, connect, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(mcp_tools, "PROGRESS_SECONDS", 0.02)
+    [run_id] = await finished(site, "say early")
+    me = site.supervisor.requester("mcp")
+    await me.spawn("hold a")
+
+    async def give_up(*_):
+        patience.cancel()
+
+    async with connect(site) as client:
+        with trio.CancelScope() as patience:
+            await client.call_tool("subagents", {"action": "wait"}, None, give_up)
+    assert patience.cancelled_caught
+    assert [announce.id for announce in await me.announcements(timeout=30)] == [run_id]
+    gc.collect()  # while the filter applies
+
+
 @pytest.mark.parametrize(
     ("config", "hints"),
     [

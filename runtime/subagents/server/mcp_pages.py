@@ -4,6 +4,7 @@ Clients cut the middle out of a long reply, and the model would never know what 
 we cut it ourselves, and say how to get the rest. Sizes are bytes of JSON, as clients count them.
 """
 
+import re
 from bisect import bisect_right
 from collections.abc import Callable
 from typing import Any
@@ -19,8 +20,9 @@ MAX_ANNOUNCES = 20
 
 _MORE_ANNOUNCES = {"moreAnnounces": "More are pending. They come with your next call."}
 _PAGE_HINT = 'For the rest of a result, call subagents, action "result", with its nextOffset.'
-_MORE_ENDED = " More have ended: wait again."
+_MORE_ENDED = " More have ended: wait for those that are pending."
 _SHORTEST_PAGE = 200
+_QUOTED_RESULT = re.compile(r"\A(>.*\n)+(\[Cut from .*\n)?")
 # The lists that can lose rows, each with the end that matters least.
 _LISTS = {"messages": 0, "sessions": -1, "recent": -1, "active": -1, "questions": -1}
 
@@ -112,17 +114,15 @@ def _shortened(announce: Announce, room: int) -> Reply:
     """Only a run's result can be read again, so any other announce stays whole."""
     if announce.kind != "result":
         return _row(announce, announce.text)
-    head = announce.text.partition("\nResult:\n")[0]
-    tail = head_and_tail(announce.text.rpartition("\nNotes: ")[2], room // 10)
+    head, _, body = announce.text.partition("\nResult:\n")
+    tail = head_and_tail(_QUOTED_RESULT.sub("", body), room // 8)
 
     def row_with(chars: int) -> Reply:
         rest = (
             f"[Cut from {len(announce.result):,} characters. For the rest, call subagents with "
             f'action "result", target "{announce.run_id}" and offset {chars}.]\n'
         ) * (chars < len(announce.result))
-        return _row(
-            announce, f"{head}\nResult:\n{quote(announce.result[:chars])}\n{rest}Notes: {tail}"
-        )
+        return _row(announce, f"{head}\nResult:\n{quote(announce.result[:chars])}\n{rest}{tail}")
 
     return row_with(_most(MAX_RESULT_CHARS, lambda chars: _size(row_with(chars)), room))
 
