@@ -10,11 +10,6 @@ from subagents.models import AssistantTurn
 from tests.support.host import crash_image, host, limits, settle
 
 
-@pytest.fixture(autouse=True)
-def virtual_time(autojump_clock):
-    pass
-
-
 def hosting(function, **options):
     return host("from the loop", runtimes={"fn": function}, **options)
 
@@ -32,7 +27,7 @@ async def echo(job):
     return f"did {job.task}"
 
 
-async def test_a_function_has_an_outcome_an_announce_and_a_transcript():
+async def test_a_function_has_an_outcome_an_announce_and_a_transcript(autojump_clock):
     async def research(job):
         job.say("looking")
         job.add_usage(Usage(10, 5), 0.25)
@@ -53,7 +48,7 @@ async def test_a_function_has_an_outcome_an_announce_and_a_transcript():
     assert h.model.requests == []
 
 
-async def test_a_host_with_no_model_runs_functions_and_unreported_usage_is_unknown():
+async def test_a_host_with_no_model_runs_functions_and_unreported_usage_is_unknown(autojump_clock):
     async with open_supervisor(limits(maxConcurrent=1), runtimes={"fn": echo}) as supervisor:
         me = supervisor.requester()
         outcomes = await me.wait([await me.spawn(str(n), runtime="fn") for n in range(3)])
@@ -72,7 +67,7 @@ class Plain:
 
 
 @pytest.mark.parametrize("value", [{"count": 2}, Finding(count=2), Plain(2)])
-async def test_data_is_the_output(value):
+async def test_data_is_the_output(autojump_clock, value):
     async def give(job):
         return value
 
@@ -82,7 +77,7 @@ async def test_data_is_the_output(value):
     assert (wrong.reason, wrong.result) == ("invalid output", '{"count":2}')
 
 
-async def test_a_result_that_cannot_be_stored_is_a_failure():
+async def test_a_result_that_cannot_be_stored_is_a_failure(autojump_clock):
     for value, cause in [(object(), "JSON"), ("x" * 101, "maxReplyBytes")]:
 
         async def give(job, value=value):
@@ -93,7 +88,7 @@ async def test_a_result_that_cannot_be_stored_is_a_failure():
 
 
 @pytest.mark.parametrize("error", [KeyError("k"), SystemExit(3)])
-async def test_an_exception_fails_the_run_once_and_keeps_what_was_said(error):
+async def test_an_exception_fails_the_run_once_and_keeps_what_was_said(autojump_clock, error):
     calls = []
 
     async def fail(job):
@@ -108,7 +103,7 @@ async def test_an_exception_fails_the_run_once_and_keeps_what_was_said(error):
         calls[0].say("late")
 
 
-async def test_a_kill_and_a_timeout_cancel_it():
+async def test_a_kill_and_a_timeout_cancel_it(autojump_clock):
     cleaned = []
 
     async def hang(job):
@@ -128,7 +123,9 @@ async def test_a_kill_and_a_timeout_cancel_it():
     assert cleaned == ["a", "b"]
 
 
-async def test_steers_are_read_in_order_and_an_unread_one_is_noted_without_a_second_call():
+async def test_steers_are_read_in_order_and_an_unread_one_is_noted_without_a_second_call(
+    autojump_clock,
+):
     calls = []
 
     async def listen(job):
@@ -146,7 +143,7 @@ async def test_steers_are_read_in_order_and_an_unread_one_is_noted_without_a_sec
     assert outcome.notes == ('The run ended before it could act on the steer "three"',)
 
 
-async def test_a_question_waits_in_place_and_stops_the_timeout():
+async def test_a_question_waits_in_place_and_stops_the_timeout(autojump_clock):
     async def ask(job):
         return await job.ask("Which?", ["a", "b"]) + await job.ask("Which?")
 
@@ -162,7 +159,7 @@ async def test_a_question_waits_in_place_and_stops_the_timeout():
 
 
 @pytest.mark.parametrize("how", ["expires", "interrupted", "cancelled"])
-async def test_a_question_that_gets_no_answer_is_closed(how):
+async def test_a_question_that_gets_no_answer_is_closed(autojump_clock, how):
     async def ask(job):
         try:
             with trio.move_on_after(10 if how == "cancelled" else 1e9):
@@ -185,7 +182,9 @@ async def test_a_question_that_gets_no_answer_is_closed(how):
 
 
 @pytest.mark.parametrize("crash", [True, False])
-async def test_after_a_restart_only_a_function_that_saved_is_called_again(tmp_path, crash):
+async def test_after_a_restart_only_a_function_that_saved_is_called_again(
+    autojump_clock, tmp_path, crash
+):
     calls = []
 
     async def count(job):
@@ -221,7 +220,7 @@ async def test_after_a_restart_only_a_function_that_saved_is_called_again(tmp_pa
     assert dict(calls) == {"saves": {"done": 1}, "queued": None} and len(calls) == 2
 
 
-async def test_a_run_whose_function_is_gone_ends_with_the_reason(tmp_path):
+async def test_a_run_whose_function_is_gone_ends_with_the_reason(autojump_clock, tmp_path):
     async def hang(job):
         await job.save(1)
         await trio.sleep_forever()
@@ -233,7 +232,7 @@ async def test_a_run_whose_function_is_gone_ends_with_the_reason(tmp_path):
     assert outcome.reason == "interrupted" and 'no runtime "fn"' in outcome.error
 
 
-async def test_a_later_message_is_a_new_job_with_the_history_and_nothing_saved():
+async def test_a_later_message_is_a_new_job_with_the_history_and_nothing_saved(autojump_clock):
     async def chat(job):
         seen = [job.saved, *(message.text for message in job.history), job.task]
         await job.save("first")
@@ -246,7 +245,7 @@ async def test_a_later_message_is_a_new_job_with_the_history_and_nothing_saved()
 
 
 @pytest.mark.parametrize("budget", [{"tokens": 25}, {"usd": 2.5}, {"usdPerDay": 2.5}])
-async def test_reported_usage_is_held_to_the_budgets(budget):
+async def test_reported_usage_is_held_to_the_budgets(autojump_clock, budget):
     async def spend(job):
         for _ in range(10):
             job.add_usage(Usage(5, 5), 1)
@@ -256,7 +255,7 @@ async def test_reported_usage_is_held_to_the_budgets(budget):
     assert (outcome.reason, outcome.cost) == ("budget", 3)
 
 
-async def test_what_it_says_is_not_held_to_the_turn_limit():
+async def test_what_it_says_is_not_held_to_the_turn_limit(autojump_clock):
     async def chatter(job):
         for _ in range(5):
             job.say("more")
@@ -279,7 +278,7 @@ async def test_what_it_says_is_not_held_to_the_turn_limit():
         lambda job: job.say(AssistantTurn("x")),
     ],
 )
-async def test_a_bad_argument_raises_in_the_function(misuse):
+async def test_a_bad_argument_raises_in_the_function(autojump_clock, misuse):
     async def careless(job):
         with pytest.raises(InvalidRequest):
             await misuse(job)
@@ -288,7 +287,7 @@ async def test_a_bad_argument_raises_in_the_function(misuse):
     assert (await outcome_of(careless)).result == "told"
 
 
-async def test_a_function_cannot_spawn():
+async def test_a_function_cannot_spawn(autojump_clock):
     async def nest(job):
         await h.me.spawn("deeper")
 
@@ -310,7 +309,7 @@ async def test_a_function_cannot_spawn():
         {"runtime": "acp"},
     ],
 )
-async def test_an_option_that_cannot_be_honoured_starts_nothing(option):
+async def test_an_option_that_cannot_be_honoured_starts_nothing(autojump_clock, option):
     async with hosting(echo) as h:
         with pytest.raises((InvalidRequest, Forbidden), match=next(iter(option))):
             await h.me.spawn("t", **{"runtime": "fn", **option})
@@ -322,7 +321,7 @@ def runtime_choices(me):
     return schema["properties"].get("runtime", {}).get("enum")
 
 
-async def test_a_parent_model_names_only_the_functions_that_are_listed():
+async def test_a_parent_model_names_only_the_functions_that_are_listed(autojump_clock):
     call = {"task": "t", "runtime": "fn"}
     async with hosting(echo) as h:
         assert "runtime" not in str(h.me.tool_schemas()[0])
@@ -341,7 +340,7 @@ async def test_a_parent_model_names_only_the_functions_that_are_listed():
         assert h.heard[0].result == "did t"
 
 
-async def test_a_sandboxed_requester_gets_no_function():
+async def test_a_sandboxed_requester_gets_no_function(autojump_clock):
     config = limits(allowRuntimes=["*"])
     config["agents"]["defaults"]["sandbox"] = {"mode": "all"}
     async with hosting(echo, config=config) as h:
@@ -357,7 +356,7 @@ def blocking(job):
 @pytest.mark.parametrize(
     "runtimes", [{"acp": echo}, {"Lead": echo}, {"a b": echo}, {"x": 1}, {"x": blocking}, [echo]]
 )
-async def test_bad_runtimes_are_refused_at_open(runtimes):
+async def test_bad_runtimes_are_refused_at_open(autojump_clock, runtimes):
     with pytest.raises(ConfigError, match="runtimes"):
         async with open_supervisor(runtimes=runtimes):
             pass
