@@ -111,11 +111,11 @@ class Events:
 
 
 @asynccontextmanager
-async def open_site(*, state_dir=None, server=None, listen=None, **subagents):
+async def open_site(*, state_dir=None, server=None, listen=None, tools=None, **subagents):
     puppet, cost = Puppet(), {"input": 10, "output": 50}
     models = {"lab/puppet": {"cost": cost}, "lab/limited": {"fallbacks": ["lab/puppet"]}}
     defaults = {"model": "lab/puppet", "models": models, "subagents": subagents}
-    config = {"agents": {"defaults": defaults}, "server": server or {}}
+    config = {"agents": {"defaults": defaults}, "server": server or {}, "tools": tools or {}}
     async with (
         open_supervisor(
             config, state_dir=state_dir, tools=[look], models=dict.fromkeys(models, puppet)

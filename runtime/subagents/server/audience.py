@@ -39,6 +39,7 @@ class _Subscription:
     def __init__(self, stream: EventStream) -> None:
         self.stream = stream
         self.listeners: defaultdict[str | None, set[Listener]] = defaultdict(set)
+        stream.wants_text_of = lambda run_id: run_id in self.listeners or None in self.listeners
 
     async def relay(self) -> None:
         async for happened in self.stream:
