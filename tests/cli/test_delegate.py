@@ -1,7 +1,10 @@
 import json
+import os
 import signal
 import threading
+from pathlib import Path
 
+import msgspec
 import pytest
 
 from subagents import open_supervisor
@@ -161,8 +164,6 @@ def test_resume_takes_up_the_lead_where_it_was(shell, provider, number):
     process.send_signal(number)
     assert number == signal.SIGKILL or "subagents resume" in finish(process).err
     process.wait()
-    with (numbered_dirs()[0].path / "lead.jsonl").open("ab") as journal:
-        journal.write(b'{"role":"assis')  # as a crash in mid-write leaves it
     gate.set()
     ended = shell.call("resume")
     assert (ended.code, ended.out) == (0, "ANT + BEE\n")
@@ -187,3 +188,29 @@ def test_a_lead_that_pages_through_a_result_sees_all_of_it(shell, provider):
     config["agents"]["defaults"]["subagents"] = {"maxToolResultChars": 5000}
     assert shell.call("delegate", write_config(config), "Go").out == "Read.\n"
     assert "".join(page["result"] for page in pages) == result
+
+
+def test_a_lead_is_in_list_and_log(shell, provider):
+    cast(provider, Reply(calls=[*spawns("ant"), WAIT]), merge)
+    shell.call("delegate", write_config(provider.config()), "Name an animal")
+    [lead] = [run for run in shell.call("list", "--json").lines if run["label"]]
+    assert (lead["label"], lead["status"]) == ("Lead: Name an animal", "success")
+    assert "sessions_spawn" in shell.call("log", lead["run_id"]).out
+
+
+def test_a_journal_of_the_first_release_resumes(shell, provider, tmp_path):
+    asked = cast(provider, "Done.")
+    folder = tmp_path / "old"
+    shell.call("run", write_config(provider.config()), "--state-dir", folder, "ant")
+    config = os.fsencode(Path("config.json5").absolute())
+    job = {"cwd": os.fsencode(tmp_path), "config": config, "lead": Brief("Go")}
+    (folder / "command.json").write_bytes(msgspec.json.encode(job))
+    (folder / "lead.jsonl").write_text(
+        '{"role":"user","text":"Go"}\n'
+        '{"role":"assistant","calls":[{"id":"c1","name":"sessions_spawn","arguments":"{}"}]}\n'
+        '{"role":"tool","call_'
+    )
+    [line] = shell.call("resume", "--state-dir", folder, "--json").lines
+    assert (line["result"], line["turns"]) == ("Done.", 2)
+    assert "outcome is unknown" in asked[0].results[0]
+    assert not (folder / "lead.jsonl").exists()

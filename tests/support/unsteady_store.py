@@ -1,0 +1,60 @@
+"""The real store, with commits that a test can delay, hold back, fail and count."""
+
+import sqlite3
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import trio
+
+from subagents.store.sqlite.database import SqliteDatabase
+from subagents.store.store import Query, Store
+
+
+class Weather:
+    """`delay` is seconds for each commit. A failing one does its work, and is rolled back."""
+
+    def __init__(self):
+        self.delay = 0
+        self.is_failing = False
+        self.jobs = []
+        self._released = None
+
+    @contextmanager
+    def holding(self):
+        """No commit begins until the block is left."""
+        self._released = trio.Event()
+        try:
+            yield
+        finally:
+            self._released.set()
+            self._released = None
+
+    async def before_commit(self, jobs):
+        self.jobs += jobs
+        if self._released is not None:
+            await self._released.wait()
+        if self.delay and not all(isinstance(job, Query) for job in jobs):
+            await trio.sleep(self.delay)
+
+
+@contextmanager
+def unsteady_store():
+    weather, commit, do = Weather(), Store._commit, SqliteDatabase._do
+
+    async def delayed_commit(store, batch, is_failing):
+        await weather.before_commit([job for job, _ in batch])
+        return await commit(store, batch, is_failing)
+
+    def failing_do(database, job):
+        result = do(database, job)
+        if weather.is_failing and not isinstance(job, Query):
+            error = sqlite3.OperationalError("database or disk is full")
+            error.sqlite_errorcode = sqlite3.SQLITE_FULL
+            raise error
+        return result
+
+    with (
+        patch.object(Store, "_commit", delayed_commit),
+        patch.object(SqliteDatabase, "_do", failing_do),
+    ):
+        yield weather
