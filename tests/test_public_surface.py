@@ -74,7 +74,7 @@ def python_surface():
                     yield from parameters(f"{name}.{key}", member)
                 elif isinstance(member, property):
                     yield f"{name}.{key}"
-    keywords = subagents.api.requester.SpawnKeywords.__annotations__
+    keywords = subagents.api.spawn_options.SpawnKeywords.__annotations__
     yield from (f"subagents.Requester.spawn({key}=None)" for key in keywords)
 
 
@@ -122,7 +122,7 @@ def test_there_are_few_top_level_names():
 
 
 def test_python_and_the_tool_take_the_same_options():
-    keywords = subagents.api.requester.SpawnKeywords.__annotations__
+    keywords = subagents.api.spawn_options.SpawnKeywords.__annotations__
     assert ["task", *keywords] == list(session_tools.SpawnOptions.__struct_fields__)
 
 

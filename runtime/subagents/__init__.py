@@ -5,6 +5,7 @@ import logging
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from subagents.api.group import Group
     from subagents.api.opening import open_supervisor
     from subagents.api.requester import Requester
     from subagents.api.run import Run
@@ -42,6 +43,7 @@ __all__ = [
     "Channel",
     "ConfigError",
     "Forbidden",
+    "Group",
     "Handoff",
     "InvalidRequest",
     "Job",
@@ -77,6 +79,7 @@ _MODULE_OF = {
     "Channel": "channels.protocol",
     "ConfigError": "errors",
     "Forbidden": "errors",
+    "Group": "api.group",
     "Handoff": "domain.handoff",
     "InvalidRequest": "errors",
     "Job": "child.drivers.job",

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeAlias, TypeVar
@@ -10,6 +10,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeAlias, TypeVa
 import trio
 
 from subagents.aio.trio_thread import TrioThread, call_soon
+from subagents.api.group import Group as TrioGroup
 from subagents.api.requester import Requester as TrioRequester
 from subagents.api.run import Run as TrioRun
 from subagents.api.supervisor import Supervisor as TrioSupervisor
@@ -92,10 +93,45 @@ class Run(_Handle[TrioRun]):
         return self._inner.warnings
 
 
+def _group(thread: TrioThread, group: TrioGroup) -> "Group":
+    return Group(thread, group)
+
+
+class _Outcomes(_Handle[AsyncIterator[Outcome]]):
+    """A group's outcomes as they come, for asyncio."""
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Outcome:
+        if (outcome := await self._thread.call(lambda: anext(self._inner, None))) is None:
+            raise StopAsyncIteration
+        return outcome
+
+
+class Group(_Handle[TrioGroup]):
+    """`subagents.Group`, for asyncio."""
+
+    info = _awaited(TrioGroup.info, _data)
+    wait = _awaited(TrioGroup.wait, _data)
+    as_completed = _plain(TrioGroup.as_completed, _Outcomes)
+    kill = _awaited(TrioGroup.kill, _data)
+    retry = _awaited(TrioGroup.retry, _group)
+
+    @property
+    def group_id(self) -> str:
+        return self._inner.group_id
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return self._inner.warnings
+
+
 class Requester(_Handle[TrioRequester]):
     """`subagents.Requester`, for asyncio."""
 
     spawn = _awaited(TrioRequester.spawn, _run)
+    spawn_many = _awaited(TrioRequester.spawn_many, _group)
     find = _awaited(TrioRequester.find, _run)
     announcements = _awaited(TrioRequester.announcements, _data)
     acknowledge = _awaited(TrioRequester.acknowledge, _data)
@@ -165,6 +201,7 @@ class Supervisor(_Handle[TrioSupervisor]):
 
     requester = _plain(TrioSupervisor.requester, Requester)
     get_run = _awaited(TrioSupervisor.get_run, _run)
+    get_group = _awaited(TrioSupervisor.get_group, _group)
     runs = _awaited(TrioSupervisor.runs, _data)
     history = _awaited(TrioSupervisor.history, _data)
     events = _plain(TrioSupervisor.events, EventStream)

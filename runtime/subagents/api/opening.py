@@ -42,7 +42,7 @@ from subagents.session_tools import dispatch
 from subagents.session_tools.schemas import TOOLS, schema
 from subagents.store.sqlite.database import open_database
 from subagents.store.store import Store, open_store
-from subagents.supervisor.actor import Placement, SupervisorActor, Surroundings
+from subagents.supervisor.actor import Placement, SupervisorActor, Surroundings, on_placement
 from subagents.supervisor.broadcast import Broadcast
 from subagents.supervisor.host_calls import ApprovalRequest, HostCode
 from subagents.supervisor.leads import Leads
@@ -116,7 +116,15 @@ async def open_supervisor(
         around: Surroundings = await nursery.start(actor.serve, policy, opening)
         functions = {name: summary_of(own) for name, own in resources.functions.items()}
         host_tools = tuple(own.name for own in resources.tools)
-        ref = SupervisorRef(loaded, folder, prices, around, actor, functions, host_tools)
+        ref = SupervisorRef(
+            on_placement(policy, around.placement),
+            folder,
+            prices,
+            around,
+            actor,
+            functions,
+            host_tools,
+        )
         has_opened.set()
         try:
             if has_sinks:

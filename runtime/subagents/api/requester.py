@@ -1,22 +1,25 @@
 """A handle for one of the host's sessions, through which it spawns and hears back."""
 
 import math
-import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from copy import deepcopy
-from typing import Any, Literal, TypedDict, Unpack, get_args
+from functools import partial
+from itertools import islice
+from typing import Any, Unpack, get_args
 
 import trio
 
+from subagents.api.group import Group
 from subagents.api.limits import checked_limit
 from subagents.api.questions import QuestionMethods
 from subagents.api.run import Run
-from subagents.config.schema import Thinking
+from subagents.api.spawn_options import SpawnKeywords, spawn_options
 from subagents.domain.announce import Announce
+from subagents.domain.groups import GroupTerms
 from subagents.domain.handoff import Handoff
-from subagents.domain.options import Attachment, Budget, SpawnOptions
-from subagents.domain.runs import AnnouncePolicy, Cleanup, Mode, Outcome
-from subagents.domain.schemas import SchemaStyle, schema_of
+from subagents.domain.options import SpawnOptions
+from subagents.domain.runs import Outcome
+from subagents.domain.schemas import SchemaStyle
 from subagents.domain.text import storable
 from subagents.errors import InvalidRequest
 from subagents.future import wait_for_count
@@ -24,30 +27,11 @@ from subagents.protocol import requests
 from subagents.session_tools import arguments, dispatch
 from subagents.session_tools import schemas as session_tools
 from subagents.session_tools.targeting import resolve
+from subagents.supervisor.members import Member
 from subagents.supervisor.ref import SupervisorRef
+from subagents.supervisor.spawning import spawn_group
 
-
-class SpawnKeywords(TypedDict, total=False):
-    """The options of `Requester.spawn`. None is the same as leaving one out."""
-
-    label: str | None
-    agent_id: str | None
-    model: str | None
-    task_type: str | None
-    thinking: Thinking | None
-    run_timeout_seconds: float | None
-    cleanup: Cleanup | None
-    thread: bool | None
-    mode: Mode | None
-    sandbox: Literal["inherit", "require"] | None
-    attachments: Sequence[Attachment | Mapping[str, Any]] | None
-    announce: AnnouncePolicy | None
-    tools: Sequence[str] | None
-    output_schema: Any
-    budget: Budget | Mapping[str, float] | None
-    idempotency_key: str | None
-    cwd: str | os.PathLike[str] | None
-    runtime: str | None
+_GROUPS_OWN = ("label", "idempotency_key", "announce", "after")
 
 
 class Requester(QuestionMethods):
@@ -72,23 +56,57 @@ class Requester(QuestionMethods):
     async def spawn(self, task: str | Handoff, **options: Unpack[SpawnKeywords]) -> Run:
         """Start a child, and return as soon as that is stored.
 
-        `output_schema` is a JSON Schema or a type. `tools=[]` means no tools. Raises `Forbidden`
+        `output_schema` is a JSON Schema or a type. `tools=[]` means no tools. `after` lists runs
+        or groups: it starts when they have ended, with their results attached. Raises `Forbidden`
         for policy and caps, and `InvalidRequest` for bad input; then nothing is left behind. If
         cancelled, nothing was spawned.
         """
-        values: dict[str, Any] = {k: v for k, v in options.items() if v is not None}
-        values["task"] = task.render() if isinstance(task, Handoff) else task
-        if isinstance(values.get("cwd"), os.PathLike):
-            values["cwd"] = os.fspath(values["cwd"])
-        output_type = None
-        if not isinstance(values.get("output_schema"), Mapping | None):
-            output_type = values["output_schema"]
-            values["output_schema"] = _schema_for(output_type)
-        for name, kind in (("attachments", Attachment), ("budget", Budget)):
-            if name in values:
-                values[name] = _as_plain(values[name], kind)
-        ticket = await self._ref.spawn(self._caller, arguments.convert(values, SpawnOptions))
+        checked, output_type = spawn_options(task, options)
+        ticket = await self._ref.spawn(self._caller, checked)
         return Run(self._ref, ticket, output_type)
+
+    async def spawn_many(
+        self,
+        tasks: Iterable[str | Handoff | Mapping[str, Any]],
+        *,
+        max_concurrent: int | None = None,
+        total_usd: float | None = None,
+        fail_fast: bool = False,
+        **options: Unpack[SpawnKeywords],
+    ) -> Group:
+        """Start a child for each task, as one group with one announce. All are stored, or none.
+
+        A mapping has a `task` and that member's own options. `label`, `idempotency_key`, `announce`
+        and `after` are the group's, and the other options are each member's. At most
+        `max_concurrent` members run at once, and they spend up to `total_usd` together. With
+        `fail_fast`, the first failure kills the rest.
+
+        Raises as `spawn` does, naming the task. If cancelled, nothing was spawned.
+        """
+        if isinstance(tasks, str | Mapping) or not isinstance(tasks, Iterable):
+            raise InvalidRequest("tasks must be a list of tasks")
+        shared, shared_type = spawn_options("", options)
+        inherited = {name: value for name, value in options.items() if name not in _GROUPS_OWN}
+        types: dict[int, Any] = {}
+
+        def own_options(index: int, given: Any) -> SpawnOptions:
+            own: dict[str, Any] = dict(given) if isinstance(given, Mapping) else {"task": given}
+            if "task" not in own:
+                raise InvalidRequest('it has no "task"')
+            checked, output_type = spawn_options(own.pop("task"), inherited | own)
+            if output_type is not shared_type:
+                types[index] = output_type
+            return checked
+
+        most = self._ref.config.agent(self._caller.agent_id).subagents.max_group_size
+        members: list[Member] = [
+            task if isinstance(task, str) else partial(own_options, index, task)
+            for index, task in enumerate(islice(tasks, most + 1))
+        ]
+        asked = {"max_concurrent": max_concurrent, "total_usd": total_usd, "fail_fast": fail_fast}
+        terms = arguments.convert({"size": len(members), **asked}, GroupTerms)
+        ticket = await spawn_group(self._ref, self._caller, members, shared, terms)
+        return Group(self._ref, ticket, lambda index: types.get(index, shared_type))
 
     async def find(self, target: str) -> Run:
         """One of this session's children, by label, run id or its start, session key or "last".
@@ -171,21 +189,3 @@ def _id_of(announce: object) -> str:
     if not isinstance(announce_id, str):
         raise InvalidRequest("acknowledge takes announces, or their ids as text")
     return storable(announce_id)
-
-
-def _schema_for(kind: Any) -> dict[str, Any]:
-    try:
-        return kind.model_json_schema() if hasattr(kind, "model_json_schema") else schema_of(kind)
-    except TypeError as error:
-        raise InvalidRequest(f"output_schema must be a JSON Schema or a type: {error}") from None
-
-
-def _as_plain(value: Any, kind: type[Attachment | Budget]) -> Any:
-    """Our own structs as mappings, since a constructor checks nothing and conversion does."""
-    if isinstance(value, list | tuple):
-        return [_as_plain(item, kind) for item in value]
-    if isinstance(value, kind):
-        return {name: getattr(value, name) for name in value.__struct_fields__}
-    if isinstance(value, Mapping):
-        return {"mime_type" if key == "mimeType" else key: item for key, item in value.items()}
-    return value

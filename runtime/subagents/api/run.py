@@ -69,7 +69,7 @@ class Run:
 
         Returns False if something else ended it first. Cancelling doesn't undo the kill.
         """
-        return bool(await self._ref.ask(requests.Kill(self.run_id), cancellable=True))
+        return await self._ref.kill(self._ticket.spec)
 
     async def send(self, message: str) -> "Run":
         """Continue the session: steer its live run, or start a new run with the same history.
@@ -93,9 +93,7 @@ class Run:
 
     async def _read(self) -> Outcome:
         outcome = await self._ref.outcome_of(self._ticket)
-        if self._output_type and outcome.status is Status.SUCCESS:
-            return _typed(outcome, self._output_type)
-        return outcome
+        return as_output_type(outcome, self._output_type)
 
     def _acknowledge(self) -> None:
         spec = self._ticket.spec
@@ -109,8 +107,10 @@ def _text(message: object) -> str:
     return message
 
 
-def _typed(outcome: Outcome, kind: Any) -> Outcome:
+def as_output_type(outcome: Outcome, kind: Any) -> Outcome:
     """The output as the spawn's type, which may have rules that its schema couldn't express."""
+    if kind is None or outcome.status is not Status.SUCCESS:
+        return outcome
     try:
         if hasattr(kind, "model_validate"):
             return replace(outcome, output=kind.model_validate(outcome.output))

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from subagents.api.group import Group
 from subagents.api.limits import checked_limit
 from subagents.api.questions import QuestionMethods
 from subagents.api.requester import Requester
@@ -15,7 +16,7 @@ from subagents.channels.switchboard import Switchboard
 from subagents.config.settings import Config
 from subagents.domain import session_keys
 from subagents.domain.output import is_too_deep
-from subagents.domain.runs import SESSION_IDLE_SECONDS, RunInfo, route_data
+from subagents.domain.runs import GROUP_RUNTIME, SESSION_IDLE_SECONDS, RunInfo, route_data
 from subagents.domain.text import one_line, storable
 from subagents.domain.transcript import Message, repair
 from subagents.errors import InvalidRequest
@@ -96,6 +97,13 @@ class Supervisor(QuestionMethods):
         """Find a run again, after a restart too. Raises `InvalidRequest` if there is none."""
         record = await self._ref.find(run_id)
         return Run(self._ref, await self._ref.ticket(record.spec))
+
+    async def get_group(self, group_id: str) -> Group:
+        """Find a group again, after a restart too. Raises `InvalidRequest` if there is none."""
+        row = await self._ref.read(lambda reader: reader.run(storable(group_id)))
+        if row is None or row.spec.runtime != GROUP_RUNTIME:
+            raise InvalidRequest(f'there is no group "{one_line(group_id, 80)}"')
+        return Group(self._ref, await self._ref.ticket(row.spec))
 
     async def runs(
         self, requester: str | None = None, *, recent_minutes: float = 30, limit: int = 1000

@@ -6,7 +6,7 @@ from typing import Annotated
 import trio
 from cyclopts import Parameter
 
-from subagents.api.requester import SpawnKeywords
+from subagents.api.spawn_options import SpawnKeywords
 from subagents.api.supervisor import Supervisor
 from subagents.cli.board import Board
 from subagents.cli.exits import UNUSABLE, report

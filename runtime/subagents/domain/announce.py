@@ -38,10 +38,11 @@ class Announce(Struct, frozen=True, kw_only=True, tag=True):
     as it was at the spawn. `result` is whole, even where `text` cuts it. One of `kind` "message"
     carries what the session `session_key` sent with `sessions_send`, and has no run. One of
     `kind` "question" says that a run waits for `question`; acknowledging it settles nothing.
+    One of `kind` "group" is the end of the group whose id is `id`, and has no run.
     """
 
     id: str
-    kind: Literal["result", "message", "question"] = "result"
+    kind: Literal["result", "message", "question", "group"] = "result"
     run_id: str | None
     session_key: str
     requester: str

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from subagents.config.settings import Config
 from subagents.domain.announce import Announce, announce_of, duration, is_announced
 from subagents.domain.lifecycle import Status
 from subagents.domain.runs import SESSION_IDLE_SECONDS, Ending, Outcome, RunSpec
@@ -45,13 +46,23 @@ def conclude(
         note = f"Waited {duration(waited_for_model)} for a model"
         outcome = replace(outcome, notes=(*outcome.notes, note))
     announced = is_announced(spec, ending.status, tally.reply)
+    announce = announce_of(spec, outcome) if announced else None
+    return Conclusion(outcome, announce, now, *retention_of(spec, ending.status, archive, now))
+
+
+def retention_of(
+    spec: RunSpec, status: Status, archive: ArchivePolicy, now: float
+) -> tuple[float | None, float | None]:
+    """When a run that ends now is to be archived, and when erased."""
     archive_after = archive.by_agent.get(spec.agent_id, archive.default)
-    stays_open = spec.mode == "session" and ending.status is not Status.KILLED
+    stays_open = spec.mode == "session" and status is not Status.KILLED
     lapses_at = now + max(archive_after, SESSION_IDLE_SECONDS if stays_open else 0)
-    return Conclusion(
-        outcome,
-        announce_of(spec, outcome) if announced else None,
-        ended_at=now,
-        archive_at=lapses_at if archive_after else None,
-        erase_at=None if spec.cleanup == "keep" else lapses_at if stays_open else now,
+    erase_at = None if spec.cleanup == "keep" else lapses_at if stays_open else now
+    return lapses_at if archive_after else None, erase_at
+
+
+def archive_policy(config: Config) -> ArchivePolicy:
+    return ArchivePolicy(
+        config.defaults.subagents.archive_after_minutes * 60,
+        {name: agent.subagents.archive_after_minutes * 60 for name, agent in config.agents.items()},
     )

@@ -29,6 +29,7 @@ class Reason(StrEnum):
     INVALID_OUTPUT = "invalid output"
     AGENT_ERROR = "agent error"
     INTERRUPTED = "interrupted"
+    DEPENDENCY = "dependency"
     INTERNAL_ERROR = "internal error"
 
 

@@ -61,3 +61,7 @@ class SpawnOptions(Struct, frozen=True, forbid_unknown_fields=True):
     ] = None
     cwd: Annotated[str | None, about("The folder to work in. Default: the workspace.")] = None
     runtime: Annotated[str | None, about("Another kind of sub-agent; see agents_list.")] = None
+    after: Annotated[
+        tuple[str, ...], about("Start once these have ended, with their results.")
+    ] = ()
+    allow_failures: bool = False

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from subagents.config.schema import Thinking, WorkspaceAccess
 from subagents.domain.lifecycle import Reason, Status
-from subagents.domain.transcript import Usage
+from subagents.domain.transcript import Usage, UserTurn
 
 Mode = Literal["run", "session"]
 Cleanup = Literal["keep", "delete"]
@@ -15,6 +15,8 @@ AnnouncePolicy = Literal["always", "errors", "never"]
 
 # The `runtime` of a lead's run. The host drives it in a task of its own, and no worker starts it.
 LEAD_RUNTIME = "lead"
+# The `runtime` of a group's own run, which has no child.
+GROUP_RUNTIME = "group"
 # The `runtime` of an ACP agent's run. Any other name is that of one of the host's functions.
 ACP_RUNTIME = "acp"
 
@@ -40,6 +42,7 @@ class RunSpec(Struct, frozen=True, gc=False, omit_defaults=True):
 
     `summary` is the start of the task, which is whole in the transcript. `route` and
     `output_schema` are JSON text. `models` is the chain. `tools` is the spawn's own narrowing.
+    `group` is its group's id, and `after` has the ids of what it waits for, until it starts.
     `runtime` names its driver, where that isn't the agent loop. `cwd` is the folder that the spawn
     chose in place of `workspace`. A driver is given the folder to work in as its `workspace`.
     """
@@ -69,16 +72,29 @@ class RunSpec(Struct, frozen=True, gc=False, omit_defaults=True):
     thread: str | None = None
     runtime: str | None = None
     payer: str | None = None
+    group: str | None = None
+    after: tuple[str, ...] = ()
+    allow_failures: bool = False
     cwd: str | None = None
 
     @property
     def is_function(self) -> bool:
-        return self.runtime not in (None, LEAD_RUNTIME, ACP_RUNTIME)
+        return self.runtime not in (None, LEAD_RUNTIME, GROUP_RUNTIME, ACP_RUNTIME)
 
     @property
     def billed_to(self) -> str:
         """The requester whose daily budget this run spends."""
         return self.payer or self.requester
+
+
+class Admitted(Struct, frozen=True, gc=False):
+    """A run that may be stored, with its first turn and its attachments."""
+
+    spec: RunSpec
+    opening: UserTurn
+    files: tuple[File, ...] = ()
+    warnings: tuple[str, ...] = ()
+    wants_thread: bool = False
 
 
 class Ending(Struct, frozen=True, gc=False):
@@ -91,6 +107,7 @@ class Ending(Struct, frozen=True, gc=False):
 
 
 TIMED_OUT = Ending(Status.TIMEOUT)
+KILLED = Ending(Status.KILLED)
 
 
 class Outcome(Struct, frozen=True, kw_only=True):

@@ -171,4 +171,4 @@ def _explain(spec: RunSpec, ending: Ending) -> str:
     if ending.status is Status.FAILURE:
         return f"Failed ({ending.reason}): {ending.error}"
     what = "Killed" if ending.status is Status.KILLED else f"Timed out after {spec.timeout:g}s"
-    return f"{what}, but {ending.error}" if ending.error else what
+    return f"{what}; {ending.error}" if ending.error else what

@@ -14,7 +14,7 @@ from subagents.config.settings import Agent, Config, thinking_level
 from subagents.domain import attachments, output, session_keys
 from subagents.domain.handoff import task_warnings
 from subagents.domain.options import Budget
-from subagents.domain.runs import ACP_RUNTIME, LEAD_RUNTIME, File, RunSpec
+from subagents.domain.runs import ACP_RUNTIME, GROUP_RUNTIME, LEAD_RUNTIME, Admitted, RunSpec
 from subagents.domain.text import exceeds, one_line, storable
 from subagents.domain.transcript import UserTurn
 from subagents.errors import Forbidden, InvalidRequest, Refused
@@ -27,6 +27,7 @@ from subagents.protocol.requests import Caller, Continue, Spawn
 N = TypeVar("N", int, float)
 
 _MAX_NAME = 256
+_MAX_AFTER = 256
 _NO_TURN_LIMIT = 2**31
 _NO_BUDGET = Budget()
 _NO_CHAIN = Chain((), ())
@@ -53,20 +54,10 @@ class Counts(Struct, frozen=True, gc=False):
     usd_today: float
 
 
-class Admitted(Struct, frozen=True):
-    """A run that may be stored, with its first turn and its attachments."""
-
-    spec: RunSpec
-    opening: UserTurn
-    files: tuple[File, ...] = ()
-    warnings: tuple[str, ...] = ()
-    wants_thread: bool = False
-
-
 def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: float) -> Admitted:
     """Raises `Forbidden` for policy and caps, and `InvalidRequest` for bad input."""
     config, caller, options = policy.config, request.caller, request.options
-    _check_caller(config, caller, counts)
+    check_caller(config, caller, counts)
     runtime, agent_id = runtimes.choose(config, caller.agent_id, options)
     agent = config.agent(agent_id)
     task = checked_text("task", options.task, agent.subagents.max_task_bytes, "maxTaskBytes")
@@ -127,6 +118,8 @@ def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: floa
         idempotency_key=checked_name("idempotencyKey", options.idempotency_key),
         runtime=runtime,
         payer=caller.payer,
+        after=checked_after(options.after),
+        allow_failures=options.allow_failures,
         cwd=location.cwd,
     )
     spec = _under_current_rules(policy, spec)
@@ -139,7 +132,9 @@ def admit_follow_up(
     policy: Policy, request: Continue, previous: RunSpec, counts: Counts, run_id: str, now: float
 ) -> Admitted:
     """A later message to a session: the same checks, with the session's first choices."""
-    _check_caller(policy.config, request.caller, counts)
+    check_caller(policy.config, request.caller, counts)
+    if previous.runtime == GROUP_RUNTIME:
+        raise InvalidRequest("that is a group; send the message to one of its members")
     if previous.runtime == LEAD_RUNTIME:
         raise InvalidRequest("that is a lead, which takes no more messages once it has ended")
     if previous.cleanup == "delete" and previous.mode == "run":
@@ -149,6 +144,7 @@ def admit_follow_up(
     spec = replace(
         previous, run_id=run_id, created_at=now, summary=one_line(text, 200), idempotency_key=None
     )
+    spec = replace(spec, group=None, after=(), announce="always" if spec.group else spec.announce)
     spec = readmit(policy, spec)
     _check_prices(policy, spec, request.caller.agent_id)
     return Admitted(spec, UserTurn(text))
@@ -177,7 +173,7 @@ def checked_text(what: str, text: str, limit: int, key: str) -> str:
     return storable(text)
 
 
-def _check_caller(config: Config, caller: Caller, counts: Counts) -> None:
+def check_caller(config: Config, caller: Caller, counts: Counts) -> None:
     if caller.inside_child or session_keys.is_child(caller.key):
         raise Forbidden("a sub-agent can't spawn sub-agents")
     settings = config.agent(caller.agent_id).subagents
@@ -259,6 +255,12 @@ def _check_tools(policy: Policy, agent: Agent, only: tuple[str, ...]) -> list[st
         withheld.append(pattern)
     names = one_line(", ".join(withheld), 300)
     return [f"tools: the sub-agent can't have {names} (allowed: {choices})"] if withheld else []
+
+
+def checked_after(run_ids: tuple[str, ...]) -> tuple[str, ...]:
+    if len(run_ids) > _MAX_AFTER:
+        raise InvalidRequest(f"after lists more than {_MAX_AFTER}; put them in a group")
+    return tuple(dict.fromkeys(storable(run_id[:_MAX_NAME]) for run_id in run_ids))
 
 
 def checked_name(what: str, written: str | None) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from subagents.config.settings import Config
 from subagents.domain import session_keys
 from subagents.domain.options import SpawnOptions
-from subagents.domain.runs import ACP_RUNTIME, LEAD_RUNTIME, RunSpec
+from subagents.domain.runs import ACP_RUNTIME, GROUP_RUNTIME, LEAD_RUNTIME, RunSpec
 from subagents.domain.text import one_line
 from subagents.errors import Forbidden, InvalidRequest
 from subagents.policy import agents as agent_policy
@@ -14,7 +14,7 @@ from subagents.policy.tools import tool_policy
 
 # What a spawn may call the agent loop. A stored run has None.
 LOOP_RUNTIME = "subagent"
-RESERVED_NAMES = (LOOP_RUNTIME, ACP_RUNTIME, LEAD_RUNTIME)
+RESERVED_NAMES = (LOOP_RUNTIME, ACP_RUNTIME, GROUP_RUNTIME, LEAD_RUNTIME)
 
 # An ACP agent has its own tools for these, which no list of ours can take away.
 _ACP_POWERS = ("read", "write", "edit", "exec")
@@ -24,7 +24,7 @@ def choose(config: Config, requester_agent: str, options: SpawnOptions) -> tuple
     """A spawn's runtime, which is None for the agent loop, and the agent that it runs as."""
     written = (options.runtime or "").strip()
     runtime = written.lower() if written.lower() in RESERVED_NAMES else written
-    if runtime == LEAD_RUNTIME:
+    if runtime in (LEAD_RUNTIME, GROUP_RUNTIME):
         raise InvalidRequest(f'there is no runtime "{written}"')
     if runtime == ACP_RUNTIME:
         agent_id = _acp_target(config, requester_agent, options.agent_id)

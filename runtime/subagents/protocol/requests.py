@@ -2,8 +2,9 @@
 
 from msgspec import Struct
 
+from subagents.domain.groups import GroupTerms
 from subagents.domain.options import SpawnOptions
-from subagents.domain.runs import Location, RunSpec
+from subagents.domain.runs import KILLED, Admitted, Ending, Location, RunSpec
 from subagents.domain.transcript import Entry, Verdict
 from subagents.errors import Refused
 
@@ -34,6 +35,16 @@ class Spawn(_Request, frozen=True):
     location: Location | Refused = Location()
 
 
+class SpawnGroup(_Request, frozen=True):
+    """Store a group whose members have been admitted. Answered with its own run, once stored."""
+
+    caller: Caller
+    group: RunSpec
+    terms: GroupTerms
+    members: tuple[Admitted, ...]
+    warnings: tuple[str, ...] = ()
+
+
 class Continue(_Request, frozen=True):
     """Steer a session's unfinished run, or else start its next. Answered with that run."""
 
@@ -61,6 +72,13 @@ class Kill(_Request, frozen=True):
     """Answered once the run's outcome is stored, with whether this is what ended it."""
 
     run_id: str
+    ending: Ending = KILLED
+
+
+class KillGroup(_Request, frozen=True):
+    """Answered once it is stored that the group stops, with False if that was already so."""
+
+    group_id: str
 
 
 class Settle(_Request, frozen=True):
@@ -92,4 +110,17 @@ class Suspend(_Request, frozen=True):
     """Answered once every run has stopped and been stored, ready to resume."""
 
 
-Request = Spawn | Continue | Lead | Steer | Kill | Settle | Describe | Measure | Drain | Suspend
+Request = (
+    Spawn
+    | SpawnGroup
+    | KillGroup
+    | Continue
+    | Lead
+    | Steer
+    | Kill
+    | Settle
+    | Describe
+    | Measure
+    | Drain
+    | Suspend
+)

@@ -5,7 +5,6 @@ from typing import Any
 
 import trio
 
-from subagents.domain.options import SpawnOptions
 from subagents.domain.runs import ACP_RUNTIME
 from subagents.domain.spelling import fold
 from subagents.domain.text import one_line
@@ -17,7 +16,8 @@ from subagents.protocol.requests import Caller
 from subagents.session_tools import arguments
 from subagents.session_tools import sessions as sessions_tools
 from subagents.session_tools import subagents as subagents_tool
-from subagents.session_tools.schemas import TOOLS, AgentsCall
+from subagents.session_tools.schemas import TOOLS, AgentsCall, SpawnCall
+from subagents.session_tools.spawn import spawn
 from subagents.session_tools.subagents import ToolReply
 from subagents.session_tools.unsupported import refuse_unsupported
 from subagents.supervisor.ref import SupervisorRef
@@ -34,7 +34,9 @@ async def call(ref: SupervisorRef, caller: Caller, name: str, given: object) -> 
         if key := withheld(ref, caller).get(tool_name):
             raise Forbidden(f"{tool_name} is not allowed for this agent ({key})")
         tool, values = TOOLS[tool_name], arguments.as_object(given)
-        if tool.call is SpawnOptions:
+        if tool.call is SpawnCall:
+            if values.get("tasks"):
+                values["task"] = values.get("task") or ""
             _read_completion_flag(values)
             refuse_unsupported(values)
         parsed, warnings = arguments.parse(tool.call, values, tool.synonyms)
@@ -88,21 +90,6 @@ def _read_completion_flag(values: dict[Any, Any]) -> None:
             values["announce"] = "never"
 
 
-async def _spawn(ref: SupervisorRef, caller: Caller, options: SpawnOptions) -> ToolReply:
-    runtimes.check_named_by_model(ref.config, ref.functions, caller.agent_id, options.runtime)
-    ticket = await ref.spawn(caller, options)
-    spec = ticket.spec
-    return {
-        "status": "accepted",
-        "runId": spec.run_id,
-        "childSessionKey": spec.session_key,
-        "mode": spec.mode,
-        "resolvedModel": next(iter(spec.models), None),
-        "runTimeoutSeconds": spec.timeout,
-        "warnings": list(ticket.warnings),
-    }
-
-
 async def _agents_list(ref: SupervisorRef, caller: Caller, _: AgentsCall) -> ToolReply:
     await trio.lowlevel.checkpoint()
     config = ref.config
@@ -126,7 +113,7 @@ async def _agents_list(ref: SupervisorRef, caller: Caller, _: AgentsCall) -> Too
 
 
 _HANDLERS: dict[str, Callable[[SupervisorRef, Caller, Any], Awaitable[ToolReply]]] = {
-    "sessions_spawn": _spawn,
+    "sessions_spawn": spawn,
     "subagents": subagents_tool.run,
     "sessions_list": sessions_tools.list_sessions,
     "sessions_history": sessions_tools.history,

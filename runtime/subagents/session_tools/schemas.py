@@ -14,6 +14,13 @@ from subagents.session_tools.arguments import camel
 Offset = Annotated[int, Meta(ge=0)]
 
 
+class SpawnCall(SpawnOptions, frozen=True):
+    tasks: Annotated[
+        tuple[Annotated[Any, Meta(extra_json_schema={"type": "string"})], ...],
+        about("One sub-agent for each, after the text of task. They announce once, as a group."),
+    ] = ()
+
+
 class SubagentsCall(Struct, frozen=True):
     action: Literal["list", "steer", "kill", "cancel", "wait", "result", "answer"] = "list"
     target: Annotated[
@@ -65,11 +72,11 @@ class SessionTool(Struct, frozen=True):
     synonyms: Mapping[str, str] = {}
 
 
-_ONE_TARGET = ("taskid", "runid", "target", "sessionkey", "childsessionkey")
+_ONE_TARGET = ("taskid", "runid", "groupid", "target", "sessionkey", "childsessionkey")
 
 TOOLS = {
     "sessions_spawn": SessionTool(
-        SpawnOptions,
+        SpawnCall,
         "Start a sub-agent on a task in the background. It returns at once, and the result is "
         "announced to you, so don't poll. Delegate self-contained work that takes over ten seconds "
         "or suits another model; don't delegate one-liners or live conversation. The sub-agent "

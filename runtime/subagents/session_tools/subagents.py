@@ -11,7 +11,7 @@ from subagents.runloop import open_plain_nursery
 from subagents.session_tools import questions, waiting
 from subagents.session_tools.schemas import SubagentsCall
 from subagents.session_tools.targeting import LIST_ROWS, own_runs, resolve
-from subagents.store.reader import NO_LIMIT, Reader
+from subagents.store.reader import Reader
 from subagents.store.records import RunRow
 from subagents.supervisor.ref import SupervisorRef
 
@@ -88,13 +88,13 @@ async def kill_runs(ref: SupervisorRef, specs: list[RunSpec]) -> list[str]:
     """Kill them all at once, and give the ids of those that this ended."""
     killed: list[str] = []
 
-    async def kill(run_id: str) -> None:
-        if await ref.ask(requests.Kill(run_id), cancellable=True):
-            killed.append(run_id)
+    async def kill(spec: RunSpec) -> None:
+        if await ref.kill(spec):
+            killed.append(spec.run_id)
 
     async with open_plain_nursery(first_only=True) as nursery:
         for spec in specs:
-            nursery.start_soon(kill, spec.run_id)
+            nursery.start_soon(kill, spec)
     return killed
 
 
@@ -138,8 +138,8 @@ async def _unheard(ref: SupervisorRef, caller: Caller) -> tuple[list[RunSpec], i
     """The children whose results a wait may take, and how many more the sink has in hand."""
 
     def unheard(reader: Reader) -> list[RunRow]:
-        unfinished = reader.unfinished_runs(caller.key, limit=NO_LIMIT)
-        return reader.unannounced_runs(caller.key, _MAX_IDS) + unfinished[::-1]
+        unfinished = reader.unfinished_spawns(caller.key)
+        return reader.unannounced_runs(caller.key, _MAX_IDS) + unfinished
 
     specs = {row.spec.run_id: row.spec for row in await ref.read(unheard)}
     is_with_sink = ref.outbox.is_with_sink

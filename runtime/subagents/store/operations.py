@@ -10,10 +10,11 @@ from msgspec import Struct
 
 from subagents.domain.announce import Announce
 from subagents.domain.conclusion import ArchivePolicy, Conclusion
+from subagents.domain.groups import GroupTerms
 from subagents.domain.questions import Question
-from subagents.domain.runs import Ending, File, RunSpec
+from subagents.domain.runs import Admitted, Ending, File, RunSpec
 from subagents.domain.transcript import Answer, Entry, Verdict
-from subagents.store.records import Attempt, Lane, Outage, Progress, RunRow, StoredSteer
+from subagents.store.records import Attempt, Lane, OpenGroup, Outage, Progress, RunRow, StoredSteer
 
 
 class OnFailure(Enum):
@@ -38,6 +39,7 @@ class Recover(_Reported, frozen=True):
 
     now: float
     longest_absence: float
+    archive: ArchivePolicy
 
 
 class Recovered(Struct, frozen=True):
@@ -50,6 +52,7 @@ class Recovered(Struct, frozen=True):
     models_that_answered: list[str]
     outages: list[Outage]
     next_question_expires: float | None
+    groups: list[OpenGroup]
 
 
 class Accept(_Reported, frozen=True):
@@ -90,6 +93,7 @@ class Steps(Struct, frozen=True):
     elapsed: float
     payer: str
     day: int
+    group: str | None = None
 
 
 class Append(_Retried, frozen=True):
@@ -148,6 +152,7 @@ class Finish(_Retried, frozen=True):
     attempt: Attempt
     steps: Steps
     conclusion: Conclusion
+    archive: ArchivePolicy
 
 
 class Ended(Struct, frozen=True):
@@ -158,6 +163,62 @@ class Ended(Struct, frozen=True):
     lane: Lane | None = None
     was_parked: bool = False
     questions: tuple[str, ...] = ()
+    then: "tuple[Consequence, ...]" = ()
+
+
+class MembersEnded(Struct, frozen=True):
+    """A group was stopped: the members that had never started, and those still running."""
+
+    group_id: str
+    ending: Ending
+    lanes: dict[Lane, int]
+    run_ids: frozenset[str]
+    running: tuple[str, ...]
+
+
+class GroupReleased(Struct, frozen=True):
+    """All that a group comes after has ended, so its members may start."""
+
+    group_id: str
+
+
+# What an ending brings about, in the same commit. A `Left` is a dependent that is now queued.
+Consequence = Ended | Left | MembersEnded | GroupReleased
+
+
+class Consequences(Struct, frozen=True):
+    """The result of an operation that ends nothing by itself, and the lanes that it added to."""
+
+    then: tuple[Consequence, ...]
+    lanes: dict[Lane, int] = {}
+
+
+class AcceptParked(_Reported, frozen=True):
+    """Store a run that comes after others or, with `terms`, a group and its members.
+
+    The members take the numbers after the group's own. Gives `Consequences`, or `UnknownRun`.
+    """
+
+    number: int
+    run: Admitted
+    archive: ArchivePolicy
+    terms: GroupTerms | None = None
+    members: tuple[Admitted, ...] = ()
+
+
+class UnknownRun(Struct, frozen=True):
+    """An id in `after` that is no run or group of the same requester."""
+
+    run_id: str
+
+
+class StopGroup(_Reported, frozen=True):
+    """End a group's members that hold no slot. Gives `Consequences`, or None if it is too late."""
+
+    group_id: str
+    ending: Ending
+    archive: ArchivePolicy
+    now: float
 
 
 class Fenced(Struct, frozen=True):
@@ -202,6 +263,7 @@ class Overdue(Struct, frozen=True):
 
     ended: list[Ended]
     next_due: float
+    then: tuple[Consequence, ...] = ()
 
 
 class AddSteer(_Reported, frozen=True):
@@ -323,6 +385,8 @@ class MarkSeen(_Reported, frozen=True):
 Operation = (
     Recover
     | Accept
+    | AcceptParked
+    | StopGroup
     | Claim
     | ClaimLead
     | Append

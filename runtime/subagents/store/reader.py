@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from subagents.domain.announce import Announce
+from subagents.domain.groups import GroupInfo, GroupTerms, MemberResult
 from subagents.domain.questions import Question
-from subagents.domain.runs import File, Outcome
+from subagents.domain.runs import Admitted, File, Outcome
 from subagents.domain.transcript import Entry, Message
 from subagents.store.browsing import Browsing
 from subagents.store.records import RunRow
@@ -34,7 +35,10 @@ class Reader(Browsing, Protocol):
     def newest_run(self, requester: str) -> RunRow | None: ...
 
     def unfinished_runs(self, requester: str | None = None, *, limit: int) -> list[RunRow]:
-        """Newest first."""
+        """Newest first. A group's own run is left out, here and in `list_runs`."""
+
+    def unfinished_spawns(self, requester: str) -> list[RunRow]:
+        """Oldest first, with each group's own run in place of its members."""
 
     def list_runs(
         self,
@@ -56,6 +60,26 @@ class Reader(Browsing, Protocol):
 
     def outcome(self, run_id: str) -> Outcome | None:
         """A run's outcome with its whole result; None if it hasn't ended or is no longer kept."""
+
+    def group(self, group_id: str) -> GroupInfo | None: ...
+
+    def list_groups(self, requester: str | None = None, *, limit: int) -> list[GroupInfo]:
+        """Newest first."""
+
+    def group_terms(self, group_id: str) -> GroupTerms | None: ...
+
+    def members(self, group_id: str, start: int, limit: int) -> list[RunRow]:
+        """In task order, from the one whose index is `start`."""
+
+    def ended_members(
+        self, group_id: str, cursor: int, limit: int
+    ) -> tuple[list[MemberResult], int]:
+        """In the order of their ending, and the cursor for the next. The first cursor is 0."""
+
+    def unsuccessful_members(
+        self, group_id: str, start: int, limit: int
+    ) -> dict[int, Admitted | None]:
+        """By index, from `start`, as they were spawned. None is one whose task has been erased."""
 
     def history(self, session: int) -> list[Entry]:
         """A session's entries, without any that are corrupt."""

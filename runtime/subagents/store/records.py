@@ -4,9 +4,11 @@ from msgspec import Struct, field
 
 from subagents.domain import session_keys
 from subagents.domain.conclusion import ArchivePolicy, Conclusion, conclude
+from subagents.domain.groups import GroupTerms
 from subagents.domain.lifecycle import Reason, Status
 from subagents.domain.phases import Phase, status_of
 from subagents.domain.runs import (
+    GROUP_RUNTIME,
     LEAD_RUNTIME,
     Ending,
     File,
@@ -17,6 +19,7 @@ from subagents.domain.runs import (
     info_of,
 )
 from subagents.domain.tally import Tally
+from subagents.domain.text import one_line
 from subagents.domain.transcript import Entry
 
 CORRUPT = "its stored record is corrupt, and was set aside in the store's `damaged` table"
@@ -42,7 +45,12 @@ class Lane(Struct, frozen=True, cache_hash=True):
 
     @property
     def agent_id(self) -> str:
-        return self.name.partition("\n")[0]
+        return self.name.partition("\n")[0].partition(" ")[0]
+
+    @property
+    def group(self) -> str:
+        """The id of its runs' group, or the empty string."""
+        return self.name.partition("\n")[0].partition(" ")[2]
 
     @property
     def models(self) -> tuple[str, ...]:
@@ -50,10 +58,10 @@ class Lane(Struct, frozen=True, cache_hash=True):
 
 
 def lane_of(spec: RunSpec, crashes: int = 0) -> Lane:
-    is_suspect = crashes >= MAX_CRASHES - 1
-    return Lane(
-        spec.requester, SUSPECTS if is_suspect else "\n".join((spec.agent_id, *spec.models))
-    )
+    if crashes >= MAX_CRASHES - 1:
+        return Lane(spec.requester, SUSPECTS)
+    head = f"{spec.agent_id} {spec.group}" if spec.group else spec.agent_id
+    return Lane(spec.requester, "\n".join((head, *spec.models)))
 
 
 class Attempt(Struct, frozen=True, gc=False):
@@ -112,11 +120,12 @@ class RunRow(Struct, frozen=True):
                 last_activity=self.ended_at,
             )
         progress = self.progress or Progress()
-        awaits_host = self.phase is Phase.PARKED and waits_for_host(self.spec)
         detail = progress.detail if self.phase is Phase.PARKED else waits_for
+        if self.phase is Phase.PARKED and self.spec.after:
+            detail = one_line(f"after {', '.join(self.spec.after)}", 200)
         return info_of(
             self.spec,
-            Status.QUEUED if awaits_host else status_of(self.phase),
+            self._status(),
             detail=detail or ("its turn at a model" if self.phase is Phase.DELAYED else None),
             model=progress.tally.model,
             usage=progress.tally.usage,
@@ -124,6 +133,13 @@ class RunRow(Struct, frozen=True):
             runtime=self.elapsed,
             last_activity=self.spec.created_at,
         )
+
+    def _status(self) -> Status:
+        if self.spec.runtime == GROUP_RUNTIME:
+            return Status.RUNNING
+        if self.phase is Phase.PARKED and (self.spec.after or waits_for_host(self.spec)):
+            return Status.QUEUED
+        return status_of(self.phase)
 
 
 class StoredSteer(Struct, frozen=True, gc=False):
@@ -162,6 +178,18 @@ class Unfinished(Struct, frozen=True):
         waited = progress.waited + (0 if progress.paced else delayed)
         runtime = round(min(runtime, self.spec.timeout or runtime), 3)
         return conclude(self.spec, progress.tally, ending, runtime, unread, archive, now, waited)
+
+
+class OpenGroup(Struct):
+    """A group with unfinished members. It `is_held` while what it comes after hasn't ended."""
+
+    group_id: str
+    requester: str
+    terms: GroupTerms
+    usd: float = 0
+    is_held: bool = False
+    # How many of its members were parked, or in a lane that doesn't name it, when it was read.
+    set_aside: int = 0
 
 
 class Outage(Struct, frozen=True):

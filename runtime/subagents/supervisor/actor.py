@@ -7,6 +7,7 @@ from typing import Any, Protocol, assert_never
 import attrs
 import trio
 
+from subagents.domain.conclusion import archive_policy
 from subagents.errors import SupervisorClosed
 from subagents.future import Future
 from subagents.policy.admission import Policy
@@ -95,10 +96,8 @@ class SupervisorActor:
                 try:
                     nursery.start_soon(around.store.serve)
                     self.mailbox.wants_text_of = around.watchers.wants_text_of
-                    recovered = await self._recover(around.store)
-                    policy = attrs.evolve(
-                        policy, sandbox_problem=lambda: around.placement.sandbox_problem
-                    )
+                    recovered = await self._recover(around.store, policy)
+                    policy = on_placement(policy, around.placement)
                     handlers = Handlers(policy, recovered, around.watchers, around.outcomes)
                     performer = _Performer(policy, around, nursery, self.mailbox)
                     performer.perform(handlers.on_start())
@@ -109,8 +108,8 @@ class SupervisorActor:
                     self.crashed = not self._scope.cancel_called
                     self._fail_the_waiting(around)
 
-    async def _recover(self, store: Store) -> Recovered:
-        store.submit(Recover(wall_time(), _LONGEST_ABSENCE_SECONDS))
+    async def _recover(self, store: Store, policy: Policy) -> Recovered:
+        store.submit(Recover(wall_time(), _LONGEST_ABSENCE_SECONDS, archive_policy(policy.config)))
         await self.mailbox.wait()
         (mail,) = self.mailbox.take_some()
         assert isinstance(mail, Committed)
@@ -177,6 +176,8 @@ class _Performer:
                     around.outbox.deliver(effect.announce)
                 case effects.SetTimer():
                     self._timers.set(effect.timer, effect.when)
+                case effects.ConcludeMembers():
+                    around.outcomes.conclude_members(effect.group_id, effect.run_ids)
                 case effects.Withdraw():
                     around.outbox.withdraw(effect.ids)
                 case effects.AskAgain():
@@ -187,6 +188,11 @@ class _Performer:
                     self._host_calls.open_thread(effect.asked, effect.admitted)
                 case _:
                     assert_never(effect)
+
+
+def on_placement(policy: Policy, placement: Placement) -> Policy:
+    """The policy, told whether a sandboxed child could run where children do."""
+    return attrs.evolve(policy, sandbox_problem=lambda: placement.sandbox_problem)
 
 
 def _resolve(future: Future[Any], value: object) -> None:

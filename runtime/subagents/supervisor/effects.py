@@ -6,9 +6,8 @@ from typing import Any
 from msgspec import Struct
 
 from subagents.domain.announce import Announce
-from subagents.domain.runs import Outcome, RunSpec
+from subagents.domain.runs import Admitted, Outcome, RunSpec
 from subagents.events import Event
-from subagents.policy.admission import Admitted
 from subagents.protocol.child_messages import (
     AskHook,
     CallSessionTool,
@@ -81,6 +80,13 @@ class Conclude(Struct, frozen=True):
     erase_at: float | None = None
 
 
+class ConcludeMembers(Struct, frozen=True):
+    """Wake whoever follows a group, and whoever waits for one of these members."""
+
+    group_id: str
+    run_ids: frozenset[str] = frozenset()
+
+
 class CallHost(Struct, frozen=True):
     """Run the host's code for a child, in a task. It comes back as `HostAnswered`."""
 
@@ -111,6 +117,7 @@ Effect = (
     | Deliver
     | Withdraw
     | Conclude
+    | ConcludeMembers
     | CallHost
     | CancelHostCalls
     | OpenThread

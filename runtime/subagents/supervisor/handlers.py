@@ -7,7 +7,7 @@ import trio
 from msgspec import Struct
 
 from subagents import events
-from subagents.domain.conclusion import ArchivePolicy
+from subagents.domain.conclusion import archive_policy
 from subagents.domain.phases import Trigger
 from subagents.domain.runs import TIMED_OUT, RunInfo, RunSpec
 from subagents.errors import StoreError, SubagentsError, SupervisorClosed
@@ -20,6 +20,7 @@ from subagents.store.store import Committed, Query
 from subagents.supervisor import timers
 from subagents.supervisor.broadcast import Broadcast
 from subagents.supervisor.effects import Commit, Effects, Publish, Reply, SetTimer, Withdraw
+from subagents.supervisor.groups import Groups
 from subagents.supervisor.intake import Intake
 from subagents.supervisor.ledger import Ledger
 from subagents.supervisor.mailbox import Asked, HostAnswered, Mail, ThreadOpened
@@ -55,19 +56,19 @@ class Handlers:
         outcomes: Outcomes,
     ) -> None:
         config = policy.config
-        archive = ArchivePolicy(
-            config.defaults.subagents.archive_after_minutes * 60,
-            {name: a.subagents.archive_after_minutes * 60 for name, a in config.agents.items()},
-        )
+        archive = archive_policy(config)
         slots = config.defaults.subagents.max_concurrent
         self._ledger = ledger = Ledger(recovered)
         self._permits = permits = ModelPermits(config, ledger, watchers, recovered)
-        self._scheduler = scheduler = Scheduler(slots, permits, archive, recovered.queued)
+        self._scheduler = scheduler = Scheduler(
+            slots, permits, archive, ledger.groups, recovered.queued
+        )
         self._runs = runs = Runs(policy, archive, ledger, permits, scheduler, watchers)
         self._steps = Steps(runs, permits, scheduler, watchers)
+        self._groups = Groups(archive, ledger, scheduler, runs)
         self._questions = Questions(config, runs)
         self._steering = Steering(config, ledger, runs, outcomes)
-        self._intake = Intake(policy, ledger, scheduler, runs, self._steering, outcomes)
+        self._intake = Intake(policy, archive, ledger, scheduler, runs, self._steering, outcomes)
         self._first_expiry = recovered.next_question_expires
         self._drains: list[Asked] = []
         self._suspensions: list[Asked] = []
@@ -116,7 +117,7 @@ class Handlers:
         if self._runs.suspended and not isinstance(request, _READ_ONLY):
             raise SupervisorClosed("the supervisor is suspended")
         match request:
-            case requests.Spawn():
+            case requests.Spawn() | requests.SpawnGroup():
                 yield from self._intake.spawn(asked, request)
             case requests.Continue():
                 yield from self._intake.continue_session(asked, request)
@@ -128,6 +129,8 @@ class Handlers:
                 )
             case requests.Kill():
                 yield from self._runs.kill(asked, request)
+            case requests.KillGroup():
+                yield from self._groups.kill(asked, request)
             case requests.Settle():
                 yield from self._questions.settle(asked, request)
             case requests.Describe():
@@ -152,6 +155,8 @@ class Handlers:
         match message:
             case child.Step():
                 yield from self._steps.record(run, message)
+            case child.AskModel() if self._groups.is_over_budget(run):
+                yield from self._groups.refuse_call(run, message)
             case child.AskModel():
                 yield from self._steps.ask_model(run, message)
             case child.KeepResult():
@@ -186,6 +191,7 @@ class Handlers:
                 yield from self._intake.accepted(job, result, context)
             case op.Finish():
                 yield from self._runs.finished(job, result)
+                yield from self._groups.follow_up(result)
             case op.Acknowledge() | op.Post() | op.Sweep() | op.SaveOutages() | op.Recover():
                 pass
             case op.Claim():
@@ -196,8 +202,15 @@ class Handlers:
                 yield from self._intake.lead_claimed(context, result)
             case op.EndRow():
                 yield from self._runs.row_ended(job, result, context)
+                yield from self._groups.follow_up(result)
+            case op.AcceptParked():
+                yield from self._intake.accepted_parked(job, result, context)
+                yield from self._groups.follow_up(result)
+            case op.StopGroup():
+                yield from self._groups.stopped(result, context)
             case op.EndOverdue():
                 yield from self._on_overdue(job, result)
+                yield from self._groups.follow_up(result)
             case op.AddSteer():
                 yield from self._steering.stored(job, result, context)
             case op.AddQuestion():
@@ -237,7 +250,7 @@ class Handlers:
 
     def _on_found(self, asked: Asked, found: Any) -> Effects:
         """A request has the row that it had to look up first."""
-        if isinstance(asked.request, requests.Spawn):
+        if isinstance(asked.request, requests.Spawn | requests.SpawnGroup):
             yield from self._intake.found_repeat(asked, asked.request, found)
         elif isinstance(asked.request, requests.Continue):
             yield from self._intake.found_session(asked, asked.request, found)

@@ -9,11 +9,10 @@ import trio
 from msgspec.structs import replace
 
 from subagents.config.settings import Config
-from subagents.domain.runs import RunSpec
+from subagents.domain.runs import Admitted, RunSpec
 from subagents.domain.text import one_line
 from subagents.domain.transcript import ToolCall, parse_arguments
 from subagents.errors import InvalidRequest, describe
-from subagents.policy.admission import Admitted
 from subagents.protocol.child_messages import AskHook, CallSessionTool, Denied, Granted
 from subagents.runloop import must_propagate
 from subagents.supervisor.mailbox import Asked, HostAnswered, HostReplied, ThreadOpened

@@ -4,12 +4,15 @@ import logging
 import uuid
 from collections import deque
 
+from subagents.domain.conclusion import ArchivePolicy
+from subagents.domain.groups import GroupTerms
 from subagents.domain.phases import Phase
-from subagents.domain.runs import LEAD_RUNTIME, RunSpec
-from subagents.errors import Forbidden, Refused, StoreError, SupervisorClosed
-from subagents.policy import admission
-from subagents.policy.admission import Admitted, Counts, Policy
-from subagents.protocol.requests import Caller, Continue, Lead, Spawn
+from subagents.domain.runs import GROUP_RUNTIME, LEAD_RUNTIME, Admitted, RunSpec
+from subagents.domain.transcript import UserTurn
+from subagents.errors import Forbidden, InvalidRequest, Refused, StoreError, SupervisorClosed
+from subagents.policy import admission, groups
+from subagents.policy.admission import Counts, Policy
+from subagents.protocol.requests import Caller, Continue, Lead, Spawn, SpawnGroup
 from subagents.runloop import wall_time
 from subagents.store import operations as op
 from subagents.store.records import Attempt, Progress, RunRow, Unfinished, lane_of
@@ -24,6 +27,8 @@ from subagents.supervisor.steering import Steering
 
 _SPAWNS_PER_COMMIT = 32
 
+NewSession = Spawn | SpawnGroup
+
 log = logging.getLogger("subagents.runs")
 
 
@@ -33,6 +38,7 @@ class Intake:
     def __init__(
         self,
         policy: Policy,
+        archive: ArchivePolicy,
         ledger: Ledger,
         scheduler: Scheduler,
         runs: Runs,
@@ -41,7 +47,8 @@ class Intake:
     ) -> None:
         self._policy, self._ledger, self._scheduler = policy, ledger, scheduler
         self._runs, self._steering, self._outcomes = runs, steering, outcomes
-        self._backlog: deque[tuple[Asked, Spawn]] = deque()
+        self._archive = archive
+        self._backlog: deque[tuple[Asked, NewSession]] = deque()
         # The warnings of each admitted run that isn't stored yet, by its id.
         self._unstored: dict[str, tuple[str, ...]] = {}
         self._committing = self._bound_for_queue = 0
@@ -56,7 +63,7 @@ class Intake:
     def is_committing(self) -> bool:
         return self._committing > 0
 
-    def spawn(self, asked: Asked, request: Spawn) -> Effects:
+    def spawn(self, asked: Asked, request: NewSession) -> Effects:
         if (key := _idempotency_key(request)) is None:
             self._backlog.append((asked, request))
         elif key in self._repeats:
@@ -67,12 +74,14 @@ class Intake:
             yield Commit(Query(lambda reader: reader.run_with_key(*key), wall_time()), asked)
 
     def found_repeat(
-        self, asked: Asked, request: Spawn, first: RunRow | StoreError | None
+        self, asked: Asked, request: NewSession, first: RunRow | StoreError | None
     ) -> Effects:
         if first is None:
             self._backlog.append((asked, request))
         elif isinstance(first, StoreError):
             yield from self._answer(asked, first)
+        elif problem := groups.repeat_problem(first.spec, isinstance(request, SpawnGroup)):
+            yield from self._answer(asked, problem)
         else:
             ticket_for = self._outcomes.ended if first.outcome else self._outcomes.ticket_for
             yield from self._answer(asked, ticket_for(first.spec))
@@ -88,6 +97,10 @@ class Intake:
             try:
                 self._check_open()
                 counts = self._counts(request.caller)
+                if isinstance(request, SpawnGroup):
+                    groups.check_room(self._policy.config, request.caller, request.terms, counts)
+                    yield self._accept_group(asked, request)
+                    continue
                 admitted = admission.admit(self._policy, request, counts, _new_id(), wall_time())
             except (Refused, SupervisorClosed) as refusal:
                 yield from self._answer(asked, refusal)
@@ -181,9 +194,49 @@ class Intake:
             Unfinished(spec, attempt, spec.requester, progress, accept.entries, accept.files)
         )
 
+    def accepted_parked(
+        self,
+        accept: op.AcceptParked,
+        result: op.Consequences | op.UnknownRun | StoreError,
+        asked: Asked,
+    ) -> Effects:
+        """A group, or a run that comes after others, has committed, or has failed to."""
+        spec = accept.run.spec
+        self._committing -= 1
+        if not isinstance(result, op.Consequences):
+            if accept.terms:
+                self._ledger.count_members_out(spec.run_id, accept.terms.size)
+            self._count_out(spec)
+            if isinstance(result, op.UnknownRun):
+                problem = f'after: this requester has no run or group "{result.run_id[:80]}"'
+                yield from self._answer(asked, InvalidRequest(problem))
+            else:
+                yield from self._answer(asked, result)
+            return
+        warnings = self._unstored.pop(spec.run_id)
+        yield from self._answer(asked, self._outcomes.ticket_for(spec, warnings))
+        if spec.runtime == GROUP_RUNTIME:
+            for lane, size in result.lanes.items():
+                self._scheduler.add(lane, size)
+        else:
+            yield from self._runs.placed(
+                op.Left(RunRow(spec, accept.number, accept.number, Phase.PARKED), None)
+            )
+
+    def _accept_group(self, asked: Asked, request: SpawnGroup) -> Commit:
+        self._count_in(request.group, request.warnings, request.terms)
+        self._committing += 1
+        number = self._ledger.next_number(followed_by=request.terms.size)
+        group = Admitted(request.group, UserTurn(request.group.summary))
+        return Commit(
+            op.AcceptParked(number, group, self._archive, request.terms, request.members), asked
+        )
+
     def _accept(self, asked: Asked, admitted: Admitted) -> Commit:
         self._committing += 1
         spec, number = admitted.spec, self._ledger.next_number()
+        if spec.after:
+            return Commit(op.AcceptParked(number, admitted, self._archive), asked)
         # One that is bound for the queue mustn't be overtaken while it is still being stored.
         starts = not self._bound_for_queue and self._scheduler.take_free_slot(spec)
         self._bound_for_queue += not starts
@@ -191,31 +244,34 @@ class Intake:
 
     def _answer(self, asked: Asked, value: object) -> Effects:
         yield Reply(asked, value)
-        if isinstance(asked.request, Spawn) and (key := _idempotency_key(asked.request)):
+        if isinstance(asked.request, NewSession) and (key := _idempotency_key(asked.request)):
             for repeat in self._repeats.pop(key):
                 yield AskAgain(repeat)
 
     def _counts(self, caller: Caller) -> Counts:
         return self._ledger.counts(caller.key, caller.payer or caller.key)
 
-    def _count_in(self, spec: RunSpec, warnings: tuple[str, ...]) -> None:
+    def _count_in(
+        self, spec: RunSpec, warnings: tuple[str, ...], terms: GroupTerms | None = None
+    ) -> None:
         self._unstored[spec.run_id] = warnings
-        self._ledger.count_in(spec.requester)
+        self._ledger.count_in(spec, terms)
 
     def _count_out(self, spec: RunSpec) -> None:
         del self._unstored[spec.run_id]
-        self._ledger.count_out(spec.requester)
+        self._ledger.count_out(spec)
 
     def _check_open(self) -> None:
         if self._runs.suspended:
             raise SupervisorClosed("the supervisor is suspended")
 
 
-def _idempotency_key(request: Spawn) -> tuple[str, str] | None:
+def _idempotency_key(request: NewSession) -> tuple[str, str] | None:
     """Raises `InvalidRequest` for one that is too long. A child is refused, whatever its key."""
-    if request.options.idempotency_key is None or request.caller.inside_child:
+    written = (request.options if isinstance(request, Spawn) else request.group).idempotency_key
+    if written is None or request.caller.inside_child:
         return None
-    key = admission.checked_name("idempotencyKey", request.options.idempotency_key)
+    key = admission.checked_name("idempotencyKey", written)
     return (request.caller.key, key) if key else None
 
 

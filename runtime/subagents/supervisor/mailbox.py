@@ -7,9 +7,9 @@ from typing import Any
 import trio
 from msgspec import Struct
 
+from subagents.domain.runs import Admitted
 from subagents.errors import Refused
 from subagents.future import Future
-from subagents.policy.admission import Admitted
 from subagents.protocol.child_messages import Delta, Denied, FromChild, Granted
 from subagents.protocol.requests import Kill, Request, Suspend
 from subagents.store.store import Committed

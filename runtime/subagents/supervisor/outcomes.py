@@ -43,6 +43,15 @@ class Outcomes:
         else:
             future.succeed(outcome)
 
+    def next_change(self, group_id: str) -> Future[Outcome | None]:
+        """A future that is set when another member of a group ends."""
+        return self._future(f"a member of {group_id}")
+
+    def conclude_members(self, group_id: str, run_ids: frozenset[str]) -> None:
+        self.conclude(f"a member of {group_id}", None)
+        for run_id in run_ids.intersection(self._futures) if run_ids else ():
+            self.conclude(run_id, None)
+
     def close(self) -> None:
         """Fail every wait, now and from now on."""
         self._closed = True

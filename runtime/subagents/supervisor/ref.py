@@ -14,14 +14,15 @@ from subagents.config.settings import Config
 from subagents.domain.options import SpawnOptions
 from subagents.domain.output import checked_schema
 from subagents.domain.phases import Phase
-from subagents.domain.runs import Outcome, RunInfo, RunSpec
+from subagents.domain.runs import GROUP_RUNTIME, Outcome, RunInfo, RunSpec
 from subagents.domain.text import one_line, storable
 from subagents.errors import InvalidRequest
 from subagents.models.prices import Prices
+from subagents.policy.admission import Policy
 from subagents.protocol import requests
 from subagents.protocol.requests import Caller
 from subagents.runloop import run_blocking
-from subagents.store.reader import NO_LIMIT, Reader
+from subagents.store.reader import Reader
 from subagents.store.records import RunRow
 from subagents.supervisor.actor import SupervisorActor, Surroundings
 from subagents.supervisor.outbox import Outbox
@@ -38,7 +39,7 @@ _REMEMBERED_APPROVALS = 10_000
 class SupervisorRef:
     """Turns calls into requests to the actor, and into reads of the store."""
 
-    config: Config
+    policy: Policy
     state_dir: Path | None
     prices: Prices
     around: Surroundings
@@ -59,6 +60,10 @@ class SupervisorRef:
     )
 
     @property
+    def config(self) -> Config:
+        return self.policy.config
+
+    @property
     def outbox(self) -> Outbox:
         return self.around.outbox
 
@@ -69,22 +74,34 @@ class SupervisorRef:
         return await self.around.store.read(read)
 
     async def spawn(self, caller: Caller, options: SpawnOptions) -> RunTicket:
+        return cast("RunTicket", await self.ask(await self.prepare(caller, options)))
+
+    async def prepare(self, caller: Caller, options: SpawnOptions) -> requests.Spawn:
+        """A spawn's request, after the slow work that admission can't do."""
         if options.output_schema:
             # The check is slow and cached, so this thread spares the supervisor's task the work.
             await run_blocking(checked_schema, options.output_schema)
         if options.budget and options.budget.usd is not None:
             await self.prices.load()
-        request = requests.Spawn(_marked_if_child(caller), options)
+        request = requests.Spawn(marked_if_child(caller), options)
         if options.cwd:
             state_dir = str(self.state_dir) if self.state_dir else None
             found = await run_blocking(
                 locate, self.config, state_dir, caller.agent_id, options, abandon=True
             )
             request = replace(request, location=found)
-        return cast("RunTicket", await self.ask(request))
+        return request
+
+    async def kill(self, spec: RunSpec) -> bool:
+        """Kill a run or a group, and return once its end is stored. Cancelling doesn't undo it."""
+        if spec.runtime != GROUP_RUNTIME:
+            return bool(await self.ask(requests.Kill(spec.run_id), cancellable=True))
+        was_cause = await self.ask(requests.KillGroup(spec.run_id), cancellable=True)
+        await (await self.ticket(spec)).outcome.wait()
+        return bool(was_cause)
 
     async def continue_session(self, caller: Caller, session_key: str, text: str) -> RunTicket:
-        request = requests.Continue(_marked_if_child(caller), session_key, text)
+        request = requests.Continue(marked_if_child(caller), session_key, text)
         return cast("RunTicket", await self.ask(request))
 
     async def find(self, run_id: str) -> RunRow:
@@ -93,9 +110,10 @@ class SupervisorRef:
         return row
 
     async def unfinished_of(self, requester: str) -> list[RunSpec]:
-        """Oldest first."""
-        rows = await self.read(lambda reader: reader.unfinished_runs(requester, limit=NO_LIMIT))
-        return [row.spec for row in reversed(rows)]
+        """Oldest first, with each group in place of its members."""
+        return [
+            row.spec for row in await self.read(lambda reader: reader.unfinished_spawns(requester))
+        ]
 
     async def tickets(self, specs: Sequence[RunSpec]) -> list[RunTicket]:
         """Each future is made before the store is read, or a run that ended between the two
@@ -151,6 +169,6 @@ class SupervisorRef:
             self.around.outcomes.close()
 
 
-def _marked_if_child(caller: Caller) -> Caller:
+def marked_if_child(caller: Caller) -> Caller:
     """A child's tool may have got hold of the host's handle. The mark has admission refuse it."""
     return Caller(caller.key, caller.agent_id, inside_child=True) if INSIDE_CHILD.get() else caller

@@ -102,7 +102,9 @@ class LiveRun:
         )
 
     def steps(self, entries: tuple[Entry, ...]) -> Steps:
-        return Steps(entries, self.elapsed(), self.spec.billed_to, day_of(wall_time()))
+        return Steps(
+            entries, self.elapsed(), self.spec.billed_to, day_of(wall_time()), self.spec.group
+        )
 
     def steered(self, number: int) -> Steered:
         steer = self.steers[number]
@@ -202,4 +204,4 @@ class LiveRun:
             wall_time(),
             self.progress.waited,
         )
-        return Finish(self.attempt, self.steps(self.last_entries), conclusion)
+        return Finish(self.attempt, self.steps(self.last_entries), conclusion, self.archive)

@@ -8,7 +8,7 @@ from subagents.domain import session_keys
 from subagents.domain.conclusion import ArchivePolicy
 from subagents.domain.lifecycle import Reason, Status
 from subagents.domain.phases import AS_ROW, Phase, Trigger
-from subagents.domain.runs import TIMED_OUT, Ending, RunSpec, interrupted
+from subagents.domain.runs import GROUP_RUNTIME, TIMED_OUT, Ending, RunSpec, interrupted
 from subagents.domain.transcript import Entry, ModelReply, Note
 from subagents.errors import Refused, StoreError
 from subagents.events import StateChanged
@@ -26,6 +26,7 @@ from subagents.supervisor.effects import (
     CancelHostCalls,
     Commit,
     Conclude,
+    ConcludeMembers,
     Deliver,
     Effects,
     Publish,
@@ -37,8 +38,6 @@ from subagents.supervisor.mailbox import Asked
 from subagents.supervisor.permits import ModelPermits
 from subagents.supervisor.run import LiveRun, PendingKill
 from subagents.supervisor.scheduler import Scheduler
-
-_KILLED = Ending(Status.KILLED)
 
 log = logging.getLogger("subagents.runs")
 
@@ -178,11 +177,13 @@ class Runs:
 
     def kill(self, asked: Asked, request: Kill) -> Effects:
         if (run := self.live.get(request.run_id)) is None:
-            yield Commit(op.EndRow(request.run_id, _KILLED, self._archive, wall_time()), asked)
+            yield Commit(
+                op.EndRow(request.run_id, request.ending, self._archive, wall_time()), asked
+            )
             return
         is_late = run.has_child and 0 < run.spec.timeout <= run.elapsed()
         run.kills += (PendingKill(asked, caused_ending=not (run.state.ending or is_late)),)
-        yield from self.move(run, Trigger.MUST_END, TIMED_OUT if is_late else _KILLED)
+        yield from self.move(run, Trigger.MUST_END, TIMED_OUT if is_late else request.ending)
 
     def left(self, attempt: Attempt, result: op.Left | op.Fenced | StoreError) -> Effects:
         """The commit that queues or parks a run has come back."""
@@ -217,6 +218,9 @@ class Runs:
             kills, run.kills = run.kills, ()
             for kill in kills:
                 yield Reply(kill.asked, _not_recorded_yet(result))
+            asks, run.asks_after_end = run.asks_after_end, ()
+            for asked in asks:
+                yield Reply(asked, result)
         else:
             yield from self.write_failed(finish.attempt, result)
 
@@ -245,15 +249,17 @@ class Runs:
         """Tell everyone of an outcome that has committed."""
         spec, end = ended.spec, ended.conclusion
         assert spec is not None
-        self._ledger.count_out(spec.requester)
+        self._ledger.count_out(spec)
         self._ledger.parked -= ended.was_parked
         if ended.lane:
             self._scheduler.remove(ended.lane)
         log.info("run %s ended: %s", spec.run_id, end.outcome.status)
-        if self._watchers.active:
+        if self._watchers.active and spec.runtime != GROUP_RUNTIME:
             row = RunRow(spec, 0, 0, Phase.ENDED, end.outcome, ended_at=end.ended_at)
             yield Publish(StateChanged(spec.run_id, row.info()))
         yield Conclude(spec.run_id, end.outcome, end.erase_at)
+        if spec.group:
+            yield ConcludeMembers(spec.group)
         if ended.questions:
             yield Withdraw(ended.questions)
         if end.announce:
@@ -274,7 +280,7 @@ class Runs:
         if run := self.of(attempt):
             yield from self._forget(run, Trigger.FENCED, StoreError(ending.error))
             if isinstance(failure, op.Fenced) and failure.current is None:
-                self._ledger.count_out(run.spec.requester)
+                self._ledger.count_out(run.spec)
         self.leaving += 1
         yield Commit(op.EndRow(attempt.run_id, ending, self._archive, wall_time(), True))
 

@@ -1,7 +1,8 @@
 """Which run gets the next free slot. The queue is in the store; only its lanes' sizes are here."""
 
 import math
-from collections import OrderedDict
+from collections import Counter
+from collections.abc import Mapping
 from itertools import count
 
 import attrs
@@ -13,10 +14,11 @@ from subagents.domain.runs import RunSpec
 from subagents.policy.cooldowns import Hold, Obstacle
 from subagents.runloop import wall_time
 from subagents.store.operations import Claim, EndOverdue
-from subagents.store.records import SUSPECTS, Lane, Unfinished
+from subagents.store.records import SUSPECTS, Lane, OpenGroup, Unfinished
 from subagents.supervisor.effects import Commit, Effects, SetTimer
 from subagents.supervisor.permits import CONFIGS_CREDENTIAL, ModelPermits, describe_wait, explain
 from subagents.supervisor.timers import TrialOver
+from subagents.supervisor.turns import Path, Turns
 
 _TRIAL_SECONDS = 30
 _PAUSE_AFTER_FAILURE_SECONDS = 1
@@ -24,31 +26,38 @@ _PAUSE_AFTER_FAILURE_SECONDS = 1
 
 @attrs.define
 class _Queue:
-    """One requester's queued runs: how many each lane has, and how many are being claimed."""
+    """The queued runs of one group, or a requester's others: how many each lane has, and how many are being claimed."""
 
     sizes: dict[Lane, int] = attrs.Factory(dict)
     claiming: int = 0
 
 
 class Scheduler:
-    """Holds `maxConcurrent`. Requesters take turns, and each one's runs start in their order.
+    """Holds `maxConcurrent`. Requesters take turns, and so do each one's groups and its other runs.
 
     A lane whose models can't be called is passed over. A crash counts against every run that it
     caught, so runs on their last chance start one at a time, and the guilty one goes alone.
     """
 
     def __init__(
-        self, slots: int, permits: ModelPermits, archive: ArchivePolicy, queued: dict[Lane, int]
+        self,
+        slots: int,
+        permits: ModelPermits,
+        archive: ArchivePolicy,
+        groups: Mapping[str, OpenGroup],
+        queued: dict[Lane, int],
     ) -> None:
         self.queued = 0
         self._slots, self._permits, self._archive = slots, permits, archive
-        # Whoever has a slot: a run by its id, or a claim by its ticket.
-        self._holders: set[str | int] = set()
+        self._groups = groups
+        # Whoever has a slot, a run by its id or a claim by its ticket, and the queue that it is from.
+        self._holders: dict[str | int, Path] = {}
+        self._slots_used: Counter[Path] = Counter()
         self._tickets = count()
-        self._queues: dict[str, _Queue] = {}
-        # The requesters that may have a run to start, next first; and those with one held back.
-        self._turns: OrderedDict[str, None] = OrderedDict()
-        self._held_back: dict[str, None] = {}
+        self._queues: dict[Path, _Queue] = {}
+        # The queues that may have a run to start, and those with a lane that is held back.
+        self._turns = Turns()
+        self._held_back: dict[Path, None] = {}
         self._on_trial: str | int | None = None
         self._paused_until = -math.inf
         # When to look for overdue runs in each lane that waits for a model.
@@ -67,23 +76,33 @@ class Scheduler:
     @property
     def can_start_more(self) -> bool:
         """Whether a queued run is starting, or will start without another's giving up its slot."""
-        return self.is_claiming or (self.queued > 0 and len(self._holders) < self._slots)
+        if self.is_claiming or len(self._holders) >= self._slots:
+            return self.is_claiming
+        return any(map(self._has_room, self._queues))
 
     def take_free_slot(self, spec: RunSpec) -> bool:
         """Give a new run a slot at once, if there is one that no queued run could use."""
-        if len(self._holders) >= self._slots or self._turns or spec.requester in self._queues:
+        path = (spec.requester, "")
+        if len(self._holders) >= self._slots or self._turns or path in self._queues:
             return False
         if not self._permits.cooldowns.is_clear:
             if isinstance(choice := self._choose(spec.models), Obstacle):
                 return False
             self._permits.cooldowns.reserve(choice, CONFIGS_CREDENTIAL, spec.run_id)
-        self._holders.add(spec.run_id)
+        self._take_slot(spec.run_id, path)
         return True
 
     def free_slot(self, run_id: str) -> None:
-        self._holders.discard(run_id)
+        self._give_back_slot(run_id)
         self._release_place(run_id)
         self.end_trial(run_id)
+
+    def release_group(self, group_id: str) -> None:
+        """Let a group's members start, as what it comes after has ended."""
+        group = self._groups[group_id]
+        group.is_held, self._permits.changed = False, True
+        if (path := (group.requester, group_id)) in self._queues:
+            self._turns.add(path)
 
     def end_trial(self, holder: str | int) -> None:
         if holder == self._on_trial:
@@ -91,16 +110,16 @@ class Scheduler:
             self._try_held_back()
 
     def add(self, lane: Lane, size: int = 1) -> None:
-        sizes = self._queues.setdefault(lane.requester, _Queue()).sizes
+        sizes = self._queues.setdefault(_path_of(lane), _Queue()).sizes
         sizes[lane] = sizes.get(lane, 0) + size
         self.queued += size
-        self._give_turn(lane.requester)
+        self._give_turn(_path_of(lane))
         if not self._permits.cooldowns.is_clear:
             self._checks.pop(lane, None)  # the newcomer may be due before the others
             self._permits.changed = True
 
     def remove(self, lane: Lane, size: int = 1) -> None:
-        if (queue := self._queues.get(lane.requester)) is None:
+        if (queue := self._queues.get(_path_of(lane))) is None:
             return
         had = queue.sizes.pop(lane, 0)
         self.queued -= min(had, size)
@@ -110,17 +129,19 @@ class Scheduler:
             self._checks.pop(lane, None)
             self._cooled_at.pop(lane, None)
             self._reopened_at.pop(lane, None)
-        self._drop_if_empty(lane.requester)
+        self._drop_if_empty(_path_of(lane))
 
     def fill(self) -> Effects:
         """Claim a run for each free slot."""
         while self._turns and len(self._holders) < self._slots:
             if trio.current_time() < self._paused_until:
                 return
-            requester, _ = self._turns.popitem(last=False)
-            if claim := self._claim_for(requester):
-                self._turns[requester] = None
+            path = self._turns.first()
+            if claim := self._claim_for(path):
+                self._turns.end_turn(path)
                 yield Commit(claim)
+            else:
+                self._turns.discard(path)
 
     def claimed(self, claim: Claim, run: Unfinished | None) -> Effects:
         """Pass a claim's slot to the run that it found. If it found none, its lanes are empty."""
@@ -132,7 +153,7 @@ class Scheduler:
             return
         assert run.lane is not None
         run_id = run.spec.run_id
-        self._holders.add(run_id)
+        self._take_slot(run_id, _path_of(run.lane))
         self._count_wait_in_queue(run, run.lane)
         self.remove(run.lane)
         if not self._permits.cooldowns.is_clear and run.spec.models:
@@ -154,7 +175,8 @@ class Scheduler:
             return 0
         reopened_at = self._reopened_at.get(run.lane, 0) if run.lane else 0
         until = reopened_at if reopened_at > run.delayed_since else wall_time()
-        return round(max(0, until - run.delayed_since), 3)
+        seconds_left = run.spec.timeout - run.elapsed if run.spec.timeout else math.inf
+        return round(max(0, min(until - run.delayed_since, seconds_left)), 3)
 
     def reconsider(self) -> Effects:
         """Let held-back lanes try again, and have runs ended that can't wait any longer."""
@@ -166,6 +188,8 @@ class Scheduler:
         for lane in [
             lane for queue in self._queues.values() for lane in queue.sizes if lane.models
         ]:
+            if (group := self._groups.get(lane.group)) and group.is_held:
+                continue
             if lane.name not in choices:
                 choices[lane.name] = self._choose(lane.models)
             choice = choices[lane.name]
@@ -206,19 +230,39 @@ class Scheduler:
         is_held = isinstance(choice, Obstacle) and choice.hold is not Hold.REFUSED
         return describe_wait(choice) if isinstance(choice, Obstacle) and is_held else None
 
-    def _claim_for(self, requester: str) -> Claim | None:
-        if (queue := self._queues.get(requester)) is None:
+    def _has_room(self, path: Path) -> bool:
+        """Whether a queue's own limits let it start another run."""
+        if (group := self._groups.get(path[-1])) is None:
+            return True
+        return not group.is_held and self._slots_used[path] < (
+            group.terms.max_concurrent or math.inf
+        )
+
+    def _take_slot(self, holder: str | int, path: Path) -> None:
+        self._holders[holder] = path
+        self._slots_used[path] += 1
+
+    def _give_back_slot(self, holder: str | int) -> None:
+        if (path := self._holders.pop(holder, None)) is None:
+            return
+        if left := self._slots_used.pop(path) - 1:
+            self._slots_used[path] = left
+        if path in self._queues and path[-1] in self._groups:  # it may have been at its own limit
+            self._give_turn(path)
+
+    def _claim_for(self, path: Path) -> Claim | None:
+        if (queue := self._queues.get(path)) is None or not self._has_room(path):
             return None
         places = {
             lane: place for lane in queue.sizes if (place := self._place_for(lane)) is not None
         }
         if len(places) < len(queue.sizes):
-            self._held_back[requester] = None
+            self._held_back[path] = None
         if sum(queue.sizes[lane] for lane in places) <= queue.claiming:
             return None
         claim = Claim(next(self._tickets), tuple(places))
         queue.claiming += 1
-        self._holders.add(claim.ticket)
+        self._take_slot(claim.ticket, path)
         # Which lane the run comes from isn't known yet, so a place is kept for each.
         for lane, model in places.items():
             if model:
@@ -250,19 +294,19 @@ class Scheduler:
         return EndOverdue(lane, since, until + offset, max_wait, why, self._archive, now)
 
     def _end_claim(self, claim: Claim) -> None:
-        requester = claim.lanes[0].requester
-        self._holders.remove(claim.ticket)
+        path = _path_of(claim.lanes[0])
+        self._give_back_slot(claim.ticket)
         self._release_place(str(claim.ticket))
         self.end_trial(claim.ticket)
-        self._queues[requester].claiming -= 1
-        self._give_turn(requester)
-        self._drop_if_empty(requester)
+        self._queues[path].claiming -= 1
+        self._give_turn(path)
+        self._drop_if_empty(path)
 
-    def _give_turn(self, requester: str) -> None:
+    def _give_turn(self, path: Path) -> None:
         """Those held back go first, or one requester's failing request could be every probe."""
-        if self._held_back and requester not in self._turns:
+        if self._held_back and path not in self._turns:
             self._try_held_back()
-        self._turns[requester] = None
+        self._turns.add(path)
 
     def _count_wait_in_queue(self, run: Unfinished, lane: Lane) -> None:
         """Time that a run was held in the queue by a cooldown counts toward `maxWaitMinutes`."""
@@ -279,12 +323,17 @@ class Scheduler:
             self._permits.changed = True
 
     def _try_held_back(self) -> None:
-        self._turns.update(self._held_back)
+        for path in self._held_back:
+            self._turns.add(path)
         self._held_back.clear()
 
-    def _drop_if_empty(self, requester: str) -> None:
-        queue = self._queues[requester]
+    def _drop_if_empty(self, path: Path) -> None:
+        queue = self._queues[path]
         if not (queue.sizes or queue.claiming):
-            del self._queues[requester]
-            self._turns.pop(requester, None)
-            self._held_back.pop(requester, None)
+            del self._queues[path]
+            self._turns.discard(path)
+            self._held_back.pop(path, None)
+
+
+def _path_of(lane: Lane) -> Path:
+    return lane.requester, lane.group

@@ -1,8 +1,8 @@
 """Getting a steer to its run, whether that is running or only a row."""
 
 from subagents.config.settings import Config
-from subagents.domain.runs import RunSpec
-from subagents.errors import Forbidden, StoreError
+from subagents.domain.runs import GROUP_RUNTIME, RunSpec
+from subagents.errors import Forbidden, InvalidRequest, StoreError
 from subagents.policy.admission import checked_text
 from subagents.protocol.requests import Continue
 from subagents.runloop import wall_time
@@ -23,6 +23,8 @@ class Steering:
 
     def steer(self, asked: Asked, spec: RunSpec, text: str, interrupt: bool) -> Effects:
         """Serves a `Steer`, and a `Continue` that has found its session's run unfinished."""
+        if spec.runtime == GROUP_RUNTIME:
+            raise InvalidRequest("that is a group; send the message to one of its members")
         run = self._runs.live.get(spec.run_id)
         if run and run.state.ending:
             if isinstance(asked.request, Continue):

@@ -86,7 +86,7 @@ MIGRATIONS = [
     ALTER TABLE runs ADD COLUMN position INTEGER;       -- its place in the queue
     ALTER TABLE runs ADD COLUMN queued_at REAL;
     ALTER TABLE runs ADD COLUMN delayed INTEGER;        -- it has started, and waits for a model
-    ALTER TABLE runs ADD COLUMN parked INTEGER;
+    ALTER TABLE runs ADD COLUMN parked INTEGER;         -- for 1, an answer; 2, other runs; 3, members
     ALTER TABLE runs ADD COLUMN after_restart INTEGER;  -- its next attempt follows a restart
     ALTER TABLE runs ADD COLUMN abandoned INTEGER;      -- the host was away too long to resume it
     ALTER TABLE runs ADD COLUMN progress_step INTEGER;  -- the last step that `progress` counts
@@ -126,6 +126,34 @@ MIGRATIONS = [
         data BLOB NOT NULL
     );
     CREATE INDEX kept_results_by_name ON kept_results (session, name);
+
+    ALTER TABLE runs ADD COLUMN group_number INTEGER;
+    ALTER TABLE runs ADD COLUMN ended_nth INTEGER;      -- the order in which a group's members end
+    CREATE INDEX runs_ended_in_group ON runs (group_number, ended_nth) WHERE ended_nth IS NOT NULL;
+    CREATE INDEX runs_set_aside ON runs (group_number)
+        WHERE group_number IS NOT NULL AND (parked OR lane = 'suspects');
+    CREATE TABLE groups (
+        number INTEGER PRIMARY KEY,  -- that of its own run; its members have the next `size`
+        size INTEGER NOT NULL,
+        unfinished INTEGER NOT NULL,
+        succeeded INTEGER NOT NULL DEFAULT 0,
+        killed INTEGER NOT NULL DEFAULT 0,
+        last_nth INTEGER NOT NULL DEFAULT 0,
+        usd REAL NOT NULL DEFAULT 0,
+        is_unpriced INTEGER NOT NULL DEFAULT 0,
+        terms BLOB NOT NULL,
+        stopped_by BLOB
+    );
+    CREATE INDEX groups_open ON groups (number) WHERE unfinished > 0;
+
+    -- A row lasts until its dependent ends, and keeps the dependency from being forgotten.
+    CREATE TABLE dependencies (
+        dependent INTEGER NOT NULL,
+        dependency INTEGER NOT NULL,
+        met INTEGER NOT NULL,
+        PRIMARY KEY (dependent, dependency)
+    ) WITHOUT ROWID;
+    CREATE INDEX dependencies_by_dependency ON dependencies (dependency);
 
     CREATE TABLE models_that_answered (name TEXT PRIMARY KEY) WITHOUT ROWID;
     INSERT OR IGNORE INTO models_that_answered

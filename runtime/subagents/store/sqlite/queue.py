@@ -3,7 +3,8 @@
 from subagents.store.operations import Claim, ClaimLead, Fenced, Left
 from subagents.store.records import Attempt, Unfinished, lane_of, waits_for_host
 from subagents.store.sqlite.connection import Connection
-from subagents.store.sqlite.rows import RUNNING, run_numbered, unfinished
+from subagents.store.sqlite.inputs import attach_results
+from subagents.store.sqlite.rows import FOR_ANSWER, RUNNING, run_numbered, unfinished
 
 # Assignments that take a run out of the queue. Its `position` stays, for when it comes back.
 OUT_OF_QUEUE = "lane = NULL, queued_at = NULL, delayed = NULL, parked = NULL, after_restart = NULL"
@@ -44,7 +45,7 @@ def _begin_attempt(db: Connection, number: int) -> Unfinished:
         f"UPDATE runs SET state = 'running', attempt = ?, {OUT_OF_QUEUE} WHERE number = ?",
         (run.attempt.number, number),
     )
-    return run
+    return attach_results(db, run) if run.spec.after and not run.problem else run
 
 
 def enqueue(
@@ -74,7 +75,9 @@ def enqueue(
 
 
 def set_parked(db: Connection, number: int) -> Left:
-    db.execute("UPDATE runs SET state = 'queued', parked = 1 WHERE number = ?", (number,))
+    db.execute(
+        f"UPDATE runs SET state = 'queued', parked = {FOR_ANSWER} WHERE number = ?", (number,)
+    )
     row = run_numbered(db, number)
     count_parked(db, row.spec.requester, 1)
     return Left(row, None)

@@ -6,19 +6,27 @@ from itertools import islice
 from typing import Any
 
 from msgspec.json import Decoder, encode
-from msgspec.structs import replace
 
 from subagents.domain import session_keys
 from subagents.domain.announce import Announce, announce_of, announce_question
+from subagents.domain.groups import GroupInfo, GroupTerms, MemberResult
 from subagents.domain.questions import Question
-from subagents.domain.runs import File, Outcome
+from subagents.domain.runs import GROUP_RUNTIME, Admitted, File, Outcome
 from subagents.domain.text import folded
 from subagents.domain.transcript import Entry, Message, ToolResult
-from subagents.store.records import CORRUPT, RunRow, stand_in_outcome, stand_in_spec
+from subagents.store.reader import NO_LIMIT
+from subagents.store.records import RunRow, stand_in_outcome, stand_in_spec
+from subagents.store.sqlite import groups
 from subagents.store.sqlite.browsing import SqliteBrowsing
-from subagents.store.sqlite.rows import ARCHIVED, ENTRY, ON_ANY_SHELF, select_runs
+from subagents.store.sqlite.rows import (
+    ARCHIVED,
+    ENTRY,
+    NOT_A_GROUP,
+    ON_ANY_SHELF,
+    select_runs,
+    whole_outcome,
+)
 
-_RESULT = Decoder(tuple[str, Any])
 _ANNOUNCE = Decoder(Announce)
 _QUESTION = Decoder(Question)
 
@@ -57,8 +65,14 @@ class SqliteReader(SqliteBrowsing):
         return self._first(f"number = ({last}) AND NOT {ARCHIVED}", requester=requester)
 
     def unfinished_runs(self, requester: str | None = None, *, limit: int) -> list[RunRow]:
-        where = f"{_whose(requester)}shelved = 0 AND ended_at IS NULL"
+        where = f"{_whose(requester)}shelved = 0 AND ended_at IS NULL AND {NOT_A_GROUP}"
         return self._select(where, limit, requester=requester)
+
+    def unfinished_spawns(self, requester: str) -> list[RunRow]:
+        where = (
+            "requester = :requester AND shelved = 0 AND ended_at IS NULL AND group_number IS NULL"
+        )
+        return self._select(where, NO_LIMIT, "number", requester=requester)
 
     def list_runs(
         self,
@@ -71,7 +85,7 @@ class SqliteReader(SqliteBrowsing):
         shown = (
             ON_ANY_SHELF if include_archived else f"shelved = 0 AND NOT erased AND NOT {ARCHIVED}"
         )
-        where = f"{_whose(requester)}ended_at >= :since AND {shown}"
+        where = f"{_whose(requester)}ended_at >= :since AND {shown} AND {NOT_A_GROUP}"
         ended = self._select(where, limit, "ended_at DESC", requester=requester, since=ended_since)
         return self.unfinished_runs(requester, limit=limit) + ended
 
@@ -93,13 +107,42 @@ class SqliteReader(SqliteBrowsing):
         return [row[0] for row in self._db.execute(query)]
 
     def outcome(self, run_id: str) -> Outcome | None:
-        db, row = self._db, self.run(run_id)
-        if row is None or row.outcome is None:
-            return None
-        stored = db.execute("SELECT result FROM runs WHERE id = ?", (run_id,)).fetchone()[0]
-        if (whole := db.decode(_RESULT, stored, f"the result of run {run_id}")) is None:
-            return replace(row.outcome, notes=(*row.outcome.notes, f"No result: {CORRUPT}"))
-        return replace(row.outcome, result=whole[0], output=whole[1])
+        row = self.run(run_id)
+        return whole_outcome(self._db, row) if row and row.outcome else None
+
+    def group(self, group_id: str) -> GroupInfo | None:
+        row = self.run(group_id)
+        return groups.info(self._db, row) if row and row.spec.runtime == GROUP_RUNTIME else None
+
+    def list_groups(self, requester: str | None = None, *, limit: int) -> list[GroupInfo]:
+        where = (
+            "number IN (SELECT number FROM groups) AND +requester = ifnull(:requester, requester)"
+        )
+        return [
+            groups.info(self._db, row) for row in self._select(where, limit, requester=requester)
+        ]
+
+    def group_terms(self, group_id: str) -> GroupTerms | None:
+        row = self.run(group_id)
+        return groups.terms_of(self._db, row.number) if row else None
+
+    def members(self, group_id: str, start: int, limit: int) -> list[RunRow]:
+        row = self.run(group_id)
+        return groups.members(self._db, row.number, start, limit) if row else []
+
+    def ended_members(
+        self, group_id: str, cursor: int, limit: int
+    ) -> tuple[list[MemberResult], int]:
+        row = self.run(group_id)
+        return groups.ended_after(self._db, row.number, cursor, limit) if row else ([], cursor)
+
+    def unsuccessful_members(
+        self, group_id: str, start: int, limit: int
+    ) -> dict[int, Admitted | None]:
+        if (group := self.run(group_id)) is None:
+            return {}
+        rows = groups.members(self._db, group.number, start, limit, "state != 'success'")
+        return {row.number - group.number - 1: groups.as_spawned(self._db, row) for row in rows}
 
     def history(self, session: int) -> list[Entry]:
         query = "SELECT number, entry FROM steps WHERE session = ? ORDER BY number"

@@ -6,6 +6,12 @@ from subagents.store.sqlite.connection import Connection
 from subagents.store.sqlite.rows import HAS_PENDING_ANNOUNCE, ON_ANY_SHELF
 
 _CHUNK = 200
+# A member outlasts its group's own run, and a run or a group outlasts all that come after it.
+_MAY_GO = (
+    f"{ON_ANY_SHELF} AND NOT EXISTS (SELECT 1 FROM runs AS sibling WHERE sibling.session = runs.session "
+    "AND (sibling.group_number IN (SELECT number FROM groups) "
+    "OR sibling.number IN (SELECT dependency FROM dependencies)))"
+)
 
 
 def sweep(db: Connection, write: Sweep) -> float | None:
@@ -21,10 +27,11 @@ def sweep(db: Connection, write: Sweep) -> float | None:
     forgotten = []
     if retain_seconds:
         cutoff = now - retain_seconds
-        forgotten = db.execute(due.format(f"{ON_ANY_SHELF} AND ended_at"), (cutoff,)).fetchall()
+        forgotten = db.execute(due.format(f"{_MAY_GO} AND ended_at"), (cutoff,)).fetchall()
         for (session,) in forgotten:
             _erase(db, session)
             db.execute("DELETE FROM runs WHERE session = ?", (session,))
+            db.execute("DELETE FROM groups WHERE number = ?", (session,))
         oldest = f"SELECT min(ended_at) + ? FROM runs WHERE {ON_ANY_SHELF} AND ended_at > ?"
         times.append(db.execute(oldest, (retain_seconds, cutoff)).fetchone()[0])
     shelved = db.execute(
@@ -33,7 +40,8 @@ def sweep(db: Connection, write: Sweep) -> float | None:
         (now, _CHUNK),
     ).rowcount
     db.execute("DELETE FROM spend WHERE day < ?", (day_of(now),))
-    if _CHUNK in (len(erased), len(forgotten), shelved):
+    # Forgetting a group frees its members.
+    if forgotten or _CHUNK in (len(erased), shelved):
         return now
     return min(filter(None, times), default=None)
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from msgspec.json import Decoder
+from msgspec.structs import replace
 
 from subagents.domain.phases import Phase
 from subagents.domain.runs import File, Outcome, RunSpec
@@ -30,7 +31,11 @@ ARCHIVED = f"(ifnull(archive_at <= :now, 0) AND NOT {HAS_PENDING_ANNOUNCE})"
 # Always true. It lets SQLite use the indexes that have `shelved` ahead of `ended_at`.
 ON_ANY_SHELF = "shelved IN (0, 1)"
 RUNNING = "ended_at IS NULL AND lane IS NULL AND parked IS NULL"
+# What `parked` holds. A lead that waits for its host is stored as waiting for an answer.
+FOR_ANSWER, FOR_OTHER_RUNS, FOR_MEMBERS = 1, 2, 3
+NOT_A_GROUP = "NOT EXISTS (SELECT 1 FROM groups WHERE groups.number = runs.number)"
 
+_RESULT = Decoder(tuple[str, Any])
 ENTRY: Decoder[Entry] = Decoder(Entry)
 _SPEC = Decoder(RunSpec)
 _OUTCOME = Decoder(Outcome)
@@ -61,6 +66,10 @@ def _run_row(db: Connection, row: tuple[Any, ...]) -> RunRow:
     if ended_at is not None:
         outcome = db.decode(_OUTCOME, outcome, f"the outcome of run {spec.run_id}")
         outcome = outcome or stand_in_outcome(spec)
+        if not outcome.run_id:  # it ended with the rest of its group, before it had started
+            outcome = replace(
+                outcome, run_id=spec.run_id, session_key=spec.session_key, label=spec.label
+            )
         return RunRow(
             spec,
             number,
@@ -79,6 +88,15 @@ def _run_row(db: Connection, row: tuple[Any, ...]) -> RunRow:
         phase = Phase.DELAYED if delayed else Phase.QUEUED
     elapsed = elapsed if _are_numbers(elapsed) else 0
     return RunRow(spec, number, session, phase, None, _progress(db, progress, number), elapsed)
+
+
+def whole_outcome(db: Connection, row: RunRow) -> Outcome:
+    """An ended run's outcome, with its result."""
+    outcome = row.outcome or stand_in_outcome(row.spec)
+    stored = db.execute("SELECT result FROM runs WHERE number = ?", (row.number,)).fetchone()[0]
+    if (whole := db.decode(_RESULT, stored, f"the result of run {row.spec.run_id}")) is None:
+        return replace(outcome, notes=(*outcome.notes, f"No result: {CORRUPT}"))
+    return replace(outcome, result=whole[0], output=whole[1])
 
 
 def unfinished(db: Connection, number: int, *, next_attempt: bool = False) -> Unfinished:
@@ -118,7 +136,7 @@ def unfinished(db: Connection, number: int, *, next_attempt: bool = False) -> Un
         if run == number and step > counted:
             progress.tally.add(entry)
             elapsed = max(elapsed, at) if _are_numbers(at) else elapsed
-    steers, files = _steers(db, number), _files(db, session)
+    steers, files = _steers(db, number), attachments_of(db, session)
     problem = "the host was away for over 24 hours" if abandoned else None
     if not (intact and history) or None in steers.values() or None in files:
         problem = CORRUPT
@@ -154,7 +172,7 @@ def _steers(db: Connection, run: int) -> dict[int, StoredSteer | None]:
     return steers
 
 
-def _files(db: Connection, session: int) -> list[File | None]:
+def attachments_of(db: Connection, session: int) -> list[File | None]:
     query = (
         "SELECT rowid, CAST(name AS BLOB), data FROM attachments WHERE session = ? ORDER BY rowid"
     )

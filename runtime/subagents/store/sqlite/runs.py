@@ -6,16 +6,16 @@ from collections.abc import Iterable
 from msgspec.json import encode
 from msgspec.structs import replace
 
-from subagents.domain.conclusion import ArchivePolicy, Conclusion
 from subagents.domain.runs import Ending
 from subagents.domain.text import folded
 from subagents.domain.transcript import AssistantTurn, Entry, Summary, UserTurn
 from subagents.store import operations as op
 from subagents.store.overdue import ending_or_deadline
 from subagents.store.records import Attempt, Progress, lane_of
-from subagents.store.sqlite import outbox, questions, queue, retention
+from subagents.store.sqlite import questions, queue
 from subagents.store.sqlite.connection import Connection
-from subagents.store.sqlite.rows import RUNNING, run_numbered, unfinished
+from subagents.store.sqlite.endings import Endings
+from subagents.store.sqlite.rows import NOT_A_GROUP, RUNNING, run_numbered
 
 _OVERDUE_CHUNK = 200
 
@@ -100,19 +100,22 @@ def finish(db: Connection, write: op.Finish) -> op.Ended | op.Fenced:
     if fenced := queue.fenced(db, write.attempt):
         return fenced
     _add_steps(db, write.attempt, write.steps)
-    closed = _store_conclusion(db, write.attempt, write.conclusion)
-    return op.Ended(None, write.conclusion, questions=closed)
+    endings = Endings(db, write.archive, write.conclusion.ended_at)
+    closed = endings.store(write.attempt, write.conclusion)
+    return op.Ended(None, write.conclusion, questions=closed, then=endings.consequences())
 
 
 def end_row(db: Connection, write: op.EndRow) -> op.Ended | op.Fenced:
     query = (
-        f"SELECT number, session, attempt, {RUNNING} FROM runs WHERE id = ? AND ended_at IS NULL"
+        f"SELECT number, session, attempt, {RUNNING} FROM runs "
+        f"WHERE id = ? AND ended_at IS NULL AND {NOT_A_GROUP}"
     )
     if (row := db.execute(query, (write.run_id,)).fetchone()) is None:
         return op.Fenced(None)
     if row[3] and not write.even_if_running:
         return op.Fenced(Attempt(write.run_id, *row[:3]))
-    return _end_without_child(db, row[0], write.ending, write.archive, write.now)
+    endings = Endings(db, write.archive, write.now)
+    return replace(endings.end_row(row[0], write.ending), then=endings.consequences())
 
 
 def end_overdue(db: Connection, check: op.EndOverdue) -> op.Overdue:
@@ -121,16 +124,18 @@ def end_overdue(db: Connection, check: op.EndOverdue) -> op.Overdue:
     head = "SELECT number, queued_at FROM runs WHERE requester = ? AND lane = ? AND delayed IS"
     delayed = db.execute(f"{head} NOT NULL", lane).fetchall()
     others = db.execute(f"{head} NULL ORDER BY position LIMIT {_OVERDUE_CHUNK}", lane).fetchall()
+    endings = Endings(db, check.archive, check.now)
     for rows in (delayed, others):
         for number, queued_at in rows:
             verdict = ending_or_deadline(check, run_numbered(db, number), queued_at)
             if isinstance(verdict, Ending):
-                ended.append(_end_without_child(db, number, verdict, check.archive, check.now))
+                ended.append(endings.end_row(number, verdict))
             else:
                 next_due = min(next_due, verdict)
                 if rows is others:
                     break
-    return op.Overdue(ended, check.now if len(ended) >= _OVERDUE_CHUNK else next_due)
+    next_due = check.now if len(ended) >= _OVERDUE_CHUNK else next_due
+    return op.Overdue(ended, next_due, endings.consequences())
 
 
 def add_steer(db: Connection, write: op.AddSteer) -> op.SteerAdded | op.TooMany | None:
@@ -177,6 +182,12 @@ def _add_steps(db: Connection, attempt: Attempt, steps: op.Steps) -> None:
                 "ON CONFLICT DO UPDATE SET usd = usd + excluded.usd",
                 (steps.day, steps.payer, cost),
             )
+            if steps.group:
+                db.execute(
+                    "UPDATE groups SET usd = usd + ? "
+                    "WHERE number = (SELECT group_number FROM runs WHERE number = ?)",
+                    (cost, attempt.row),
+                )
 
 
 def _add_steps_and_progress(
@@ -189,46 +200,3 @@ def _add_steps_and_progress(
         "WHERE number = ?",
         (steps.elapsed, encode(progress), attempt.row),
     )
-
-
-def _end_without_child(
-    db: Connection, number: int, ending: Ending, archive: ArchivePolicy, now: float
-) -> op.Ended:
-    was_parked = bool(
-        db.execute("SELECT parked FROM runs WHERE number = ?", (number,)).fetchone()[0]
-    )
-    run = unfinished(db, number)
-    if was_parked:
-        queue.count_parked(db, run.requester, -1)
-    conclusion = run.conclude(ending, archive, now)
-    closed = _store_conclusion(db, run.attempt, conclusion)
-    return op.Ended(run.spec, conclusion, run.lane, was_parked, closed)
-
-
-def _store_conclusion(db: Connection, attempt: Attempt, end: Conclusion) -> tuple[str, ...]:
-    """Gives the ids of the questions that the run leaves unanswered."""
-    outcome, erases_at_once = end.outcome, end.erase_at == end.ended_at
-    has_leftovers = db.execute(
-        "UPDATE runs SET state = ?, ended_at = ?, archive_at = ?, erase_at = ?, outcome = ?, "
-        f"result = ?, progress = NULL, {queue.OUT_OF_QUEUE} WHERE number = ? "
-        "RETURNING EXISTS (SELECT 1 FROM steers WHERE run = runs.number) "
-        "OR EXISTS (SELECT 1 FROM questions WHERE session = runs.session)",
-        (
-            outcome.status.value,
-            end.ended_at,
-            end.archive_at,
-            None if erases_at_once else end.erase_at,
-            encode(replace(outcome, result="", output=None)),
-            encode((outcome.result, outcome.output)),
-            attempt.row,
-        ),
-    ).fetchall()[0][0]
-    closed: tuple[str, ...] = ()
-    if has_leftovers:
-        db.execute("DELETE FROM steers WHERE run = ?", (attempt.row,))
-        closed = questions.close_all(db, attempt.session, attempt.row)
-    if end.announce:
-        outbox.insert(db, end.announce, attempt.session if erases_at_once else None)
-    elif erases_at_once:
-        retention.erase_once_announced(db, attempt.session)
-    return closed

@@ -5,8 +5,9 @@ from msgspec.structs import replace
 
 from subagents.store.operations import MarkSeen, Recover, Recovered, SaveOutages
 from subagents.store.records import Lane, Outage, day_of
-from subagents.store.sqlite import questions, queue
+from subagents.store.sqlite import groups, questions, queue
 from subagents.store.sqlite.connection import Connection
+from subagents.store.sqlite.endings import Endings
 from subagents.store.sqlite.rows import RUNNING
 
 _OUTAGES = Decoder(list[Outage])
@@ -33,11 +34,17 @@ def recover(db: Connection, write: Recover) -> Recovered:
     ).fetchall()
     for number, crashes in caught:
         queue.enqueue(db, number, crashes, now)
+    endings = Endings(db, write.archive, now)
+    stopped = "SELECT number FROM groups WHERE unfinished > 0 AND stopped_by IS NOT NULL"
+    for (number,) in db.execute(stopped).fetchall():
+        endings.stop_again(number)
+    endings.consequences()
     if away > write.longest_absence:
         # A run that has asked something is exempt: its answer may have taken days to come.
         db.execute(
             "UPDATE runs SET abandoned = 1 WHERE lane IS NOT NULL AND NOT EXISTS "
-            "(SELECT 1 FROM questions WHERE session = runs.session AND run = runs.number)"
+            "(SELECT 1 FROM questions WHERE session = runs.session AND run = runs.number) "
+            "AND NOT EXISTS (SELECT 1 FROM dependencies WHERE dependent = group_number AND NOT met)"
         )
     mark_seen(db, MarkSeen(now))
 
@@ -45,19 +52,34 @@ def recover(db: Connection, write: Recover) -> Recovered:
         "SELECT max((SELECT ifnull(max(number), 0) FROM runs), "
         "(SELECT ifnull(max(number), 0) FROM steers))"
     ).fetchone()[0]
-    lanes = db.execute(
-        "SELECT requester, lane, count(*), min(position) AS first FROM runs INDEXED BY runs_queued "
-        "WHERE lane IS NOT NULL GROUP BY requester, lane ORDER BY first"
-    ).fetchall()
     return Recovered(
         last_number,
-        {Lane(requester, name): count for requester, name, count, _ in lanes},
+        _lanes(db),
         dict(db.execute("SELECT requester, runs FROM parked_counts")),
         dict(db.execute("SELECT requester, usd FROM spend WHERE day = ?", (day_of(now),))),
         [row[0] for row in db.execute("SELECT name FROM models_that_answered")],
         outages,
         questions.next_expiry(db),
+        groups.open_groups(db),
     )
+
+
+def _lanes(db: Connection) -> dict[Lane, int]:
+    """The size of each lane, with the lane that has waited longest first."""
+    sizes: dict[Lane, int] = {}
+    for requester, name, size, _, stored_name in db.execute(
+        "SELECT requester, lane, count(*), min(position) AS first, CAST(requester || lane AS BLOB) "
+        "FROM runs INDEXED BY runs_queued WHERE lane IS NOT NULL GROUP BY requester, lane "
+        "ORDER BY first"
+    ).fetchall():
+        if stored_name != f"{requester}{name}".encode():  # a bad byte would hide it from a claim
+            db.execute(
+                "UPDATE runs SET requester = ?, lane = ? WHERE CAST(requester || lane AS BLOB) = ?",
+                (requester, name, stored_name),
+            )
+        lane = Lane(requester, name)
+        sizes[lane] = sizes.get(lane, 0) + size
+    return sizes
 
 
 def save_outages(db: Connection, write: SaveOutages) -> None:

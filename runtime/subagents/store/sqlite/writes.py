@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from subagents.store import operations as op
-from subagents.store.sqlite import outbox, questions, queue, retention, runs, startup
+from subagents.store.sqlite import dependents, outbox, questions, queue, retention, runs, startup
 from subagents.store.sqlite.connection import Connection
 
 WRITERS: dict[type[op.Operation], Callable[[Connection, Any], Any]] = {
@@ -12,6 +12,8 @@ WRITERS: dict[type[op.Operation], Callable[[Connection, Any], Any]] = {
     op.SaveOutages: startup.save_outages,
     op.MarkSeen: startup.mark_seen,
     op.Accept: runs.accept,
+    op.AcceptParked: dependents.accept_parked,
+    op.StopGroup: dependents.stop_group,
     op.Append: runs.append,
     op.Requeue: runs.requeue,
     op.Park: runs.park,

@@ -1,0 +1,82 @@
+"""From the keywords that Python code gives a spawn to its checked options."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+from subagents.config.schema import Thinking
+from subagents.domain.handoff import Handoff
+from subagents.domain.options import Attachment, Budget, SpawnOptions
+from subagents.domain.runs import AnnouncePolicy, Cleanup, Mode
+from subagents.domain.schemas import schema_of
+from subagents.errors import InvalidRequest
+from subagents.session_tools import arguments
+
+
+class SpawnKeywords(TypedDict, total=False):
+    """The options of `Requester.spawn`. None is the same as leaving one out."""
+
+    label: str | None
+    agent_id: str | None
+    model: str | None
+    task_type: str | None
+    thinking: Thinking | None
+    run_timeout_seconds: float | None
+    cleanup: Cleanup | None
+    thread: bool | None
+    mode: Mode | None
+    sandbox: Literal["inherit", "require"] | None
+    attachments: Sequence[Attachment | Mapping[str, Any]] | None
+    announce: AnnouncePolicy | None
+    tools: Sequence[str] | None
+    output_schema: Any
+    budget: Budget | Mapping[str, float] | None
+    idempotency_key: str | None
+    cwd: str | os.PathLike[str] | None
+    runtime: str | None
+    after: Sequence[Any] | None
+    allow_failures: bool | None
+
+
+def spawn_options(task: str | Handoff, options: Mapping[str, Any]) -> tuple[SpawnOptions, Any]:
+    """The options, and the type that `output_schema` was, if it was one. Raises `InvalidRequest`."""
+    values: dict[str, Any] = {k: v for k, v in options.items() if v is not None}
+    values["task"] = task.render() if isinstance(task, Handoff) else task
+    if isinstance(values.get("cwd"), os.PathLike):
+        values["cwd"] = os.fspath(values["cwd"])
+    output_type = None
+    if not isinstance(values.get("output_schema"), Mapping | None):
+        output_type = values["output_schema"]
+        values["output_schema"] = _schema_for(output_type)
+    for name, kind in (("attachments", Attachment), ("budget", Budget)):
+        if name in values:
+            values[name] = _as_plain(values[name], kind)
+    if "after" in values:
+        earlier = values["after"]
+        values["after"] = list(
+            map(_id_of, earlier if isinstance(earlier, list | tuple) else [earlier])
+        )
+    return arguments.convert(values, SpawnOptions), output_type
+
+
+def _id_of(earlier: object) -> object:
+    """By its attribute, as it may be a handle of trio's or asyncio's, an outcome or an id."""
+    return getattr(earlier, "group_id", None) or getattr(earlier, "run_id", earlier)
+
+
+def _schema_for(kind: Any) -> dict[str, Any]:
+    try:
+        return kind.model_json_schema() if hasattr(kind, "model_json_schema") else schema_of(kind)
+    except TypeError as error:
+        raise InvalidRequest(f"output_schema must be a JSON Schema or a type: {error}") from None
+
+
+def _as_plain(value: Any, kind: type[Attachment | Budget]) -> Any:
+    """Our own structs as mappings, since a constructor checks nothing and conversion does."""
+    if isinstance(value, list | tuple):
+        return [_as_plain(item, kind) for item in value]
+    if isinstance(value, kind):
+        return {name: getattr(value, name) for name in value.__struct_fields__}
+    if isinstance(value, Mapping):
+        return {"mime_type" if key == "mimeType" else key: item for key, item in value.items()}
+    return value

@@ -1,0 +1,181 @@
+"""Groups of runs, and what is passed on from the runs that another comes after.
+
+A group is stored as a run of its own, with no child, which ends when its last member does. So it
+has an id, an idempotency key, an outcome and an announce in the same way as any run.
+"""
+
+from collections.abc import Iterable, Sequence
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from subagents.config.schema import Amount, Count
+from subagents.domain.announce import MAX_RESULT_CHARS, Announce, Stats, dollars, duration, quote
+from subagents.domain.lifecycle import Reason, Status
+from subagents.domain.runs import Ending, File, Outcome, RunSpec, detail_of, route_data
+from subagents.domain.text import one_line
+
+# How many members' results, and how much of them, a group's own result holds.
+DIGEST_MEMBERS = 1000
+_DIGEST_CHARS = 200_000
+_SHORTEST_SHARE = 200
+
+STOPPED_AT_FAILURE = Ending(Status.KILLED, error="another member of its group failed (fail_fast)")
+
+
+class GroupTerms(Struct, frozen=True):
+    """What a group was spawned with. If it `counts_members`, each is one child of its requester."""
+
+    size: int
+    max_concurrent: Count | None = None
+    total_usd: Amount | None = None
+    fail_fast: bool = False
+    counts_members: bool = False
+
+
+class GroupInfo(Struct, frozen=True, kw_only=True):
+    """A group at a glance.
+
+    `status` is `running` until its last member ends. Then it is `success` if all succeeded,
+    `killed` if the group was, and else `failure`. `failed` includes timeouts, and `queued` includes
+    members that wait without a slot. `cost` is USD so far, and None if some of it is unknown.
+    """
+
+    group_id: str
+    requester: str
+    label: str | None
+    status: Status
+    total: int
+    queued: int
+    running: int
+    succeeded: int
+    failed: int
+    killed: int
+    cost: float | None
+    created_at: float
+
+
+class MemberResult(Struct, frozen=True):
+    """An ended run, with its place in its group, from 0, and the start of its task."""
+
+    index: int
+    task: str
+    outcome: Outcome
+
+
+def over_budget(total_usd: float) -> Ending:
+    return Ending(Status.FAILURE, Reason.BUDGET, f"its group spent its ${total_usd:g} (total_usd)")
+
+
+def dependency_failed(name: str, status: str) -> Ending:
+    why = f'"{one_line(name, 80)}", which it comes after, ended as {status}'
+    return Ending(Status.FAILURE, Reason.DEPENDENCY, why)
+
+
+def group_outcome(
+    spec: RunSpec,
+    info: GroupInfo,
+    stopped_by: Ending | None,
+    members: Sequence[MemberResult],
+    now: float,
+) -> Outcome:
+    """`members` are some or all of them, with those that didn't succeed first."""
+    ending = Ending(Status.SUCCESS if info.succeeded == info.total else Status.FAILURE)
+    if stopped_by and stopped_by != STOPPED_AT_FAILURE and ending.status is Status.FAILURE:
+        ending = stopped_by
+    counts = {"succeeded": info.succeeded, "failed": info.failed, "were killed": info.killed}
+    notes = [
+        f"Of {info.total:,} members, " + ", ".join(f"{n:,} {w}" for w, n in counts.items() if n)
+    ]
+    if stopped_by and stopped_by.error:
+        notes.append(f"Members were stopped early: {stopped_by.error}")
+    return Outcome(
+        run_id=spec.run_id,
+        session_key=spec.session_key,
+        label=spec.label,
+        status=ending.status,
+        reason=ending.reason,
+        error=ending.error,
+        result=_digest(members, info.total, _DIGEST_CHARS),
+        notes=tuple(notes),
+        cost=info.cost,
+        runtime=round(now - spec.created_at, 3),
+    )
+
+
+def announce_group(
+    spec: RunSpec, outcome: Outcome, members: Sequence[MemberResult], total: int
+) -> Announce:
+    name = (spec.label or one_line(spec.summary, 60)).replace('"', "'")
+    digest = _digest(members, total, MAX_RESULT_CHARS)
+    lines = [f'Group "{name}" has ended.', f"Status: {outcome.status}", "Results:", digest]
+    if digest != outcome.result:
+        lines.append(f'[For more, call subagents with action "result" and target "{spec.run_id}".]')
+    lines.append(f"Notes: {'; '.join(outcome.notes)}")
+    lines.append(
+        f"Stats: runtime {duration(outcome.runtime)} · cost {dollars(outcome.cost)} · "
+        f"group {spec.run_id}"
+    )
+    return Announce(
+        id=spec.run_id,
+        kind="group",
+        run_id=None,
+        session_key=spec.session_key,
+        requester=spec.requester,
+        route=route_data(spec.route),
+        label=spec.label,
+        status=outcome.status,
+        result=outcome.result,
+        notes=outcome.notes,
+        stats=Stats(outcome.runtime, cost=outcome.cost),
+        text="\n".join(lines),
+    )
+
+
+def results_file(position: int, results: Iterable[MemberResult]) -> File:
+    """The results of the nth thing that a run comes after, counted from 1, as JSON Lines."""
+    encode = msgspec.json.encode
+    return File(f"after-{position}.jsonl", b"".join(encode(_line(r)) + b"\n" for r in results))
+
+
+def shortened(member: MemberResult) -> MemberResult:
+    """As much of a member as any digest could show."""
+    outcome = replace(
+        member.outcome, result=member.outcome.result[: MAX_RESULT_CHARS + 1], output=None
+    )
+    return replace(member, outcome=outcome)
+
+
+def _line(member: MemberResult) -> dict[str, object]:
+    outcome = member.outcome
+    line: dict[str, object] = {"runId": outcome.run_id, "label": outcome.label, "task": member.task}
+    line |= {"status": outcome.status, "error": detail_of(outcome), "output": outcome.output}
+    if outcome.output is None:
+        line["result"] = outcome.result
+    return {key: value for key, value in line.items() if value is not None}
+
+
+def _digest(members: Sequence[MemberResult], total: int, room: int) -> str:
+    """Each member gets a share of the room, so that one long result doesn't hide the others."""
+    parts: list[str] = []
+    for member in members:
+        share = min(
+            max(_SHORTEST_SHARE, room // (len(members) - len(parts)) - 150), MAX_RESULT_CHARS
+        )
+        part = _entry(member, share)
+        if (room := room - len(part) - 1) < 0 and parts:
+            break
+        parts.append(part)
+    if len(parts) < total:
+        parts.append(f"[{total - len(parts):,} more are not shown.]")
+    return "\n".join(parts)
+
+
+def _entry(member: MemberResult, share: int) -> str:
+    outcome = member.outcome
+    name = one_line(outcome.label or member.task, 60).replace('"', "'")
+    why = one_line(detail_of(outcome) or outcome.status, 200)
+    cut = ", cut here" if len(outcome.result) > share else ""
+    head = f'{member.index + 1}. "{name}" (run {outcome.run_id}{cut}): {why}'
+    return f"{head}\n{quote(outcome.result[:share])}" if outcome.result else head

@@ -1,0 +1,114 @@
+"""Admission for a group. Its members go through the same checks as any spawn."""
+
+from msgspec.structs import replace
+
+from subagents.config.settings import Config
+from subagents.domain import session_keys
+from subagents.domain.groups import GroupTerms
+from subagents.domain.options import Budget, SpawnOptions
+from subagents.domain.runs import GROUP_RUNTIME, Admitted, RunSpec
+from subagents.domain.text import one_line
+from subagents.domain.transcript import UserTurn
+from subagents.errors import Forbidden, InvalidRequest
+from subagents.policy import admission
+from subagents.policy.admission import Counts, Policy
+from subagents.protocol.requests import Caller, Spawn
+
+_NO_CHILDREN = Counts(0, 0)
+
+
+def check_size(config: Config, caller: Caller, size: int) -> None:
+    limit = config.agent(caller.agent_id).subagents.max_group_size
+    if size > limit:
+        raise InvalidRequest(f"a group has at most {limit} members (subagents.maxGroupSize)")
+    if size == 0:
+        raise InvalidRequest("a group needs at least one task")
+
+
+def check_room(config: Config, caller: Caller, terms: GroupTerms, counts: Counts) -> None:
+    """Raises `Forbidden` if the requester's caps leave no room for the group."""
+    admission.check_caller(config, caller, counts)
+    limit = config.agent(caller.agent_id).subagents.max_children_per_agent
+    if terms.counts_members and counts.live + terms.size > limit:
+        raise Forbidden(
+            f"{terms.size} more sub-agents, beside {counts.live} that are queued or running, would "
+            f"be over the limit of {limit} (subagents.maxChildrenPerAgent); give fewer tasks"
+        )
+
+
+def repeat_problem(first: RunSpec, is_group: bool) -> InvalidRequest | None:
+    """The refusal, if a key that a single run has is repeated for a group, or the reverse."""
+    if (first.runtime == GROUP_RUNTIME) == is_group:
+        return None
+    return InvalidRequest(
+        f"that idempotencyKey belongs to {'a single run' if is_group else 'a group'}"
+    )
+
+
+def group_key(caller: Caller, group_id: str) -> str:
+    return session_keys.child_key(caller.agent_id, f"group:{group_id}")
+
+
+def for_members(options: SpawnOptions) -> SpawnOptions:
+    """A group's options, without those that are its own."""
+    return replace(options, label=None, idempotency_key=None, announce="always", after=())
+
+
+def group_spec(caller: Caller, options: SpawnOptions, group_id: str, now: float) -> RunSpec:
+    """The group's own run."""
+    label = admission.checked_name("label", options.label)
+    return RunSpec(
+        run_id=group_id,
+        session_key=group_key(caller, group_id),
+        requester=caller.key,
+        agent_id=caller.agent_id,
+        summary="",
+        created_at=now,
+        models=(),
+        workspace="",
+        max_turns=0,
+        label=label and one_line(label, 256),
+        route=caller.route,
+        announce=options.announce,
+        idempotency_key=admission.checked_name("idempotencyKey", options.idempotency_key),
+        runtime=GROUP_RUNTIME,
+        payer=caller.payer,
+        after=admission.checked_after(options.after),
+        allow_failures=options.allow_failures,
+    )
+
+
+def admit_member(
+    policy: Policy, request: Spawn, group: RunSpec, terms: GroupTerms, run_id: str
+) -> Admitted:
+    """The requester's caps are left to `check_room`, which sees the group as a whole."""
+    options = request.options
+    if options.thread:
+        raise InvalidRequest("a member of a group can't have a thread")
+    if options.idempotency_key or options.after or options.announce != "always":
+        raise InvalidRequest("idempotencyKey, after and announce are options of the whole group")
+    if terms.total_usd is not None:  # so that it needs a price, as with a budget of its own
+        own = options.budget or Budget()
+        usd = terms.total_usd if own.usd is None else min(own.usd, terms.total_usd)
+        request = replace(request, options=replace(options, budget=replace(own, usd=usd)))
+    admitted = admission.admit(policy, request, _NO_CHILDREN, run_id, group.created_at)
+    spec = replace(admitted.spec, announce="never", group=group.run_id, after=group.after)
+    return replace(admitted, spec=spec)
+
+
+def admit_sibling(policy: Policy, first: Admitted, task: str, run_id: str) -> Admitted:
+    """A member with the options of `first`, which has no attachments. Only its task is checked."""
+    limit = policy.config.agent(first.spec.agent_id).subagents.max_task_bytes
+    task = admission.checked_text("task", task, limit, "maxTaskBytes")
+    return Admitted(_renamed(first.spec, run_id, summary=one_line(task, 200)), UserTurn(task))
+
+
+def readmit_member(policy: Policy, earlier: Admitted, group: RunSpec, run_id: str) -> Admitted:
+    """A member of an earlier group, to be run again from its task."""
+    spec = _renamed(earlier.spec, run_id, group=group.run_id, created_at=group.created_at)
+    return replace(earlier, spec=admission.readmit(policy, spec))
+
+
+def _renamed(spec: RunSpec, run_id: str, **changes: object) -> RunSpec:
+    key = spec.session_key.removesuffix(session_keys.first_run_id(spec.session_key)) + run_id
+    return replace(spec, run_id=run_id, session_key=key, **changes)

@@ -1,0 +1,88 @@
+"""Spawning a group, and retrying one. The slow part is done here, in the caller's task."""
+
+import uuid
+from collections.abc import Sequence
+from functools import partial
+
+from msgspec.structs import replace
+
+from subagents.domain.groups import GroupTerms
+from subagents.domain.options import SpawnOptions
+from subagents.domain.runs import Admitted, RunSpec
+from subagents.errors import InvalidRequest
+from subagents.policy import admission, groups
+from subagents.policy.admission import Counts
+from subagents.protocol.requests import Caller, SpawnGroup
+from subagents.runloop import wall_time
+from subagents.supervisor.members import Member, MemberAdmission
+from subagents.supervisor.outcomes import RunTicket
+from subagents.supervisor.ref import SupervisorRef, marked_if_child
+
+_PAGE = 500
+
+
+async def spawn_group(
+    ref: SupervisorRef,
+    caller: Caller,
+    members: Sequence[Member],
+    options: SpawnOptions,
+    terms: GroupTerms,
+) -> RunTicket:
+    """Of `options`, the label, the key, the announce and `after` are the group's own."""
+    caller = marked_if_child(caller)
+    admission.check_caller(ref.config, caller, Counts(0, 0))
+    groups.check_size(ref.config, caller, len(members))
+    group = groups.group_spec(caller, options, str(uuid.uuid4()), wall_time())
+    if key := group.idempotency_key:
+        # The supervisor looks too. This only spares a repeat the work of admission.
+        if first := await ref.read(lambda reader: reader.run_with_key(caller.key, key)):
+            if problem := groups.repeat_problem(first.spec, is_group=True):
+                raise problem
+            return await ref.ticket(first.spec)
+    if terms.total_usd is not None:
+        await ref.prices.load()
+    gathered = MemberAdmission(ref.policy, group, terms)
+    await gathered.add_new(members, groups.for_members(options), partial(ref.prepare, caller))
+    group = replace(group, summary=gathered.admitted[0].spec.summary)
+    return await _submit(ref, caller, group, terms, gathered)
+
+
+async def retry_group(ref: SupervisorRef, earlier: RunSpec) -> tuple[RunTicket, list[int]]:
+    """The new group, and the index that each of its members had in the earlier one."""
+    caller = marked_if_child(
+        Caller(earlier.requester, earlier.agent_id, earlier.route, payer=earlier.payer)
+    )
+    if (await ref.find(earlier.run_id)).outcome is None:
+        raise InvalidRequest("the group hasn't ended; wait for it, or kill it")
+    failed: dict[int, Admitted] = {}
+    while page := await ref.read(
+        lambda reader: reader.unsuccessful_members(
+            earlier.run_id, max(failed, default=-1) + 1, _PAGE
+        )
+    ):
+        for index, member in page.items():
+            if member is None:
+                raise InvalidRequest(f'task {index + 1} is no longer kept, as cleanup was "delete"')
+            failed[index] = member
+    if not failed:
+        raise InvalidRequest("every member of the group succeeded")
+    terms = await ref.read(lambda reader: reader.group_terms(earlier.run_id))
+    assert terms is not None
+    terms = replace(terms, size=len(failed))
+    # Members that have started already hold the results of what the group came after.
+    after = earlier.after if any(member.spec.after for member in failed.values()) else ()
+    group = replace(
+        earlier, run_id=(group_id := str(uuid.uuid4())), created_at=wall_time(), after=after
+    )
+    group = replace(group, session_key=groups.group_key(caller, group_id), idempotency_key=None)
+    gathered = MemberAdmission(ref.policy, group, terms)
+    await gathered.add_again((index + 1, member) for index, member in failed.items())
+    return await _submit(ref, caller, group, terms, gathered), list(failed)
+
+
+async def _submit(
+    ref: SupervisorRef, caller: Caller, group: RunSpec, terms: GroupTerms, gathered: MemberAdmission
+) -> RunTicket:
+    request = SpawnGroup(caller, group, terms, tuple(gathered.admitted), tuple(gathered.warnings))
+    ticket: RunTicket = await ref.ask(request)
+    return ticket
