@@ -124,7 +124,9 @@ def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: floa
     )
     spec = _under_current_rules(policy, spec)
     _check_prices(policy, spec, caller.agent_id)
-    opening = attachments.opening_turn(task, files) if files else UserTurn(task)
+    # A function reads its attachments itself, and wants its task as it was written.
+    quotes_files = files and not spec.is_function
+    opening = attachments.opening_turn(task, files) if quotes_files else UserTurn(task)
     return Admitted(spec, opening, files, tuple(warnings), options.thread)
 
 
