@@ -297,3 +297,53 @@ async def test_the_timeout_runs_while_a_started_run_waits_for_its_turn(autojump_
         outcome = await (await h.me.spawn("Go", run_timeout_seconds=60)).wait()
         assert outcome.status is Status.TIMEOUT
         assert trio.current_time() == pytest.approx(60, abs=0.01)
+
+
+async def test_a_requester_that_keeps_spawning_still_gets_its_turn_to_probe(autojump_clock):
+    model = Timed(lambda request: limited() if said(request) == ["poison"] else "Done.")
+    async with hosting(model) as h:
+        await h.supervisor.requester("agent:main:other").spawn("poison")
+        await trio.sleep(10 * MINUTE)
+        first = await h.me.spawn("good")
+        for _ in range(13):
+            await trio.sleep(10)
+            await h.me.spawn("good")
+        assert (await first.info()).status is Status.SUCCESS
+
+
+async def test_a_stalled_model_is_waited_out(autojump_clock):
+    async def stall_for_an_hour(request):
+        if 1 < trio.current_time() < HOUR:
+            await trio.sleep_forever()
+        return "Done."
+
+    async with hosting(Timed(stall_for_an_hour)) as h:
+        await (await h.me.spawn("first")).wait()
+        await trio.sleep(2)
+        assert await statuses(h, await spawn(h, 20)) == {Status.SUCCESS: 20}
+
+
+async def test_a_probe_that_is_killed_passes_its_turn_on(autojump_clock):
+    (model := Timed(latency=5)).fail_for(6, limited(retry_after=100))
+    async with hosting(model, maxConcurrent=1) as h:
+        probe, other = await spawn(h, 2)
+        await trio.sleep(106)
+        assert (await probe.info()).status is Status.RUNNING
+        await probe.kill()
+        assert (await other.wait()).status is Status.SUCCESS
+        assert trio.current_time() == 111
+
+
+async def test_a_bad_key_on_the_fallback_does_not_end_a_wait(autojump_clock):
+    (model := Timed()).fail_for(HOUR)
+    (other := Timed()).fail_for(2 * HOUR, ModelError("bad key", Failure.AUTH))
+    async with hosting(model, other, fallback=True) as h:
+        assert await statuses(h, await spawn(h, 30)) == {Status.SUCCESS: 30}
+    assert len(model.times) + len(other.times) < 200
+
+
+async def test_a_fallback_that_rejects_the_request_does_not_end_a_wait(autojump_clock):
+    (model := Timed()).fail_for(HOUR)
+    async with hosting(model, other := Timed(ModelError("no")), fallback=True) as h:
+        assert await statuses(h, await spawn(h, 5)) == {Status.SUCCESS: 5}
+    assert len(model.times) + len(other.times) < 200

@@ -211,3 +211,14 @@ async def test_a_host_may_leave_a_lead_that_only_a_person_can_unblock(
         )
         assert (await lead.run()).status is Status.SUCCESS
     assert ("> red" if task == "ask" else "> refunded 7") in echo(model.requests[-1])
+
+
+async def test_a_lead_waits_in_place_for_its_model_up_to_the_limit(autojump_clock):
+    for seconds, status in ((HOUR, Status.SUCCESS), (3 * HOUR, Status.FAILURE)):
+        (model := ScriptedModel()).fail_for(seconds)
+        began, brief = trio.current_time(), Brief("Lead", model="test/lead")
+        async with team(model) as h, open_lead(h.supervisor, brief) as lead:
+            outcome = await lead.run()
+        assert outcome.status is status
+        assert trio.current_time() - began == pytest.approx(min(seconds, 2 * HOUR), abs=61)
+        assert outcome.notes[-1].startswith("Waited ")

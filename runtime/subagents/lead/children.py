@@ -7,6 +7,7 @@ from typing import Any
 import attrs
 
 from subagents.child.link import Link
+from subagents.domain.phases import Phase
 from subagents.domain.questions import Question
 from subagents.errors import SupervisorClosed
 from subagents.events import Missed, StateChanged
@@ -22,7 +23,7 @@ Reply = dict[str, Any]
 
 @attrs.frozen
 class _Snapshot:
-    """`are_blocked` says that children remain, and that each has an open question."""
+    """`are_blocked` says that a child has an open question, and that no other is under way."""
 
     have_ended: bool
     are_blocked: bool
@@ -101,6 +102,9 @@ class Children:
 
     def _snapshot(self, reader: Reader) -> _Snapshot:
         questions = reader.open_questions(self._requester, limit=NO_LIMIT)
+        if not questions:
+            return _Snapshot(not reader.unfinished_runs(self._requester, limit=1), False, [])
         asking = {question.run_id for question in questions}
-        rows = reader.unfinished_runs(self._requester, limit=len(asking) + 1)
-        return _Snapshot(not rows, 0 < len(rows) <= len(asking), questions)
+        rows = reader.unfinished_runs(self._requester, limit=NO_LIMIT)
+        busy = {row.spec.run_id for row in rows if row.phase in (Phase.RUNNING, Phase.DELAYED)}
+        return _Snapshot(False, busy <= asking, questions)
