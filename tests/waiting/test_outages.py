@@ -344,6 +344,31 @@ async def test_a_bad_key_on_the_fallback_does_not_end_a_wait(autojump_clock):
 
 async def test_a_fallback_that_rejects_the_request_does_not_end_a_wait(autojump_clock):
     (model := Timed()).fail_for(HOUR)
-    async with hosting(model, other := Timed(ModelError("no")), fallback=True) as h:
-        assert await statuses(h, await spawn(h, 5)) == {Status.SUCCESS: 5}
-    assert len(model.times) + len(other.times) < 200
+    async with hosting(model, other := Timed(ModelError("no"), latency=1), fallback=True) as h:
+        runs = await spawn(h, 5)
+        await trio.sleep(100)
+        assert (await h.supervisor.load()).running == 0
+        assert "a/model" in (await runs[0].info()).detail
+        assert await statuses(h, runs) == {Status.SUCCESS: 5}
+    assert (len(model.times) < 100, len(other.times)) == (True, 5)
+
+
+async def test_a_run_that_has_met_two_crashes_waits_like_any_other(tmp_path, autojump_clock):
+    model = Timed(latency=10)
+    for life in range(2):
+        async with hosting(model, state_dir=tmp_path / str(life)) as h:
+            if life == 0:
+                run_id = (await h.me.spawn("Go")).run_id
+            await settle()
+            crash_image(tmp_path / str(life), tmp_path / str(life + 1))
+    model.fail_for(HOUR)
+    async with hosting(model, state_dir=tmp_path / "2") as h:
+        assert (await (await h.supervisor.get_run(run_id)).wait()).status is Status.SUCCESS
+
+
+async def test_a_fallback_that_has_left_the_config_does_not_end_a_wait(tmp_path, autojump_clock):
+    async with hosting(model := Timed(latency=10), fallback=True, state_dir=tmp_path) as h:
+        run = await h.me.spawn("Go")
+    model.fail_for(HOUR)
+    async with host(models={"a/model": model}, state_dir=tmp_path) as h:
+        assert (await (await h.supervisor.get_run(run.run_id)).wait()).status is Status.SUCCESS

@@ -81,7 +81,8 @@ class Progress(Struct, omit_defaults=True):
 
     `waited` is the seconds that count toward `maxWaitMinutes`, which waiting to be `paced` doesn't.
     `strikes` counts, by model, the times that its current request failed while others succeeded,
-    and `failed_at` is when it last failed. `detail` says what a parked run waits for.
+    and `failed_at` is when it last failed. `detail` says what a run waits for.
+    `models_left` are those that may still serve that request, once it has left to wait for them.
     """
 
     tally: Tally = field(default_factory=Tally)
@@ -90,6 +91,7 @@ class Progress(Struct, omit_defaults=True):
     strikes: dict[str, int] | None = None
     failed_at: float | None = None
     detail: str | None = None
+    models_left: tuple[str, ...] | None = None
 
 
 class RunRow(Struct, frozen=True):
@@ -120,13 +122,14 @@ class RunRow(Struct, frozen=True):
                 last_activity=self.ended_at,
             )
         progress = self.progress or Progress()
+        turn = progress.detail or "its turn at a model"
         detail = progress.detail if self.phase is Phase.PARKED else waits_for
         if self.phase is Phase.PARKED and self.spec.after:
             detail = one_line(f"after {', '.join(self.spec.after)}", 200)
         return info_of(
             self.spec,
             self._status(),
-            detail=detail or ("its turn at a model" if self.phase is Phase.DELAYED else None),
+            detail=detail or (turn if self.phase is Phase.DELAYED else None),
             model=progress.tally.model,
             usage=progress.tally.usage,
             cost=progress.tally.cost,

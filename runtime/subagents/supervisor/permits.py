@@ -136,6 +136,7 @@ class ModelPermits:
 
     def succeeded(self, run: LiveRun) -> None:
         run.probed, run.progress.strikes, run.progress.failed_at = False, None, None
+        run.progress.models_left = None
         if call := self._calls.get(run):
             self._answered.add(call.model)
             for key in ((EVERYONE, call.model), (CONFIGS_CREDENTIAL, call.model)):
@@ -207,7 +208,9 @@ class ModelPermits:
         if not ask.models:  # a function or an ACP agent, which asks only about its budgets
             yield Send(Granted(*address))
             return
-        choice = self.cooldowns.choose(ask.models, CONFIGS_CREDENTIAL, now)
+        left = run.progress.models_left
+        models = (left and tuple(model for model in ask.models if model in left)) or ask.models
+        choice = self.cooldowns.choose(models, CONFIGS_CREDENTIAL, now)
         if isinstance(choice, str):
             self._stop_waiting(run)
             yield from self._grant(run, ask, choice)
@@ -224,6 +227,10 @@ class ModelPermits:
         elif ask.can_leave and not is_brief:
             self._stop_waiting(run)
             self.paces_timed_runs |= bool(run.progress.paced and run.spec.timeout)
+            # It is queued under these alone, or it would start at once for one that it can't use.
+            is_whole = set(models) == set(run.spec.models)
+            run.progress.models_left = run.spec.models if is_whole else models
+            run.progress.detail = None if is_whole else f"its turn at {', '.join(models)}"
             yield Send(Leave(*address))
         else:
             self.changed = self.changed or run not in self._waiters

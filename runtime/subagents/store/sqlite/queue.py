@@ -1,5 +1,7 @@
 """Moving a run into and out of the queue, and the guard on an attempt."""
 
+from msgspec.structs import replace
+
 from subagents.store.operations import Claim, ClaimLead, Fenced, Left
 from subagents.store.records import Attempt, Unfinished, lane_of, waits_for_host
 from subagents.store.sqlite.connection import Connection
@@ -58,9 +60,13 @@ def enqueue(
     to_back: bool = False,
 ) -> Left:
     """Queue a run that is running or was parked. A lead's run is parked for its host instead."""
-    spec = run_numbered(db, number).spec
+    row = run_numbered(db, number)
+    spec = row.spec
     if waits_for_host(spec):
         return set_parked(db, number)
+    if delayed and row.progress and row.progress.models_left:
+        # Even a suspect waits with its models, as the suspects' lane is never held back for one.
+        spec, crashes = replace(spec, models=row.progress.models_left), 0
     lane, position = lane_of(spec, crashes), None
     if to_back:
         query = "SELECT max(position) + 1 FROM runs WHERE requester = ? AND lane = ?"
