@@ -220,6 +220,21 @@ async def test_after_a_restart_only_a_function_that_saved_is_called_again(
     assert dict(calls) == {"saves": {"done": 1}, "queued": None} and len(calls) == 2
 
 
+async def test_a_question_that_a_resumed_function_no_longer_asks_is_withdrawn(
+    autojump_clock, tmp_path
+):
+    async def ask(job):
+        text = "New?" if job.saved else "Old?"
+        await job.save(True)
+        return await job.ask(text)
+
+    async with hosting(ask, state_dir=tmp_path) as h:
+        await h.me.spawn("t", runtime="fn")
+    async with hosting(ask, state_dir=tmp_path) as h:
+        await settle()
+        assert [question.text for question in await h.me.questions()] == ["New?"]
+
+
 async def test_a_run_whose_function_is_gone_ends_with_the_reason(autojump_clock, tmp_path):
     async def hang(job):
         await job.save(1)

@@ -25,6 +25,7 @@ from subagents.domain.transcript import (
     Usage,
     UserTurn,
     checked,
+    parse_arguments,
     repair,
     split_at_run,
 )
@@ -33,7 +34,6 @@ from subagents.protocol.child_messages import Start
 from subagents.tools.tool import ToolContext
 
 _ASK = "ask_parent"
-_WITHDRAWN = "The question was withdrawn."
 
 
 class Job:
@@ -158,13 +158,24 @@ class Job:
             if call.arguments == written and is_usable:
                 self._old_asks.remove(call)
                 return call
+        self._withdraw_old_asks()
         call = ToolCall(f"ask_{uuid.uuid4().hex[:12]}", _ASK, written)
         self._link.record(AssistantTurn(calls=(call,)))
         return call
 
+    def _withdraw_old_asks(self) -> None:
+        """The function has taken another path, so nothing waits for what it had asked."""
+        link = self._link
+        for call in self._old_asks:
+            if call.id not in link.answers and call.id not in self._has_result:
+                # This attempt has to have opened a question for its result to close it.
+                link.open_question(call.id, "question", parse_arguments(call.arguments)["question"])
+                link.record(_withdrawn(call))
+                self._has_result.add(call.id)
+
     async def _settle(self, call: ToolCall, text: str, choices: tuple[str, ...]) -> ToolResult:
         link = self._link
-        result = ToolResult(call.id, _ASK, _WITHDRAWN, is_error=True, unfinished=True)
+        result = _withdrawn(call)
         if call.id not in link.answers:
             link.open_question(call.id, "question", text, choices=choices)
         with trio.CancelScope() as link.turn:
@@ -214,6 +225,10 @@ def as_json(data: object) -> str:
     except (TypeError, ValueError, RecursionError) as error:
         problem = describe(error)
     raise TypeError(f"can't be stored as JSON ({one_line(problem, 200)})")
+
+
+def _withdrawn(call: ToolCall) -> ToolResult:
+    return ToolResult(call.id, _ASK, "The question was withdrawn.", is_error=True, unfinished=True)
 
 
 def _as_plain(value: Any) -> object:

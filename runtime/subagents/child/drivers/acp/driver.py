@@ -32,14 +32,13 @@ from subagents.runloop import run_blocking
 from subagents.tools.processes import Command, host_environment
 
 _CORRECTIONS = 2
-# The protocol's cost is the whole session's, but these count from zero in each process.
-_COST_RESTARTS = ("claude-agent-acp",)
 
 _RESUMED = (
     "You were stopped by a restart, and should now go on. A call that was in progress may or may "
     "not have had its effect, so check before you repeat it. This is what you had been asked:"
 )
 _STEERED = "You were paused to be given this. Take it into account, and go on:"
+_ALREADY_DONE = "You have already made these calls for that, with these results:"
 _GO_ON = "Go on without it, or say what you could not do."
 
 
@@ -149,10 +148,10 @@ class Conversation:
 
     async def _begin(self, session: Session) -> None:
         """Store the session's id before it is prompted, or a crash would lose its work."""
-        memory, info = self._recorder.memory, session.hello.agent_info
+        memory = self._recorder.memory
         if memory.session is None:
             self._to_say[:0] = filter(None, [self._agent.instructions, *self._earlier_tasks])
-        if memory.session is None or (info and info.name.endswith(_COST_RESTARTS)):
+        if memory.session is None or session.quirks.restarts_cost:
             memory.cost = 0
         memory.session = session.id
         started = [] if self._is_started else [Started(self._start.run_id)]
@@ -174,8 +173,9 @@ class Conversation:
             recorder.abandon_calls("The turn ended")
             recorder.add_usage(stopped or Stopped("cancelled"), session.model or self._name)
             self._has_worked, self._is_mid_task = self._has_worked or made_calls, was_cut
-            # An agent may forget a prompt that is cancelled before its first reply.
-            if made_calls or not was_cut:
+            if was_cut and turn.is_forgotten and recorder.recap:
+                self._to_say.append("\n".join([_ALREADY_DONE, *recorder.recap]))
+            elif made_calls or not was_cut:  # else it may not have taken the prompt in
                 self._to_say = []
             if was_cut and turn.refusals:
                 self._tell("\n".join([*turn.refusals, _GO_ON]))

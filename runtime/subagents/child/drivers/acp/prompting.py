@@ -27,6 +27,7 @@ class Prompt:
 
     The protocol has no way to add to a turn, and agents differ on a second prompt. So to pass on
     a steer the turn is cancelled: at once for an interrupt, and else between two tool calls.
+    An agent that would forget its turn then is stopped at its next permission request instead.
     """
 
     def __init__(
@@ -43,6 +44,9 @@ class Prompt:
         # Whether a person gave a reason with a denial, which the agent is then stopped to hear.
         self.owes_reason = False
         self.was_cancelled = False
+        # Whether the cancel came in a model call, to an agent that then forgets its turn.
+        self.is_forgotten = False
+        self._is_forgetful = session.quirks.forgets_cancelled_turn
         self._session, self._connection = session, session.connection
         self._link, self._recorder, self._permissions = link, recorder, permissions
         self._stall_seconds = agent.subagents.stall_seconds
@@ -55,8 +59,10 @@ class Prompt:
         """How the agent stopped, or None if it ignored a cancel. Raises `RunFailed`."""
         link, recorder = self._link, self._recorder
         request = await self._send(text, images)
+        recorder.recap.clear()
         while True:
-            if is_interrupted(link):
+            if is_interrupted(link) and not self.was_cancelled:
+                self.is_forgotten = self._is_forgetful and not recorder.open_calls
                 await self._cancel()
             if (message := await self._next_message()) is None:
                 if self.was_cancelled and trio.current_time() >= self._deadline():
@@ -72,7 +78,7 @@ class Prompt:
             await self._handle(message)
             self._heard_at = trio.current_time()
             if recorder.calls_ended > calls_ended and not recorder.open_calls:
-                if link.steers or self.owes_reason:
+                if (link.steers or self.owes_reason) and not self._is_forgetful:
                     await self._cancel()
                 await link.check_budgets()
 
@@ -136,10 +142,12 @@ class Prompt:
         link, recorder = self._link, self._recorder
         call = recorder.call_to_permit(request.tool_call)
         options = {option.kind: option.option_id for option in request.options}
+        can_pause = self._is_forgetful and len(recorder.open_calls) == 1
+        is_pausing = self.was_cancelled or is_interrupted(link) or (can_pause and link.steers)
         try:
             if "allow_once" not in options:
                 raise ToolError("The call was not run: it could not be allowed just once.")
-            if not (self.was_cancelled or is_interrupted(link)):
+            if not is_pausing:
                 async with open_plain_nursery() as nursery:
                     link.turn = nursery.cancel_scope
                     nursery.start_soon(self._fail_if_it_ends)
@@ -150,10 +158,12 @@ class Prompt:
             self.refusals.append(f"You asked permission for {call.name}. {why}")
             if (answer := link.answers.get(call.id)) and answer.text:
                 self.owes_reason = True
-            if option := options.get("reject_once"):
+            if self.owes_reason and can_pause:
+                await self._cancel()
+            elif option := options.get("reject_once"):
                 return {"outcome": "selected", "optionId": option}
             return {"outcome": "cancelled"}
-        if self.was_cancelled or is_interrupted(link):
+        if is_pausing or is_interrupted(link):
             recorder.end_call(call, "The call was not run: a new instruction came first.", True)
             await self._cancel()
             return {"outcome": "cancelled"}

@@ -1,5 +1,6 @@
 """Turning what an agent reports into entries of our transcript."""
 
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,6 +31,7 @@ from subagents.tools.text_files import SHORTEST_REAL_SECRET
 
 _FINAL = ("completed", "failed")
 _RESULT_CHARS = 50_000
+_RECAPPED_CALLS = 50
 
 
 class Memory(Struct, omit_defaults=True):
@@ -96,13 +98,15 @@ class Recorder:
         # The calls that have no result yet, by the agent's id for each.
         self.open_calls: dict[str, AgentCall] = {}
         self.calls_ended = 0
+        # A line on each of the latest calls that ended, for an agent that forgets them.
+        self.recap: deque[str] = deque(maxlen=_RECAPPED_CALLS)
         self.reports_cost = False
         self._link, self._resources = link, resources
         self._limits = resources.config.agent(start.spec.agent_id).subagents
         self._used_ids = {
             c.id for e in start.history if isinstance(e, AssistantTurn) for c in e.calls
         }
-        # The agent's ids of this prompt's calls that have ended, as more news of them may come.
+        # The agent's ids of the calls that have ended, as more news of them may come.
         self._ended: set[str] = set()
         self._text_bytes = 0
         self._message_id: str | None = None
@@ -170,6 +174,8 @@ class Recorder:
         del self.open_calls[call.news.tool_call_id]
         self._ended.add(call.news.tool_call_id)
         self.calls_ended += 1
+        arguments = one_line(self.as_call(call).arguments, 300)
+        self.recap.append(f"- {call.name} {arguments}: {one_line(text, 300)}")
 
     def abandon_calls(self, why: str) -> None:
         """End the calls that a prompt left open."""

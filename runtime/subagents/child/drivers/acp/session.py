@@ -24,6 +24,23 @@ class SessionLost(AgentFailed):
 
 
 @attrs.frozen
+class Quirks:
+    """Where an agent departs from the protocol, or from what the others do."""
+
+    # It counts its cost from zero in each process, though the protocol's is the whole session's.
+    restarts_cost: bool = False
+    # A cancel during a model call erases the whole turn from its history, tool calls and all.
+    forgets_cancelled_turn: bool = False
+
+
+# By the name that an agent gives itself.
+_QUIRKS = {
+    "@agentclientprotocol/claude-agent-acp": Quirks(restarts_cost=True),
+    "gemini-cli": Quirks(forgets_cancelled_turn=True),
+}
+
+
+@attrs.frozen
 class Session:
     """A session that is ready for a prompt."""
 
@@ -31,6 +48,10 @@ class Session:
     hello: Hello
     id: str
     model: str | None
+
+    @property
+    def quirks(self) -> Quirks:
+        return _QUIRKS.get(self.hello.agent_info.name if self.hello.agent_info else "", Quirks())
 
 
 async def open_session(
