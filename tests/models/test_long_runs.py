@@ -252,3 +252,37 @@ async def test_what_a_model_can_mend_is_told_to_it_twice(server, api, failure, t
     server.script(failure, failure, failure)
     assert (await run_task(server.config(api=api))).reason == "model error"
     assert len(server.requests) == 6
+
+
+async def test_a_coding_child_makes_160_changes_in_a_32k_window(server, api, tmp_path):
+    model = WindowedModel(160, 32_000)
+
+    def respond(request):
+        reply, step = model(request), model.step + 1
+        if reply.calls and step % 2:
+            content = f"STEP-{step}\n".ljust(4096, "#")
+            reply.calls = [("write", {"path": f"{step}.py", "content": content})]
+        elif reply.calls:
+            change = {"oldText": f"STEP-{step - 1}\n", "newText": f"STEP-{step}\n"}
+            reply.calls = [("edit", {"path": f"{step - 1}.py", **change})]
+        return reply
+
+    server.respond = respond
+    config = config_for(server, {"id": "big", "contextWindow": 32_000}, api=api)
+    config["agents"]["defaults"]["workspace"] = str(tmp_path)
+    outcome = await run_task(config | {"tools": {}})
+    assert (outcome.status, outcome.turns, model.overflows) == ("success", 161, 0)
+    assert all(
+        (tmp_path / f"{n}.py").read_text().startswith(f"STEP-{n + 1}") for n in range(1, 160, 2)
+    )
+
+
+@pytest.mark.parametrize(("name", "why"), [("missing", "unknown"), ("free", "no known price")])
+async def test_a_model_that_cannot_write_summaries_is_passed_over(server, name, why):
+    server.respond = WindowedModel(10, 8000, 300)
+    big = {"id": "big", "contextWindow": 8000, "cost": {"input": 1, "output": 1}}
+    config = config_for(server, big, compaction={"model": f"lab/{name}"})
+    config["models"]["providers"]["lab"]["models"].append({"id": "free"})
+    outcome = await run_task(config, tools=[work_tool(2500)], budget={"usd": 5})
+    assert (outcome.result, set(server.models)) == ("Done. FACT-3", {"big"})
+    assert why in outcome.notes[0]

@@ -166,9 +166,14 @@ class Summariser:
     def _chosen_model(self) -> tuple[str, ...]:
         if not (written := self._settings.model):
             return ()
-        config, host_models = self._resources.config, self._resources.backends.host_model_names
+        config, backends = self._resources.config, self._resources.backends
+        daily = config.agent(self._spec.agent_id).subagents.budget.usd_per_day
         try:
-            return (ModelCatalog(config, host_models, has_local_engine()).resolve(written),)
+            catalog = ModelCatalog(config, backends.host_model_names, has_local_engine())
+            model = catalog.resolve(written)
+            if (self._spec.max_usd or daily) and not backends.prices.knows(model):
+                raise InvalidRequest(f"{model} has no known price, and the run has a USD budget")
+            return (model,)
         except InvalidRequest as error:
             self._add(Note(f"compaction.model was passed over: {error}"))
             return ()
@@ -235,14 +240,16 @@ class _SummaryCall:
         self.ends = []
         if failure.kind is Failure.OVERFLOW:
             await self.summariser.learn(failure, 0)
+            self.cut_short = None  # the next part is another
             self.overflows += 1
             self._tokens_sent = self._tokens_sent * 2 // 3
             return chain if self.overflows <= 2 * MOST_OVERFLOWS else chain[1:]
-        self.cut_short = None
+        self.second_tries += 1
         if CUT_SHORT in failure.error and said.strip():
+            if self.cut_short:  # it has already been asked for half the length
+                self.second_tries += _SECOND_TRIES
             # Better than none, if no whole one comes. Its failure has been billed.
             self.cut_short = AssistantTurn(storable(said), (), Usage(), 0, failure.model)
-        self.second_tries += 1
         return chain if self.second_tries <= _SECOND_TRIES else chain[1:]
 
 

@@ -96,6 +96,11 @@ def _check_config(file: Path | None, state_dir: Path | None) -> list[str]:
         rows.append((name, _may_spawn(config, agent), _chain(catalog, agent, None, warnings)))
         for route in agent.subagents.routes:
             _chain(catalog, agent, route, warnings)
+        try:
+            if agent.compaction.model:
+                catalog.resolve(agent.compaction.model)
+        except InvalidRequest as error:
+            warnings.append(f'agent "{agent.id}": compaction.{error}')
     say(f"{file}: a valid config\n" if file else "No config file, so these are the defaults\n")
     print_table(plain_table(("Agent", "May spawn", "Model as a sub-agent"), rows))
     warnings += print_servers(config)

@@ -28,6 +28,7 @@ from subagents.config.settings import Config
 from subagents.domain import session_keys
 from subagents.domain.announce import Announce, announce_of, announce_question
 from subagents.domain.lifecycle import Status
+from subagents.domain.prompt import NOTICE
 from subagents.domain.runs import (
     LEAD_RUNTIME,
     Outcome,
@@ -60,7 +61,9 @@ _ROLE = (
     "Your final reply is all that the user sees: merge the results into one complete answer. "
     "The user can't answer questions."
 )
-_UNHEARD = "These sub-agents ended after your last wait. Go on, or give your whole answer again."
+_UNHEARD = (
+    f"{NOTICE}These sub-agents ended after your last wait. Go on, or give your whole answer again."
+)
 _ASKED = (
     'These sub-agents wait for you. Call subagents with action "answer", the question\'s id as '
     "questionId, and a message. Then wait for them."

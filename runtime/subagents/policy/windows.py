@@ -67,7 +67,7 @@ def window_named_in(error: str) -> int | None:
 
 
 def choose_cut(context: Context, room: Room, *, keeps_latest: bool = True) -> Cut:
-    """Keep the task first, then the latest turn, then steers and answers, then other turns."""
+    """Keep the task first, then steers, answers and the latest turn, and then other turns."""
     messages, density = context.messages, context.density
     end, overhead = len(messages), context.guess(0)
     # From here on, sizes are as `size` counts them.
@@ -88,8 +88,10 @@ def choose_cut(context: Context, room: Room, *, keeps_latest: bool = True) -> Cu
         # The latest turn with all that follows it, or else only what follows it.
         replies = [at for at in starts if isinstance(messages[at], AssistantTurn)]
         for start in starts[starts.index(replies[-1]) :] if replies else starts:
-            before = {t for place, t in worth_holding if place < start} & {*tasks[:1], *tasks[-1:]}
-            if size_from(start) + sum(map(size, before)) <= most:
+            before = [turn for place, turn in worth_holding if place < start]
+            essential = sum(map(size, {*before} & {*tasks[:1], *tasks[-1:]}))
+            # One huge turn mustn't push out steers that take little room, as they never come back.
+            if size_from(start) + max(essential, min(sum(map(size, before)), most / 2)) <= most:
                 at = min(at, start)
                 break
 
