@@ -222,3 +222,31 @@ async def test_a_lead_waits_in_place_for_its_model_up_to_the_limit(autojump_cloc
         assert outcome.status is status
         assert trio.current_time() - began == pytest.approx(min(seconds, 2 * HOUR), abs=61)
         assert outcome.notes[-1].startswith("Waited ")
+
+
+async def test_a_wait_for_a_group_hears_its_members_questions(autojump_clock):
+    async with host(ASK, echo, config=may_ask()) as h:
+        await h.me.call_tool("sessions_spawn", {"task": "Paint", "tasks": ["shed", "fence"]})
+        await settle()
+        for asked in (await subagents(h, "wait", timeoutSeconds=600))["questions"]:
+            await subagents(h, "answer", questionId=asked["id"], message="red")
+        (group,) = (await subagents(h, "wait", timeoutSeconds=600))["completed"]
+        assert (group["result"].count("red"), trio.current_time()) == (2, 0)
+
+
+async def test_a_lead_rests_while_a_group_and_its_dependent_wait_for_a_person(autojump_clock):
+    group = call("sessions_spawn", task="Go", tasks=["a", "b"], label="g", model="test/child")
+    later = call("sessions_spawn", task="Then", after=["g"], model="test/other")
+    model, till = ScriptedModel([group, later], WAIT, "Done."), Till()
+    models = {"test/child": ScriptedModel(REFUND, echo), "test/other": ScriptedModel()}
+    async with (
+        family(till, models=models | {"test/lead": model}, sink=False) as h,
+        open_lead(h.supervisor, BRIEF) as lead,
+        trio.open_nursery() as nursery,
+    ):
+        nursery.start_soon(lead.run)
+        await trio.sleep(10 * HOUR)
+        assert len(model.requests) == 2
+        for asked in await h.supervisor.questions():
+            await h.supervisor.approve(asked.id)
+    assert (till.refunded, len(json.loads(echo(model.requests[2]))["completed"])) == ([7, 7], 2)

@@ -156,7 +156,7 @@ class Supervisor(QuestionMethods):
         if record.ended_at is not None and now - record.ended_at >= SESSION_IDLE_SECONDS:
             return None
         run = Run(ref, await ref.ticket(record.spec))
-        for question in await open_among(ref, record.spec.requester, [run.run_id]):
+        for question in await open_among(ref, [record.spec]):
             if question.kind == "question" and await self.answer(question.id, text):
                 return run
         return await run.send(text)

@@ -1,10 +1,11 @@
 """What a parent model sees of its children's questions, and how it answers one."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from subagents.domain.questions import Question
+from subagents.domain.runs import GROUP_RUNTIME, RunSpec
 from subagents.domain.text import head_and_tail
 from subagents.errors import Forbidden, InvalidRequest
 from subagents.protocol.requests import Caller, Settle
@@ -20,19 +21,23 @@ _ANSWER_HINT = 'Reply to each question with action "answer", its id as questionI
 _APPROVAL_HINT = "Only a person or the host can settle an approval."
 
 
-async def open_among(
-    ref: SupervisorRef, requester: str, run_ids: Collection[str]
-) -> list[Question]:
-    """The open questions of these runs."""
+async def open_among(ref: SupervisorRef, specs: Sequence[RunSpec]) -> list[Question]:
+    """The open questions of these runs, which have one requester, and of their groups' members."""
+    ids = {spec.run_id for spec in specs}
+    has_group = any(spec.runtime == GROUP_RUNTIME for spec in specs)
 
     def read(reader: Reader) -> list[Question]:
-        if len(run_ids) > _FEW_RUNS:
-            everyones = reader.open_questions(requester, limit=NO_LIMIT)
-            return [question for question in everyones if question.run_id in run_ids]
-        each = (reader.open_questions(run_id=run_id, limit=NO_LIMIT) for run_id in run_ids)
+        def is_members(question: Question) -> bool:
+            row = reader.run(question.run_id) if has_group else None
+            return row is not None and row.spec.group in ids
+
+        if has_group or len(specs) > _FEW_RUNS:
+            everyones = reader.open_questions(specs[0].requester, limit=NO_LIMIT)
+            return [q for q in everyones if q.run_id in ids or is_members(q)]
+        each = (reader.open_questions(run_id=spec.run_id, limit=NO_LIMIT) for spec in specs)
         return [question for questions in each for question in questions]
 
-    return await ref.read(read)
+    return await ref.read(read) if specs else []
 
 
 def listing(questions: Sequence[Question]) -> dict[str, Any]:
@@ -59,12 +64,12 @@ async def _question_meant(ref: SupervisorRef, caller: Caller, call: SubagentsCal
     written = (call.question_id or call.target or "").strip()
     if not written:
         raise InvalidRequest("answer needs a questionId")
-    run_id = None
+    spec = None
     with suppress(InvalidRequest):
-        run_id = (await resolve(ref, caller, written, owned=True)).spec.run_id
-    if run_id is None:
+        spec = (await resolve(ref, caller, written, owned=True)).spec
+    if spec is None:
         return written
-    questions = await open_among(ref, caller.key, [run_id])
+    questions = await open_among(ref, [spec])
     ids = [question.id for question in questions if question.kind == "question"]
     if questions and not ids:
         raise Forbidden(f"it waits for an approval. {_APPROVAL_HINT}")

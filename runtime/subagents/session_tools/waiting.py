@@ -47,7 +47,7 @@ async def collect(
                 futures = [ticket.outcome for ticket in tickets]
                 await wait_for_count(futures, min(count, len(tickets)))
                 nursery.cancel_scope.cancel()
-        asked = await _open_questions(ref, [t.spec for t in tickets if not t.outcome.done])
+        asked = await open_among(ref, [t.spec for t in tickets if not t.outcome.done])
         ended = [ticket for ticket in tickets if ticket.outcome.done][:MAX_OUTCOMES]
         outcomes = [await ref.outcome_of(ticket) for ticket in ended]
         for ticket in ended:
@@ -67,18 +67,12 @@ async def _cancel_when_asked(
     seen = ref.approvals_seen
     while specs:
         arrival = ref.outbox.next_arrival(specs[0].requester)
-        asked = await _open_questions(ref, specs)
+        asked = await open_among(ref, specs)
         if any(q.kind == "question" for q in asked) or any(
             q.id not in seen for q in asked[: seen.size]
         ):
             scope.cancel()
         await arrival.wait()
-
-
-async def _open_questions(ref: SupervisorRef, specs: Sequence[RunSpec]) -> list[Question]:
-    if not specs:
-        return []
-    return await open_among(ref, specs[0].requester, {spec.run_id for spec in specs})
 
 
 def shares(outcomes: Sequence[Outcome]) -> list[int]:
