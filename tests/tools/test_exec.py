@@ -1,8 +1,10 @@
+import re
 import tracemalloc
 
 import pytest
 
 from tests.tools.desk import CODING, lingering, open_desk, until
+from tests.tools.test_sandbox import needs_bubblewrap, sandboxed
 
 
 async def test_a_command_runs_in_the_workspace_which_is_made_for_it(tmp_path):
@@ -36,7 +38,8 @@ async def test_a_call_can_lower_the_time_limit_but_not_raise_it(workspace):
         )
 
 
-async def test_a_flood_of_output_takes_constant_memory_and_keeps_both_ends(workspace):
+async def test_a_flood_of_output_is_kept_up_to_a_limit_with_both_ends(workspace, monkeypatch):
+    monkeypatch.setattr("subagents.tools.shell.MAX_KEPT_BYTES", 501_000)
     async with open_desk(CODING, workspace=workspace) as desk:
         await desk.ok("exec", command="true")
         tracemalloc.start()
@@ -45,9 +48,20 @@ async def test_a_flood_of_output_takes_constant_memory_and_keeps_both_ends(works
             _, peak = tracemalloc.get_traced_memory()
         finally:
             tracemalloc.stop()
-    assert (text[:6], text[-5:]) == ("first\n", "last\n")
-    assert "[... 199,950,211 bytes left out ...]" in text
-    assert peak < 5_000_000
+    assert text.startswith("first\n") and text.endswith("last\n")
+    assert peak < 10_000_000
+
+
+@pytest.mark.parametrize("config", [CODING, pytest.param(sandboxed(), marks=needs_bubblewrap)])
+async def test_a_command_can_read_the_middle_of_output_that_was_cut(workspace, config):
+    def look(request):
+        kept = re.search(r"/\S+\.txt", request.messages[-1].text)[0]
+        return [("exec", {"command": f"sed -n 50000p {kept}"})]
+
+    async with open_desk(config, workspace=workspace) as desk:
+        run = await desk.start_turns([[("exec", {"command": "seq 100000"})], look])
+        cut, middle = await desk.results(run)
+    assert "\n50000\n" not in cut.text and middle.text == "50000\n"
 
 
 @pytest.mark.parametrize("ending", ["exit", "timeout", "kill", "run timeout", "suspend"])

@@ -41,7 +41,6 @@ async def test_the_config_withholds_a_parents_tools(config, withheld):
 @pytest.mark.parametrize(
     "option",
     [
-        {"worktree": True},
         {"context": "fork"},
         {"placement": {"kind": "device", "deviceId": "d"}},
         {"project_id": "p"},

@@ -11,12 +11,15 @@ FILES = "read write edit glob grep"
     [
         ({}, f"{FILES} lookup"),
         ({"profile": "minimal"}, "lookup"),
-        ({"profile": "coding"}, f"{FILES} exec web_fetch lookup"),
-        ({"profile": "full", "web": {"fetch": {"enabled": False}}}, f"{FILES} exec lookup"),
-        ({"alsoAllow": ["group:runtime"]}, f"{FILES} exec lookup"),
+        ({"profile": "coding"}, f"{FILES} exec process web_fetch lookup"),
+        ({"profile": "full", "web": {"fetch": {"enabled": False}}}, f"{FILES} exec process lookup"),
+        ({"alsoAllow": ["group:runtime"]}, f"{FILES} exec process lookup"),
         ({"allow": ["*"]}, f"{FILES} lookup"),
-        ({"allow": ["exec", "g*"], "alsoAllow": ["lookup"]}, "glob grep exec lookup"),
-        ({"allow": ["read", "exec"], "subagents": {"tools": {"deny": ["group:fs"]}}}, "exec"),
+        ({"allow": ["exec", "g*"], "alsoAllow": ["lookup"]}, "glob grep exec process lookup"),
+        (
+            {"allow": ["read", "exec"], "subagents": {"tools": {"deny": ["group:fs"]}}},
+            "exec process",
+        ),
     ],
 )
 async def test_the_config_decides_what_is_offered(tools, offered):

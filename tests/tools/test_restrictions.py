@@ -66,14 +66,16 @@ def warnings_of(source, *host_tools):
 )
 async def test_a_restriction_is_enforced_or_fails_closed(config, removed, warning):
     async with open_desk(config) as desk:
-        assert set(await desk.offered()) == ALL - set(removed.split())
+        offered = set(await desk.offered())
+    assert offered - {"process"} == ALL - set(removed.split())
+    assert ("process" in offered) == ("exec" in offered)
     said = warnings_of(config)
     assert warning in said if warning else not said
 
 
 async def test_a_tool_with_the_exact_name_is_the_one_that_is_denied():
     async with open_desk(coding(deny=["bash"]), tools=[tool(lambda: "", name="bash")]) as desk:
-        assert set(await desk.offered()) == ALL
+        assert set(await desk.offered()) == ALL | {"process"}
     assert warnings_of(coding(deny=["refund"]), "refund") == ""
 
 

@@ -127,7 +127,7 @@ async def test_protected_paths_in_the_workspace_are_masked_and_cannot_be_moved(w
 async def test_workspace_access_binds_commands_and_file_tools(workspace, access):
     (workspace / "f").write_text("text")
     async with open_desk(sandboxed(access), workspace=workspace) as desk:
-        assert list(await desk.offered()) == ["read", "glob", "grep", "exec"]
+        assert list(await desk.offered()) == ["read", "glob", "grep", "exec", "process"]
         looks = await desk.batch(
             ("exec", {"command": f"cat {workspace}/f"}),
             ("read", {"path": "f"}),
@@ -162,7 +162,7 @@ async def test_a_kill_leaves_no_process_in_the_sandbox(workspace):
 async def test_tools_that_run_outside_the_sandbox_must_be_named():
     tools = [tool(lambda: "", name=name) for name in ("named", "unnamed")]
     async with open_desk(sandboxed(alsoAllow=["*", "named"]), tools=tools) as desk:
-        assert list(await desk.offered())[5:] == ["exec", "named"]
+        assert list(await desk.offered())[5:] == ["exec", "process", "named"]
         await desk.error("unnamed")
         assert list(await desk.offered(tools=["read", "named"])) == ["read", "named"]
 

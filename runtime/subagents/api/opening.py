@@ -51,6 +51,7 @@ from subagents.supervisor.outcomes import Outcomes
 from subagents.supervisor.ref import SupervisorRef
 from subagents.tools.decorator import tool
 from subagents.tools.tool import Tool
+from subagents.workplaces.worktrees import Worktrees, open_worktrees
 
 log = logging.getLogger("subagents.config")
 
@@ -112,7 +113,16 @@ async def open_supervisor(
         has_sinks = bool(on_announce or switchboard.channels)
         sink_for = partial(_sink_for, switchboard, on_announce) if has_sinks else None
         policy = await _policy(resources, prices, switchboard, approve is not None)
-        opening = partial(_open_surroundings, resources, actor, store, host, sink_for, listener)
+        opening = partial(
+            _open_surroundings,
+            resources,
+            actor,
+            store,
+            host,
+            sink_for,
+            listener,
+            folder is not None,
+        )
         around: Surroundings = await nursery.start(actor.serve, policy, opening)
         functions = {name: summary_of(own) for name, own in resources.functions.items()}
         host_tools = tuple(own.name for own in resources.tools)
@@ -158,13 +168,19 @@ async def _open_surroundings(
     host: HostCode,
     sink_for: Callable[[object], Sink | None] | None,
     listener: Callable[[Event], None] | None,
+    is_durable: bool,
     nursery: trio.Nursery,
 ) -> AsyncIterator[Surroundings]:
     post = actor.mailbox.post
-    async with _open_placement(resources, nursery, post) as placement:
+    async with (
+        open_worktrees(resources.config, resources.scratch, is_durable) as worktrees,
+        _open_placement(resources, nursery, post, worktrees) as placement,
+    ):
         watchers = Broadcast(lambda on: placement.send(WatchText(on)), listener)
         outbox = Outbox(store, nursery, sink_for, resources.config.redact)
-        yield Surroundings(store, placement, Leads(post), outbox, Outcomes(), watchers, host)
+        yield Surroundings(
+            store, placement, Leads(post), outbox, Outcomes(), watchers, host, worktrees
+        )
 
 
 def _resource_spec(
@@ -221,10 +237,13 @@ async def _policy(
 
 
 def _open_placement(
-    resources: ResourceSpec, nursery: trio.Nursery, post: Callable[[FromChild], None]
+    resources: ResourceSpec,
+    nursery: trio.Nursery,
+    post: Callable[[FromChild], None],
+    worktrees: Worktrees,
 ) -> AbstractAsyncContextManager[Placement]:
     if resources.config.document.cluster.ray is None:
-        return open_worker(resources, nursery, post)
+        return open_worker(resources, nursery, post, worktrees)
     from subagents.cluster.placement import open_cluster
 
     return open_cluster(resources, nursery, post)

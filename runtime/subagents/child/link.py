@@ -11,10 +11,11 @@ from msgspec.structs import replace
 from subagents.domain.lifecycle import Reason
 from subagents.domain.questions import QuestionKind
 from subagents.domain.runs import Ending, File
-from subagents.domain.transcript import Answer, Entry, ToolCall
+from subagents.domain.transcript import Answer, Entry, FilesChanged, ToolCall
 from subagents.future import Future
 from subagents.protocol import child_messages as messages
 from subagents.protocol.child_messages import Denied, FromChild, Granted, Leave, WaitsFor
+from subagents.tools.attempt import AttemptScope
 
 _Response = Granted | Denied | Leave | messages.KeptResults
 _Notice = messages.Steered | messages.Answered | messages.NearsLimit | messages.Stop
@@ -48,6 +49,7 @@ class Link:
         "anchors",
         "answers",
         "attempt",
+        "attempt_scope",
         "nears_limit",
         "run_id",
         "scope",
@@ -70,6 +72,8 @@ class Link:
         self.turn: trio.CancelScope | None = None
         # How many things, such as live processes, would be lost if the attempt left to wait.
         self.anchors = 0
+        # What its tools share. The worker sets it, so a lead has none.
+        self.attempt_scope: AttemptScope | None = None
         # What there is of a reply that hasn't completed. It is the result if the run stops now.
         self.streamed: list[str] = []
         # The limit that the driver has yet to tell its model of.
@@ -88,7 +92,7 @@ class Link:
 
     def record(self, *entries: Entry) -> None:
         """Store entries, without waiting for their commit."""
-        self.send(messages.Step(self.run_id, self.attempt, entries))
+        self.send(messages.Step(self.run_id, self.attempt, (*self._changes(), *entries)))
 
     def record_last(self, entry: Entry) -> None:
         """Store an entry with the next message, as that is likely to be the exit."""
@@ -163,7 +167,7 @@ class Link:
         await self._steer_arrived.wait()
 
     def exit(self, ending: Ending | None, partial: str, waits_for: WaitsFor | None) -> None:
-        held, self._held = self._held, ()
+        held, self._held = (*self._changes(), *self._held), ()
         self._post(messages.Exited(self.run_id, self.attempt, ending, partial, waits_for, held))
 
     def receive(self, message: _Response | _Notice) -> None:
@@ -185,6 +189,14 @@ class Link:
             self.nears_limit = message
         else:
             self.scope.cancel()
+            if self.attempt_scope:
+                self.attempt_scope.cancel()
+
+    def _changes(self) -> tuple[Entry, ...]:
+        """What file tools have changed since the last step. Their threads may be adding more."""
+        if not (self.attempt_scope and (changed := self.attempt_scope.changed_files)):
+            return ()
+        return (FilesChanged(tuple(changed.pop() for _ in range(len(changed)))),)
 
     def _ticket(self) -> int:
         self._tickets += 1

@@ -77,8 +77,14 @@ class ChildResources:
                 for name, origin in origins.items()
                 if policy.asks_before(name, origin, tools)
             }
+            if origins.get("process") == "builtin" and "exec" in approvals:
+                approvals.setdefault("process", _is_input)  # an approved shell would run it
             known = self._tool_sets[policy] = ToolSet(tools, names, schemas, approvals)
         return known
+
+
+def _is_input(arguments: dict[str, Any]) -> bool:
+    return arguments.get("action") == "write"
 
 
 @asynccontextmanager

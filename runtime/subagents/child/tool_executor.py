@@ -24,7 +24,7 @@ from subagents.errors import ToolError, describe
 from subagents.protocol.child_messages import Denied, Start
 from subagents.runloop import must_propagate
 from subagents.tools.text_files import SHORTEST_REAL_SECRET
-from subagents.tools.tool import ToolContext, ToolOutput
+from subagents.tools.tool import ToolContext, ToolOutput, set_attempt
 
 _READS_FILES = ("read", "grep", "exec")
 
@@ -166,6 +166,7 @@ class ToolExecutor:
             self.max_result_chars,
             self._kept.folder,
         )
+        set_attempt(context, self._link.attempt_scope)
         return await tool.run(arguments, context)
 
     async def _fit(self, text: str) -> str:

@@ -7,21 +7,22 @@ from contextlib import asynccontextmanager
 from typing import Protocol
 
 import trio
-from msgspec.structs import replace
 
 from subagents.child.drivers.acp.driver import AcpDriver
 from subagents.child.drivers.function import FunctionDriver, JobFunction
 from subagents.child.drivers.loop import LoopDriver
 from subagents.child.link import Link, MustWait, RunFailed
 from subagents.child.resources import ChildResources, ResourceSpec, open_resources
+from subagents.child.workplace import InWorkplace, Workplaces, open_workplaces
 from subagents.config.settings import Config
 from subagents.domain.lifecycle import Reason, Status
 from subagents.domain.runs import ACP_RUNTIME, TIMED_OUT, Ending
 from subagents.domain.text import one_line, storable
 from subagents.errors import describe
-from subagents.protocol.child_messages import FromChild, Start, ToChild, WatchText
+from subagents.protocol.child_messages import FromChild, Start, Stop, ToChild, WatchText
 from subagents.runloop import must_propagate
 from subagents.tools.sandbox import sandbox_problem
+from subagents.workplaces.worktrees import Worktrees
 
 # True in a child's task, and so in every task and thread that its tools start.
 INSIDE_CHILD = contextvars.ContextVar("inside_child", default=False)
@@ -46,12 +47,13 @@ class Worker:
         nursery: trio.Nursery,
         resources: ChildResources,
         post: Callable[[FromChild], None],
+        workplaces: Workplaces,
         sandbox_problem: str | None,
         functions: Mapping[str, JobFunction],
     ) -> None:
         self.resources = resources
         self.sandbox_problem = sandbox_problem
-        self._nursery, self._post = nursery, post
+        self._nursery, self._post, self._workplaces = nursery, post, workplaces
         self._drivers: Mapping[str | None, Driver] = {
             None: LoopDriver(resources),
             ACP_RUNTIME: AcpDriver(resources),
@@ -70,14 +72,16 @@ class Worker:
             self.resources.text_is_watched = message.on
         elif (known := self._links.get(message.run_id)) and known.attempt == message.attempt:
             known.receive(message)
+        elif isinstance(message, Stop) and not known:  # it has ended while it waited as a row
+            self._workplaces.discard_tmp(message.run_id)
 
     @trio.lowlevel.enable_ki_protection
     async def _run_child(self, start: Start, link: Link) -> None:
         driver = self._drivers[start.spec.runtime]
-        if start.spec.cwd:
-            start = replace(start, spec=replace(start.spec, workspace=start.spec.cwd))
         try:
-            await run_attempt(driver, start, link, self.resources.config)
+            await run_attempt(
+                InWorkplace(driver, self._workplaces), start, link, self.resources.config
+            )
         finally:
             if self._links.get(start.run_id) is link:
                 del self._links[start.run_id]
@@ -111,10 +115,16 @@ async def run_attempt(driver: Driver, start: Start, link: Link, config: Config) 
 
 @asynccontextmanager
 async def open_worker(
-    spec: ResourceSpec, nursery: trio.Nursery, post: Callable[[FromChild], None]
+    spec: ResourceSpec,
+    nursery: trio.Nursery,
+    post: Callable[[FromChild], None],
+    worktrees: Worktrees | None = None,
 ) -> AsyncIterator[Worker]:
     """Children run in `nursery`. Stop them before leaving, as their models and tools close."""
     agents = (spec.config.defaults, *spec.config.agents.values())
     problem = await sandbox_problem() if any(a.sandbox.mode != "off" for a in agents) else None
-    async with open_resources(spec) as resources:
-        yield Worker(nursery, resources, post, problem, spec.functions)
+    async with (
+        open_resources(spec) as resources,
+        open_workplaces(nursery, spec.scratch, worktrees) as workplaces,
+    ):
+        yield Worker(nursery, resources, post, workplaces, problem, spec.functions)

@@ -22,6 +22,8 @@ TaskTypeFlag = Annotated[str | None, Parameter(help="A route, which picks the mo
 AgentFlag = Annotated[str | None, Parameter(help="The configured agent to run as.")]
 ThinkingFlag = Annotated[Thinking | None, Parameter(help="How hard the model thinks.")]
 CwdFlag = Annotated[Path | None, Parameter(help="The folder to work in. Default: the workspace.")]
+WorktreeFlag = Annotated[bool, Parameter(help="Work in a Git worktree, on a new branch.")]
+BaseRefFlag = Annotated[str | None, Parameter(help="Where the worktree starts. Default: HEAD.")]
 
 
 def absolute(folder: Path | None) -> str | None:

@@ -12,6 +12,7 @@ from subagents.cli.board import Board
 from subagents.cli.exits import UNUSABLE, report
 from subagents.cli.flags import (
     AgentFlag,
+    BaseRefFlag,
     ConfigFlag,
     CwdFlag,
     JsonFlag,
@@ -19,6 +20,7 @@ from subagents.cli.flags import (
     StateDirFlag,
     TaskTypeFlag,
     ThinkingFlag,
+    WorktreeFlag,
     absolute,
     checked_timeout,
     read_attachment,
@@ -55,6 +57,8 @@ def run(
     state_dir: StateDirFlag = None,
     json: JsonFlag = False,
     cwd: CwdFlag = None,
+    worktree: WorktreeFlag = False,
+    worktree_base_ref: BaseRefFlag = None,
 ) -> int:
     loaded = load_config(config)
     handoffs = [read_handoff(path) for path in handoff or ()]
@@ -68,6 +72,8 @@ def run(
         task_type=task_type,
         thinking=thinking,
         cwd=absolute(cwd),
+        worktree=worktree,
+        worktree_base_ref=worktree_base_ref,
         run_timeout_seconds=checked_timeout(timeout),
         attachments=[Attachment(path.name, read_attachment(path, limit)) for path in attach or ()],
     )

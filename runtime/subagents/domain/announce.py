@@ -14,6 +14,7 @@ from subagents.domain.transcript import Usage
 
 MAX_RESULT_CHARS = 8000
 
+_FILES_SHOWN = 20
 _HEADLINES = {
     Status.SUCCESS: "finished",
     Status.FAILURE: "failed",
@@ -54,6 +55,8 @@ class Announce(Struct, frozen=True, kw_only=True, tag=True):
     stats: Stats = Stats()
     text: str
     question: Question | None = None
+    branch: str | None = None
+    changed_files: tuple[str, ...] = ()
 
 
 def is_announced(spec: RunSpec, status: Status, final_reply: str) -> bool:
@@ -79,6 +82,10 @@ def announce_of(spec: RunSpec, outcome: Outcome) -> Announce:
             f"[Cut from {len(outcome.result):,} characters. For the rest, call subagents with "
             f'action "result", target "{spec.run_id}" and offset {MAX_RESULT_CHARS}.]'
         )
+    if outcome.branch:
+        lines.append(f"Branch: {outcome.branch}")
+    if outcome.changed_files:
+        lines.append(f"Changed files: {', '.join(some_files(outcome.changed_files))}")
     notes = "; ".join([one_line(note, 600) for note in outcome.notes])
     lines.append(f"Notes: {notes or 'none'}")
     lines.append(f"Stats: {stats_line(stats)} · sessionKey {spec.session_key}")
@@ -94,7 +101,16 @@ def announce_of(spec: RunSpec, outcome: Outcome) -> Announce:
         notes=outcome.notes,
         stats=stats,
         text="\n".join(lines),
+        branch=outcome.branch,
+        changed_files=outcome.changed_files,
     )
+
+
+def some_files(paths: tuple[str, ...]) -> list[str]:
+    """The first few, each safe to show on one line, and how many more there are."""
+    more = len(paths) - _FILES_SHOWN
+    shown = [one_line(path, 120) for path in paths[:_FILES_SHOWN]]
+    return [*shown, f"and {more:,} more"] if more > 0 else shown
 
 
 def message_from(sender: str, recipient: str, route: str | None, text: str, id: str) -> Announce:

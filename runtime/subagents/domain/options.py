@@ -65,3 +65,11 @@ class SpawnOptions(Struct, frozen=True, forbid_unknown_fields=True):
         tuple[str, ...], about("Start once these have ended, with their results.")
     ] = ()
     allow_failures: bool = False
+    worktree: Annotated[
+        bool,
+        about(
+            "Work on a new Git branch in a copy of the repository at HEAD. Use it when "
+            "sub-agents change code in parallel. The result names the branch, not yet merged."
+        ),
+    ] = False
+    worktree_base_ref: Annotated[str | None, about("Start from this ref instead.")] = None

@@ -31,10 +31,24 @@ class File(Struct, frozen=True, gc=False):
     data: bytes
 
 
+class WorktreeSpec(Struct, frozen=True, gc=False):
+    """The repository that a session has a worktree of, and the commit that it starts from.
+
+    The child works in `subfolder` of it. Our `git` uses `git_dir`, and never looks for another.
+    """
+
+    checkout: str
+    git_dir: str
+    base: str
+    subfolder: str = "."
+
+
 class Location(Struct, frozen=True):
     """What was found on the disk for a spawn that chose where to work."""
 
     cwd: str | None = None
+    worktree: WorktreeSpec | None = None
+    warnings: tuple[str, ...] = ()
 
 
 class RunSpec(Struct, frozen=True, gc=False, omit_defaults=True):
@@ -76,6 +90,9 @@ class RunSpec(Struct, frozen=True, gc=False, omit_defaults=True):
     after: tuple[str, ...] = ()
     allow_failures: bool = False
     cwd: str | None = None
+    worktree: WorktreeSpec | None = None
+    # When the session was spawned, if this is not its first run.
+    spawned_at: float | None = None
 
     @property
     def is_function(self) -> bool:
@@ -116,7 +133,9 @@ class Outcome(Struct, frozen=True, kw_only=True):
     `result` is the whole final reply or, after any other ending, the partial work. `output` is the
     result as data, if the spawn had an output schema. `reason` and `error` explain a failure.
     `model` is the `provider/model` that answered last. `usage` and `cost` (USD) are None when
-    unknown. `runtime` is seconds spent running, without time in the queue.
+    unknown. `runtime` is seconds spent running, without time in the queue. `branch` holds the
+    work of a run in a worktree, and `changed_files` are then all that differ on it. Without one,
+    they are the files that this run's file tools changed.
     """
 
     run_id: str
@@ -133,6 +152,8 @@ class Outcome(Struct, frozen=True, kw_only=True):
     cost: float | None = None
     turns: int = 0
     runtime: float = 0
+    branch: str | None = None
+    changed_files: tuple[str, ...] = ()
 
 
 class RunInfo(Struct, frozen=True, kw_only=True):

@@ -10,7 +10,9 @@ from subagents.domain.runs import Ending, Outcome, RunSpec
 from subagents.domain.text import one_line
 from subagents.domain.transcript import (
     AssistantTurn,
+    EndDecided,
     Entry,
+    FilesChanged,
     Note,
     ReplyIsData,
     Spent,
@@ -20,6 +22,7 @@ from subagents.domain.transcript import (
     ToolResult,
     Usage,
     UserTurn,
+    WorktreeClosed,
 )
 
 NO_FINAL_REPLY = "There was no final reply, so the result is the latest tool result"
@@ -45,6 +48,9 @@ class Tally(Struct, omit_defaults=True):
     batch_is_clean: bool = True
     unanswered_steers: tuple[str, ...] = ()
     notes: dict[str, int] | None = None
+    changed_files: tuple[str, ...] = ()
+    worktree: WorktreeClosed | None = None
+    ending: Ending | None = None
     reply_is_data: bool = False
     latest_tokens: int = 0
     latest_cost: float = 0
@@ -83,6 +89,12 @@ class Tally(Struct, omit_defaults=True):
                 self._bill(entry.usage, entry.cost)
         elif isinstance(entry, Summary | SummaryDraft) and entry.model:
             self._bill(entry.usage, entry.cost)
+        elif isinstance(entry, FilesChanged):
+            self.changed_files = tuple(sorted({*self.changed_files, *entry.paths}))
+        elif isinstance(entry, WorktreeClosed):
+            self.worktree, self.changed_files = entry, entry.files
+        elif isinstance(entry, EndDecided):
+            self.ending = Ending(entry.status, entry.reason, entry.error, entry.partial)
         elif isinstance(entry, UserTurn) and entry.steer is not None:
             self.unanswered_steers += (entry.text,)
 
@@ -132,6 +144,8 @@ class Tally(Struct, omit_defaults=True):
                 # The first note already gives the cause of a failure that ended the run.
                 said = f"{head})" if cause and cause in (ending.error or "") else text
                 notes.append(f"{said} ({times} times)" if times > 1 else said)
+        if spec.worktree and self.turns and not self.worktree:
+            notes.append("Its changes are not committed; `git worktree list` shows where they are")
         for text in (*self.unanswered_steers, *unread_steers):
             notes.append(f'The run ended before it could act on the steer "{one_line(text, 80)}"')
         return Outcome(
@@ -149,6 +163,8 @@ class Tally(Struct, omit_defaults=True):
             cost=self.cost,
             turns=self.turns,
             runtime=runtime,
+            branch=self.worktree.branch if self.worktree else None,
+            changed_files=self.changed_files,
         )
 
     @property

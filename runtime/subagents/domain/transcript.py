@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from subagents.domain.lifecycle import Reason, Status
 from subagents.domain.spelling import fold
 from subagents.domain.text import storable
 from subagents.errors import ToolError
@@ -146,6 +147,29 @@ class Answer(_Entry, frozen=True, tag="answer"):
     text: str = ""
 
 
+class FilesChanged(_Entry, frozen=True, tag="changed"):
+    """File tools have changed these, whose paths start from the workspace."""
+
+    paths: tuple[str, ...]
+
+
+class EndDecided(_Entry, frozen=True, tag="end"):
+    """How a run has ended, stored at once because its outcome must wait for Git."""
+
+    status: Status
+    reason: Reason | None = None
+    error: str | None = None
+    partial: str = ""
+
+
+class WorktreeClosed(_Entry, frozen=True, tag="worktree"):
+    """The branch that has a run's work, its tip, and the files that differ on it."""
+
+    branch: str | None = None
+    commit: str | None = None
+    files: tuple[str, ...] = ()
+
+
 Message = UserTurn | AssistantTurn | ToolResult
 
 
@@ -192,6 +216,9 @@ ModelReply = AssistantTurn | Summary | SummaryDraft
 Entry = (
     Message
     | Note
+    | FilesChanged
+    | EndDecided
+    | WorktreeClosed
     | Deferred
     | Started
     | Answer

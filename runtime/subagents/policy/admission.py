@@ -84,7 +84,7 @@ def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: floa
         raise Forbidden(f'modelPolicy.allow lacks "{model}" (use {", ".join(allowed)})')
     limits = config.document.tools.sessions_spawn.attachments
     files = attachments.decode(options.attachments, limits) if options.attachments else ()
-    warnings = [*chain.warnings, *task_warnings(task)]
+    warnings = [*chain.warnings, *task_warnings(task), *location.warnings]
     if options.tools:
         warnings += _check_tools(policy, agent, options.tools)
     if runtime != ACP_RUNTIME and agent_policy.only_by_wildcard(config, caller.agent_id, agent_id):
@@ -121,6 +121,7 @@ def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: floa
         after=checked_after(options.after),
         allow_failures=options.allow_failures,
         cwd=location.cwd,
+        worktree=location.worktree,
     )
     spec = _under_current_rules(policy, spec)
     _check_prices(policy, spec, caller.agent_id)
@@ -147,7 +148,7 @@ def admit_follow_up(
         previous, run_id=run_id, created_at=now, summary=one_line(text, 200), idempotency_key=None
     )
     spec = replace(spec, group=None, after=(), announce="always" if spec.group else spec.announce)
-    spec = readmit(policy, spec)
+    spec = readmit(policy, replace(spec, spawned_at=previous.spawned_at or previous.created_at))
     _check_prices(policy, spec, request.caller.agent_id)
     return Admitted(spec, UserTurn(text))
 
@@ -195,8 +196,7 @@ def _under_current_rules(policy: Policy, spec: RunSpec) -> RunSpec:
         raise InvalidRequest(f'agent "{spec.agent_id}" can\'t be used: {problem}')
     if spec.runtime not in (None, LEAD_RUNTIME):
         runtimes.check_allowed(policy.config, policy.functions, spec)
-    if spec.cwd:
-        folders.check_allowed("cwd", spec.cwd, agent, agent.workspace or spec.workspace)
+    folders.check_again(policy.config, agent, spec)
     sandboxed = agent.sandbox.mode != "off"
     if sandboxed and (problem := policy.sandbox_problem()):
         raise Forbidden(f'agent "{spec.agent_id}" must be sandboxed: {problem}')

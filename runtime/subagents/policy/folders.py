@@ -2,8 +2,9 @@
 
 from pathlib import PurePath
 
-from subagents.config.settings import Agent
-from subagents.errors import Forbidden
+from subagents.config.settings import Agent, Config
+from subagents.domain.runs import RunSpec
+from subagents.errors import Forbidden, InvalidRequest
 
 
 def check_allowed(
@@ -26,3 +27,23 @@ def check_allowed(
 
 def is_within(path: str, folder: str) -> bool:
     return PurePath(path).is_relative_to(folder)
+
+
+def check_worktree_is_possible(config: Config, agent: Agent) -> None:
+    if config.document.cluster.ray:
+        raise InvalidRequest(
+            "worktree can't be used with cluster.ray: a worktree is on one machine's disk, and a "
+            "run may resume on another. Give each sub-agent a checkout of its own with cwd"
+        )
+    if agent.sandbox.mode != "off" and agent.sandbox.workspace_access == "none":
+        raise Forbidden('worktree can\'t be used where sandbox.workspaceAccess is "none"')
+
+
+def check_again(config: Config, agent: Agent, spec: RunSpec) -> None:
+    """Check a run's folders against the config that is now in force."""
+    workspace = agent.workspace or spec.workspace
+    if spec.cwd:
+        check_allowed("cwd", spec.cwd, agent, workspace)
+    if spec.worktree:
+        check_worktree_is_possible(config, agent)
+        check_allowed("the repository's root", spec.worktree.checkout, agent, workspace)

@@ -10,7 +10,8 @@ from subagents.config.foreign_names import OTHER_TOOL_NAMES
 ToolOrigin = Literal["builtin", "host", "mcp", "session"]
 
 FILE_TOOLS = ("read", "write", "edit", "glob", "grep")
-BUILTIN_TOOLS = (*FILE_TOOLS, "exec", "web_fetch")
+WORKSPACE_TOOLS = (*FILE_TOOLS, "exec")
+BUILTIN_TOOLS = (*FILE_TOOLS, "exec", "process", "web_fetch")
 GRANTABLE_SESSION_TOOLS = ("sessions_list", "sessions_history", "sessions_send")
 PARENT_ONLY_TOOLS = ("sessions_spawn", "subagents", "agents_list")
 SESSION_TOOLS = (*PARENT_ONLY_TOOLS, *GRANTABLE_SESSION_TOOLS)
@@ -20,7 +21,7 @@ MCP_SEPARATOR = "__"
 _MAX_SERVER_NAME = 30
 _GROUPS = {
     "group:fs": FILE_TOOLS,
-    "group:runtime": ("exec",),
+    "group:runtime": ("exec", "process"),
     "group:web": ("web_fetch",),
     "group:sessions": (*GRANTABLE_SESSION_TOOLS, "sessions_spawn", "subagents"),
     "group:agents": ("agents_list",),

@@ -62,6 +62,8 @@ class ToolPolicy(Struct, frozen=True, cache_hash=True):
         """`known` are the host's tools, whose names don't stand for any other tool."""
         if name in PARENT_ONLY_TOOLS or denies(name, origin, self.deny, known):
             return False
+        if (name, origin) == ("process", "builtin"):
+            return self.permits("exec", origin, known)  # it comes with exec, and never alone
         if self.only is not None and not matches(name, self.only):
             return False
         if not all(matches(name, allowed) for allowed in self.allowlists):

@@ -14,7 +14,16 @@ from subagents.domain.groups import GroupTerms
 from subagents.domain.questions import Question
 from subagents.domain.runs import Admitted, Ending, File, RunSpec
 from subagents.domain.transcript import Answer, Entry, Verdict
-from subagents.store.records import Attempt, Lane, OpenGroup, Outage, Progress, RunRow, StoredSteer
+from subagents.store.records import (
+    Attempt,
+    Lane,
+    OpenGroup,
+    Outage,
+    Progress,
+    RunRow,
+    StoredSteer,
+    Unfinished,
+)
 
 
 class OnFailure(Enum):
@@ -166,6 +175,18 @@ class Ended(Struct, frozen=True):
     then: "tuple[Consequence, ...]" = ()
 
 
+class Reclaimed(Struct, frozen=True):
+    """In place of `Ended`, for a run whose worktree must be closed before it has an outcome.
+
+    Its ending is stored, and it is on a new attempt for the supervisor to `Finish`.
+    """
+
+    run: Unfinished
+    was_parked: bool
+    caused_ending: bool
+    then: "tuple[Consequence, ...]" = ()
+
+
 class MembersEnded(Struct, frozen=True):
     """A group was stopped: the members that had never started, and those still running."""
 
@@ -183,7 +204,7 @@ class GroupReleased(Struct, frozen=True):
 
 
 # What an ending brings about, in the same commit. A `Left` is a dependent that is now queued.
-Consequence = Ended | Left | MembersEnded | GroupReleased
+Consequence = Ended | Reclaimed | Left | MembersEnded | GroupReleased
 
 
 class Consequences(Struct, frozen=True):
@@ -231,7 +252,7 @@ class Fenced(Struct, frozen=True):
 
 
 class EndRow(_Retried, frozen=True):
-    """End a run from its row. Gives `Ended`, or `Fenced` if it has ended or is running.
+    """End a run from its row. Gives `Ended` or `Reclaimed`; `Fenced` if ended or running.
 
     With `even_if_running`, its attempt is taken to be gone.
     """
@@ -261,7 +282,7 @@ class EndOverdue(_Reported, frozen=True):
 class Overdue(Struct, frozen=True):
     """The runs that were ended, and the time when the next could be."""
 
-    ended: list[Ended]
+    ended: list[Ended | Reclaimed]
     next_due: float
     then: tuple[Consequence, ...] = ()
 

@@ -22,11 +22,12 @@ from subagents.supervisor.effects import Effects
 from subagents.supervisor.handlers import Handlers
 from subagents.supervisor.host_calls import HostCalls, HostCode
 from subagents.supervisor.leads import Leads
-from subagents.supervisor.mailbox import Asked, Mailbox
+from subagents.supervisor.mailbox import Asked, GitFinished, Mailbox
 from subagents.supervisor.outbox import Outbox
 from subagents.supervisor.outcomes import Outcomes
 from subagents.supervisor.retention import Retention
 from subagents.supervisor.timers import Timers
+from subagents.workplaces.worktrees import Worktrees
 
 _LONGEST_ABSENCE_SECONDS = 24 * 3600
 
@@ -55,6 +56,7 @@ class Surroundings:
     outcomes: Outcomes
     watchers: Broadcast
     host: HostCode
+    worktrees: Worktrees
 
 
 class SupervisorActor:
@@ -147,7 +149,7 @@ class _Performer:
         self, policy: Policy, around: Surroundings, nursery: trio.Nursery, mailbox: Mailbox
     ) -> None:
         config = policy.config
-        self._around, self._mailbox = around, mailbox
+        self._around, self._mailbox, self._nursery = around, mailbox, nursery
         self._timers = Timers(mailbox.post)
         self._host_calls = HostCalls(config, around.host, nursery, mailbox.post)
         self._retention = Retention(around.store, config.defaults.subagents.retain_days)
@@ -186,8 +188,14 @@ class _Performer:
                     self._host_calls.start(effect.spec, effect.call)
                 case effects.OpenThread():
                     self._host_calls.open_thread(effect.asked, effect.admitted)
+                case effects.CloseWorktree():
+                    self._nursery.start_soon(self._close_worktree, effect)
                 case _:
                     assert_never(effect)
+
+    async def _close_worktree(self, close: effects.CloseWorktree) -> None:
+        entries = await self._around.worktrees.close(close.spec, close.written)
+        self._mailbox.post(GitFinished(close.spec.run_id, entries))
 
 
 def on_placement(policy: Policy, placement: Placement) -> Policy:

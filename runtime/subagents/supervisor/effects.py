@@ -107,6 +107,16 @@ class OpenThread(Struct, frozen=True):
     admitted: Admitted
 
 
+class CloseWorktree(Struct, frozen=True):
+    """Commit and remove a run's worktree, in a task. It comes back as `GitFinished`.
+
+    `written` are the files that its file tools changed.
+    """
+
+    spec: RunSpec
+    written: tuple[str, ...] = ()
+
+
 Effect = (
     Commit
     | Send
@@ -121,5 +131,6 @@ Effect = (
     | CallHost
     | CancelHostCalls
     | OpenThread
+    | CloseWorktree
 )
 Effects = Iterator[Effect]

@@ -56,7 +56,7 @@ class Groups:
             return
         for consequence in result.then:
             match consequence:
-                case op.Ended():
+                case op.Ended() | op.Reclaimed():
                     yield from self._runs.ended(consequence)
                 case op.Left():
                     yield from self._runs.woken(consequence)

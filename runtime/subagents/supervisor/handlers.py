@@ -23,7 +23,7 @@ from subagents.supervisor.effects import Commit, Effects, Publish, Reply, SetTim
 from subagents.supervisor.groups import Groups
 from subagents.supervisor.intake import Intake
 from subagents.supervisor.ledger import Ledger
-from subagents.supervisor.mailbox import Asked, HostAnswered, Mail, ThreadOpened
+from subagents.supervisor.mailbox import Asked, GitFinished, HostAnswered, Mail, ThreadOpened
 from subagents.supervisor.outcomes import Outcomes
 from subagents.supervisor.permits import ModelPermits
 from subagents.supervisor.questions import Questions
@@ -89,6 +89,9 @@ class Handlers:
                 return self._steps.host_answered(mail.response)
             case ThreadOpened():
                 return self._intake.thread_opened(mail)
+            case GitFinished():
+                run = self._runs.live.get(mail.run_id)
+                return run.worktree_closed(mail.entries) if run else iter(())
             case timers.Timer():
                 return self._on_timer(mail)
             case _:

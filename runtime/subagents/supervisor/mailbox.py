@@ -8,6 +8,7 @@ import trio
 from msgspec import Struct
 
 from subagents.domain.runs import Admitted
+from subagents.domain.transcript import Entry
 from subagents.errors import Refused
 from subagents.future import Future
 from subagents.protocol.child_messages import Delta, Denied, FromChild, Granted
@@ -39,7 +40,14 @@ class ThreadOpened(Struct, frozen=True):
     refusal: Refused | None = None
 
 
-HostReplied = HostAnswered | ThreadOpened
+class GitFinished(Struct, frozen=True):
+    """A run's worktree is closed, and `entries` say what became of its changes."""
+
+    run_id: str
+    entries: tuple[Entry, ...]
+
+
+HostReplied = HostAnswered | ThreadOpened | GitFinished
 Mail = Asked | FromChild | Committed | TimerFired | HostReplied
 
 

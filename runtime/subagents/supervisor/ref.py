@@ -84,7 +84,7 @@ class SupervisorRef:
         if options.budget and options.budget.usd is not None:
             await self.prices.load()
         request = requests.Spawn(marked_if_child(caller), options)
-        if options.cwd:
+        if options.cwd or options.worktree or options.worktree_base_ref:
             state_dir = str(self.state_dir) if self.state_dir else None
             found = await run_blocking(
                 locate, self.config, state_dir, caller.agent_id, options, abandon=True

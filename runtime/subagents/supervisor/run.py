@@ -6,19 +6,20 @@ from typing import assert_never
 
 import attrs
 import trio
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from subagents.domain import phases
 from subagents.domain.conclusion import ArchivePolicy, conclude
 from subagents.domain.lifecycle import Status
 from subagents.domain.phases import Action, Phase, State, Trigger
 from subagents.domain.runs import Ending, RunInfo, RunSpec, info_of
-from subagents.domain.transcript import Entry, ToolCall
+from subagents.domain.transcript import EndDecided, Entry, ToolCall
+from subagents.errors import StoreError
 from subagents.protocol.child_messages import GRACE_SECONDS, Start, Steered, Stop
 from subagents.runloop import wall_time
-from subagents.store.operations import Finish, Park, Requeue, Steps
+from subagents.store.operations import Append, Finish, Park, Requeue, Steps
 from subagents.store.records import Attempt, Progress, StoredSteer, day_of
-from subagents.supervisor.effects import Commit, Effects, Send, SetTimer
+from subagents.supervisor.effects import CloseWorktree, Commit, Effects, Reply, Send, SetTimer
 from subagents.supervisor.mailbox import Asked
 from subagents.supervisor.timers import ChildOverdue
 
@@ -73,6 +74,8 @@ class LiveRun:
     kills: tuple[PendingKill, ...] = ()
     # Requests that can be acted on only once this run has ended.
     asks_after_end: tuple[Asked, ...] = ()
+    # Whether its ending is stored, and its outcome waits only for its worktree to be closed.
+    waits_for_git: bool = False
 
     @property
     def has_child(self) -> bool:
@@ -92,7 +95,7 @@ class LiveRun:
         return info_of(
             self.spec,
             Status.WAITING if self.waits_for else Status.RUNNING,
-            detail=self.waits_for,
+            detail="committing its worktree" if self.waits_for_git else self.waits_for,
             model=self.model or tally.model,
             tool=tally.open_calls[0].name if tally.open_calls and self.has_child else None,
             usage=tally.usage,
@@ -121,7 +124,7 @@ class LiveRun:
                 case Action.START_CHILD:
                     yield from self._start_child()
                 case Action.STORE_OUTCOME:
-                    yield Commit(self._finish(resisted=trigger is Trigger.CHILD_OVERDUE))
+                    yield self._store_ending(resisted=trigger is Trigger.CHILD_OVERDUE)
                 case Action.STOP_CHILD:
                     yield Send(Stop(self.spec.run_id, self.attempt.number))
                     yield self._overdue_at(
@@ -186,13 +189,38 @@ class LiveRun:
         first, *others = list(self.questions.values()) or ["an answer"]
         return f"{first}, and {len(others)} more" if others else first
 
-    def _finish(self, resisted: bool) -> Finish:
+    def ending_stored(self, failure: StoreError | None) -> Effects:
+        """A kill is answered now, so that it never waits for Git."""
+        kills, self.kills = self.kills, ()
+        for kill in kills:
+            yield Reply(kill.asked, failure or kill.caused_ending)
+        if failure is None:
+            self.waits_for_git = True
+            yield CloseWorktree(self.spec, self.progress.tally.changed_files)
+
+    def worktree_closed(self, entries: tuple[Entry, ...]) -> Effects:
+        tally = self.progress.tally
+        assert tally.ending is not None
+        for entry in entries:
+            tally.add(entry)
+        self.last_entries = entries
+        yield Commit(self._finish(tally.ending))
+
+    def _store_ending(self, resisted: bool) -> Commit:
+        """With a worktree, the outcome comes later: see `ending_stored` and `worktree_closed`."""
         assert self.state.ending is not None
         ending = replace(self.state.ending, partial=self.partial)
         if resisted:
             error = f"a tool or model call had not stopped {GRACE_SECONDS}s later"
             log.warning("run %s: %s", self.spec.run_id, error)
             ending = replace(ending, error=error)
+        if self.spec.worktree is None:
+            return Commit(self._finish(ending))
+        tally = self.progress.tally
+        tally.add(decided := EndDecided(*astuple(tally.ending or ending)))
+        return Commit(Append(self.attempt, self.steps((*self.last_entries, decided))))
+
+    def _finish(self, ending: Ending) -> Finish:
         unread = [steer.text for steer in self.steers.values()]
         conclusion = conclude(
             self.spec,

@@ -14,7 +14,7 @@ from subagents.errors import Refused, StoreError
 from subagents.events import StateChanged
 from subagents.policy import admission
 from subagents.policy.admission import Policy
-from subagents.protocol.child_messages import Exited, Start
+from subagents.protocol.child_messages import Exited, Start, Stop
 from subagents.protocol.requests import Kill
 from subagents.runloop import wall_time
 from subagents.store import operations as op
@@ -31,6 +31,7 @@ from subagents.supervisor.effects import (
     Effects,
     Publish,
     Reply,
+    Send,
     Withdraw,
 )
 from subagents.supervisor.ledger import Ledger
@@ -92,7 +93,9 @@ class Runs:
         run.steers.update(stored.steers)
         steers, has_hook = tuple(map(run.steered, stored.steers)), self._policy.has_approve_hook
         run.steers.update(self.unstored_steers.get(spec.run_id, ()))
-        if stored.problem:
+        if ending := stored.progress.tally.ending:
+            yield from self.move(run, Trigger.MUST_END, ending)
+        elif stored.problem:
             yield from self.move(run, Trigger.MUST_END, interrupted(stored.problem))
         elif self.suspended:
             yield from self.move(run, Trigger.HOST_STOPS)
@@ -181,6 +184,9 @@ class Runs:
                 op.EndRow(request.run_id, request.ending, self._archive, wall_time()), asked
             )
             return
+        if run.waits_for_git:
+            yield Reply(asked, False)
+            return
         is_late = run.has_child and 0 < run.spec.timeout <= run.elapsed()
         run.kills += (PendingKill(asked, caused_ending=not (run.state.ending or is_late)),)
         yield from self.move(run, Trigger.MUST_END, TIMED_OUT if is_late else request.ending)
@@ -207,6 +213,15 @@ class Runs:
             self._ledger.parked -= 1
             yield from self.placed(left)
 
+    def ending_stored(self, attempt: Attempt, failure: op.Fenced | StoreError | None) -> Effects:
+        """The ending of a run with a worktree has committed, or has failed to."""
+        if (run := self.of(attempt)) is None:
+            return
+        if failure is None or isinstance(failure, Unavailable):
+            yield from run.ending_stored(failure and _not_recorded_yet(failure))
+        else:
+            yield from self.write_failed(attempt, failure)
+
     def finished(self, finish: op.Finish, result: op.Ended | op.Fenced | StoreError) -> Effects:
         """The outcome of a run in memory has committed, or has failed to."""
         if (run := self.of(finish.attempt)) is None:
@@ -225,18 +240,23 @@ class Runs:
             yield from self.write_failed(finish.attempt, result)
 
     def row_ended(
-        self, end: op.EndRow, result: op.Ended | op.Fenced | StoreError, asked: Asked | None
+        self,
+        end: op.EndRow,
+        result: op.Ended | op.Reclaimed | op.Fenced | StoreError,
+        asked: Asked | None,
     ) -> Effects:
         """The store has ended a run that wasn't in memory, or says why not."""
         if end.even_if_running and not isinstance(result, Unavailable):
             self.leaving -= 1
-        if isinstance(result, op.Ended):
+        if isinstance(result, op.Ended | op.Reclaimed):
             yield from self.ended(result)
         elif end.even_if_running and not isinstance(result, Unavailable):
             yield Conclude(end.run_id, result if isinstance(result, StoreError) else None)
         if asked is None:
             return
-        if end.run_id in self.live:  # it got a slot while the kill was on its way
+        if isinstance(result, op.Reclaimed):
+            yield Reply(asked, result.caused_ending)
+        elif end.run_id in self.live:  # it got a slot while the kill was on its way
             yield AskAgain(asked)
         elif isinstance(result, StoreError):
             yield Reply(asked, _not_recorded_yet(result))
@@ -245,14 +265,29 @@ class Runs:
         else:
             yield Reply(asked, isinstance(result, op.Ended))
 
-    def ended(self, ended: op.Ended) -> Effects:
+    def _close_reclaimed(self, reclaimed: op.Reclaimed) -> Effects:
+        """A run that ended as a row is in memory, with no slot, until its worktree is closed."""
+        stored = reclaimed.run
+        self._ledger.parked -= reclaimed.was_parked
+        if stored.lane:
+            self._scheduler.remove(stored.lane)
+        if stored.spec.sandbox:
+            yield Send(Stop(stored.spec.run_id, 0))
+        yield from self.start(stored)
+
+    def ended(self, ended: op.Ended | op.Reclaimed) -> Effects:
         """Tell everyone of an outcome that has committed."""
+        if isinstance(ended, op.Reclaimed):
+            yield from self._close_reclaimed(ended)
+            return
         spec, end = ended.spec, ended.conclusion
         assert spec is not None
         self._ledger.count_out(spec)
         self._ledger.parked -= ended.was_parked
         if ended.lane:
             self._scheduler.remove(ended.lane)
+        if spec.sandbox and (ended.lane or ended.was_parked):
+            yield Send(Stop(spec.run_id, 0))  # its worker has kept its /tmp
         log.info("run %s ended: %s", spec.run_id, end.outcome.status)
         if self._watchers.active and spec.runtime != GROUP_RUNTIME:
             row = RunRow(spec, 0, 0, Phase.ENDED, end.outcome, ended_at=end.ended_at)

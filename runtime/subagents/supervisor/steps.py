@@ -7,6 +7,7 @@ from subagents.domain.runs import File
 from subagents.domain.text import one_line
 from subagents.domain.transcript import (
     AssistantTurn,
+    EndDecided,
     Entry,
     ModelReply,
     Spent,
@@ -83,7 +84,10 @@ class Steps:
     def recorded(
         self, append: op.Append, failure: op.Fenced | StoreError | None, granted: Granted | None
     ) -> Effects:
-        if failure is None:
+        entries = append.steps.entries
+        if entries and isinstance(entries[-1], EndDecided):
+            yield from self._runs.ending_stored(append.attempt, failure)
+        elif failure is None:
             if granted:
                 yield Send(granted)
         elif self._runs.of(append.attempt):

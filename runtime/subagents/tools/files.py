@@ -14,6 +14,7 @@ from trio.from_thread import check_cancelled
 from subagents.config.schema import MIB
 from subagents.config.settings import Config
 from subagents.domain.attachments import image_type
+from subagents.domain.text import storable
 from subagents.domain.transcript import Image
 from subagents.errors import ToolError
 from subagents.tools import file_pages, text_files
@@ -23,7 +24,7 @@ from subagents.tools.file_options import refusing_other_options
 from subagents.tools.file_pages import Position
 from subagents.tools.seen_files import Seen, SeenFiles, SessionFiles, digest
 from subagents.tools.text_files import BOM, PLACEHOLDER, UTF8, codec_named, display_for
-from subagents.tools.tool import Tool, ToolContext, ToolOutput
+from subagents.tools.tool import Tool, ToolContext, ToolOutput, attempt_of
 from subagents.tools.workspace import Workspace, explained, open_file, open_folder, replace_file
 
 MAX_IMAGE_BYTES = 3 * MIB  # as base64, it stays under every provider's limit
@@ -137,6 +138,7 @@ class Files:
                 data = self._rewritten(old, content, seen.codec if seen else codec, codec, encoding)
             if data != old:
                 replace_file(folder, real.name, data)
+                _note_change(context, real)
             session.files[real] = Seen(_version(folder, real.name, data), codec)
         return f"Wrote {len(data)} bytes to {path}.{self._placeholder_note(data, old)}"
 
@@ -175,6 +177,8 @@ class Files:
                 total += count
             data = _encode(bom + text, text_files.exact_codec(codec, old), codec)
             replace_file(folder, real.name, data)
+            if data != old:
+                _note_change(context, real)
             # If someone else had changed it too, this child still hasn't seen that.
             if seen and seen.version == version:
                 spans = frozenset() if seen.first_unread else seen.spans
@@ -231,6 +235,10 @@ class Files:
                 f" It has the word {PLACEHOLDER} itself, not any secret that was hidden from you."
             )
         return ""
+
+
+def _note_change(context: ToolContext, real: Path) -> None:
+    attempt_of(context).changed_files.append(storable(str(real.relative_to(context.workspace))))
 
 
 def _lock(path: Path) -> threading.Lock:

@@ -1,13 +1,20 @@
 """The bubblewrap sandbox that a sandboxed child's commands run in."""
 
+import math
+import os
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
+
+import attrs
+import trio
 
 from subagents.domain.text import one_line
 from subagents.errors import ToolError, describe
-from subagents.tools.processes import Command, Output, run_command
+from subagents.runloop import clock_is_virtual, run_blocking
+from subagents.tools.processes import Command, Output, open_process, run_command
 from subagents.tools.workspace import Workspace
 
 ENVIRONMENT = {
@@ -23,16 +30,55 @@ _SETTINGS = (
     *("os-release", "mime.types", "protocols", "services", "fonts", "ssl/certs", "ssl/openssl.cnf"),
     *("python3*", "perl", "java*"),
 )
-_ISOLATION = ("--unshare-all", "--die-with-parent", "--cap-drop", "ALL")
+# The network that it shares is the run's own, which has only a loopback.
+_ISOLATION = ("--unshare-all", "--share-net", "--die-with-parent", "--cap-drop", "ALL")
 _PROBE_SECONDS = 20
+
+
+@attrs.frozen
+class Shared:
+    """What the sandboxes of one run have in common: a `/tmp`, and namespaces with a loopback.
+
+    Each command still has its own processes and mounts, so that all it started ends with it.
+    """
+
+    tmp: Path | None
+    namespaces: dict[str, int]
+
+
+@asynccontextmanager
+async def open_shared(tmp: Path | None) -> AsyncIterator[Shared]:
+    """Raises `ToolError` or `OSError`. With no `tmp`, each command gets an empty one."""
+    # It only makes the namespaces, which then last for as long as we have them open.
+    maker = [_program("bwrap", "bubblewrap"), "--unshare-user-try", "--unshare-net"]
+    maker += ["--dev-bind", "/", "/", "--", "/bin/sh", "-c", "echo $$; read _"]
+    if tmp:
+        await run_blocking(_make_folder, tmp)
+    with ExitStack() as opened:
+        async with open_process(Command(maker, "/", ENVIRONMENT, contained=True)) as process:
+            assert process.stdout and process.stderr
+            if not (pid := (await process.stdout.receive_some()).strip()).isdigit():
+                await (complaint := Output(1000)).collect(process.stderr)
+                raise OSError(complaint.text() or "it gave no reason")
+            namespaces = {}
+            for kind in ("user", "net"):
+                descriptor = os.open(f"/proc/{int(pid)}/ns/{kind}", os.O_RDONLY)
+                opened.callback(os.close, descriptor)
+                # Root may have no user namespace to give, and one's own can't be entered.
+                if kind == "net" or not _is_our_user_namespace(descriptor):
+                    namespaces[kind] = descriptor
+        yield Shared(tmp, namespaces)
 
 
 async def sandbox_problem() -> str | None:
     """Why no sandbox can start here, and what to do about it. It tries to start one."""
-    output = Output(1000)
+    output, status = Output(1000), None
     try:
-        argv = sandboxed(["true"], Workspace(Path("/"), "none", None, ()), Path("/tmp"))
-        status = await run_command(Command(argv, "/", ENVIRONMENT, True), _PROBE_SECONDS, output)
+        with trio.move_on_after(math.inf if clock_is_virtual() else _PROBE_SECONDS):
+            async with open_shared(None) as shared:
+                nowhere = Workspace(Path("/"), "none", None, ())
+                command = sandboxed(["true"], nowhere, Path("/tmp"), shared)
+                status = await run_command(command, math.inf, output)
     except ToolError as error:
         return str(error)
     except OSError as error:
@@ -48,18 +94,51 @@ async def sandbox_problem() -> str | None:
     )
 
 
-def sandboxed(argv: Sequence[str], workspace: Workspace, cwd: Path) -> list[str]:
-    """The command line that runs `argv` in the sandbox. Raises `ToolError` without bubblewrap."""
+def sandboxed(argv: Sequence[str], workspace: Workspace, cwd: Path, shared: Shared) -> Command:
+    """The command that runs `argv` in the sandbox. Raises `ToolError` without bubblewrap."""
+    line = [_program("nsenter", "util-linux"), "--preserve-credentials"]
+    line += [f"--{kind}=/proc/self/fd/{number}" for kind, number in shared.namespaces.items()]
+    line += ["--", _program("bwrap", "bubblewrap"), *_ISOLATION]
+    line += map(str, [*_tmp_mounts(workspace, shared.tmp), *_mounts(workspace)])
+    line += ["--chdir", str(cwd), "--", *argv]
+    return Command(line, "/", ENVIRONMENT, True, tuple(shared.namespaces.values()))
+
+
+def _program(name: str, package: str) -> str:
     if sys.platform != "linux":
         raise ToolError('the sandbox needs Linux and bubblewrap; here, set sandbox.mode to "off"')
-    if not (bubblewrap := shutil.which("bwrap")):
+    if not (found := shutil.which(name)):
         raise ToolError(
-            "the sandbox needs bubblewrap, and bwrap is not on PATH. Install it with "
-            "`apt install bubblewrap` or `dnf install bubblewrap`"
+            f"the sandbox needs {package}, and {name} is not on PATH. Install it with "
+            f"`apt install {package}` or `dnf install {package}`"
         )
+    return found
+
+
+def _is_our_user_namespace(descriptor: int) -> bool:
+    return Path("/proc/self/ns/user").readlink() == Path(f"/proc/self/fd/{descriptor}").readlink()
+
+
+def _make_folder(tmp: Path) -> None:
+    tmp.parent.mkdir(mode=0o700, exist_ok=True)
+    tmp.mkdir(mode=0o700, exist_ok=True)
+
+
+def _tmp_mounts(workspace: Workspace, tmp: Path | None) -> list[str | Path]:
+    if tmp is None:
+        return ["--tmpfs", "/tmp"]
+    # The way to a mount below /tmp is made afresh, so no command can lay a link there for the next.
+    mounted = [workspace.root, *workspace.read_paths, *workspace.session_folders]
+    mounted += _git_paths(workspace)
+    tops = {Path(*path.parts[:3]) for path in mounted if Path("/tmp") in path.parents}
+    fresh = [part for top in sorted(tops) if top.is_dir() for part in ("--tmpfs", str(top))]
+    return ["--bind", tmp, "/tmp", *fresh]
+
+
+def _mounts(workspace: Workspace) -> list[str | Path]:
     system = [path for name in _SYSTEM if (path := Path("/", name)).exists()]
     system += [path for pattern in _SETTINGS for path in Path("/etc").glob(pattern)]
-    mounts: list[str | Path] = ["--tmpfs", "/tmp"]
+    mounts: list[str | Path] = []
     for path in system:
         if path.is_symlink() and path.name in _SYSTEM:
             mounts += ["--symlink", path.readlink(), path]
@@ -67,14 +146,17 @@ def sandboxed(argv: Sequence[str], workspace: Workspace, cwd: Path) -> list[str]
             mounts += ["--ro-bind-try", path, path]
     inner = [path for path in workspace.read_paths if path.is_relative_to(workspace.root)]
     outer = [path for path in workspace.read_paths if path not in inner]
+    outer = [*_git_paths(workspace)[:1], *outer]
     for path in outer:
         mounts += ["--ro-bind-try", path, path]
-    visible = [*system, *workspace.read_paths]
+    visible = [*system, *inner, *outer, *_git_paths(workspace)]
     # A read path may hold the workspace, or the protected folder that the workspace is in.
     covers = [*workspace.enclosing, *[workspace.root] * (workspace.access == "none")]
     covered = [path for path in covers if _below(path, outer) and path.is_dir()]
     for path in sorted(covered)[:1]:
         mounts += ["--tmpfs", path]
+    if workspace.worktree:  # Git needs all of it, though the workspace may be one folder
+        mounts += ["--ro-bind", workspace.worktree.root, workspace.worktree.root]
     if workspace.access != "none":
         bind = "--bind" if workspace.access == "rw" else "--ro-bind"
         for path in (workspace.root, *_folders_above(workspace.root, [*workspace.hidden, *inner])):
@@ -85,15 +167,20 @@ def sandboxed(argv: Sequence[str], workspace: Workspace, cwd: Path) -> list[str]
 
     masked: list[Path] = []
     for path in sorted(workspace.hidden):
-        if _below(path, visible) and not _below(path, masked) and path.exists():
+        is_covered = _below(path, covered) and not path.is_relative_to(workspace.root)
+        if _below(path, visible) and not (is_covered or _below(path, masked)) and path.exists():
             masked.append(path)
             mounts += ["--tmpfs", path] if path.is_dir() else ["--ro-bind", "/dev/null", path]
-    if workspace.attachments:
-        mounts += ["--ro-bind-try", workspace.attachments, workspace.attachments]
+    for path in workspace.session_folders:
+        mounts += ["--ro-bind-try", path, path]
     mounts += ["--dev", "/dev", "--proc", "/proc"]
     for path in (*filter(Path.is_dir, masked), Path("/proc"), Path("/")):
         mounts += ["--remount-ro", path]
-    return [bubblewrap, *_ISOLATION, *map(str, mounts), "--chdir", str(cwd), "--", *argv]
+    return mounts
+
+
+def _git_paths(workspace: Workspace) -> list[Path]:
+    return [workspace.worktree.git_dir, workspace.worktree.root] if workspace.worktree else []
 
 
 def _below(path: Path, folders: Sequence[Path]) -> bool:

@@ -1,75 +1,157 @@
-"""`exec`: a shell command, in the sandbox if the child is sandboxed."""
+"""`exec` and `process`: shell commands, in the sandbox if the child is sandboxed."""
 
 import shutil
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import attrs
 import msgspec
 
+from subagents.caching import BoundedCache
 from subagents.config.settings import Config
 from subagents.errors import ToolError
+from subagents.policy.tools import tool_policy
 from subagents.tools import sandbox
+from subagents.tools.background import Background, BackgroundCommand, open_background
 from subagents.tools.decorator import builtin_tool
-from subagents.tools.files import result_room
+from subagents.tools.files import Natural, result_room
 from subagents.tools.processes import Command, Output, host_environment, run_command
 from subagents.tools.threads import in_thread
-from subagents.tools.tool import Tool, ToolContext
+from subagents.tools.tool import MAX_KEPT_BYTES, Tool, ToolContext, attempt_of
 from subagents.tools.workspace import Workspace, explained, open_folder
 
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
 
-_ALIASES = {
+_EXEC_ALIASES = {
     "cmd": "command",
     "cwd": "workdir",
     "timeout_seconds": "timeout",
     "timeout_sec": "timeout",
+    "run_in_background": "background",
+    "is_background": "background",
 }
+_PROCESS_ALIASES = {"id": "sessionId", "input": "data", "chars": "data", "text": "data"}
+# Long enough to see that a command failed at once, as a server does whose port is taken.
+_START_SECONDS = 0.5
+_POLL_SECONDS = 1
+_LOG_LINES = 200
 
 
 @attrs.frozen
 class Shell:
-    """The tool that runs commands."""
+    """The tools that run commands."""
 
     config: Config
     protected: Sequence[Path]
+    # By run, so that one which left memory to wait can still read how its commands ended.
+    _commands: BoundedCache[str, dict[str, BackgroundCommand]] = attrs.Factory(BoundedCache)
 
     def tools(self) -> list[Tool]:
-        return [builtin_tool(self.exec, _ALIASES)]
+        return [
+            builtin_tool(self.exec, _EXEC_ALIASES),
+            builtin_tool(self.process, _PROCESS_ALIASES),
+        ]
 
     async def exec(
-        self, context: ToolContext, command: str, timeout: Seconds | None = None, workdir: str = ""
+        self,
+        context: ToolContext,
+        command: str,
+        timeout: Seconds | None = None,
+        workdir: str = "",
+        background: bool | None = None,
     ) -> str:
-        """Run a shell command in the workspace, with no input. Background jobs end with it.
+        """Run a shell command in the workspace. All that it starts ends with it.
 
         Args:
             timeout: Seconds.
             workdir: A folder in the workspace.
+            background: Keep it running, as for a server, and return a sessionId for process.
         """
         if not command.strip() or "\0" in command:
             raise ToolError("command must be a shell command, with no NUL character.")
-        own = self.config.agent(context.agent_id).restrictions.exec_seconds
-        ceiling = own or self.config.document.tools.exec.timeout_sec
+        agent = self.config.agent(context.agent_id)
+        ceiling = agent.restrictions.exec_seconds or self.config.document.tools.exec.timeout_sec
         seconds = min(timeout or ceiling, ceiling)
-        output = Output(result_room(self.config, context))
+        explain = partial(_explain, seconds, seconds == ceiling)
+        room = result_room(self.config, context)
         with explained("run the command in", workdir or "the workspace"):
-            argv, cwd, environment = await in_thread(self._prepare, context, command, workdir)
-            ready = Command(argv, cwd, environment, contained=bool(context.sandbox))
+            if background:
+                if not tool_policy(self.config, agent, None).permits("process", "builtin"):
+                    raise ToolError("Background commands are off, as the process tool is denied.")
+                # Models add `&` from habit, and the shell's exit would take the job with it.
+                ready = await self._prepare(context, f"trap wait EXIT; {command}", workdir)
+                # Its output is a pipe, so Python would hold back what it prints until it exits.
+                ready = attrs.evolve(
+                    ready, environment={"PYTHONUNBUFFERED": "1", **ready.environment}
+                )
+                running = await self._background(context)
+                started = await running.start(command, ready, seconds, explain)
+                await started.wait_for_end(_START_SECONDS)
+                return f"sessionId: {started.id}\n{_news(started, room)}"
+            output = Output(MAX_KEPT_BYTES - 1000)
+            ready = await self._prepare(context, command, workdir)
             status = await run_command(ready, seconds, output)
-        text = output.text()
         if status == 0:
-            return text or "[No output.]"
-        if status is None:
-            limit = " (tools.exec.timeoutSec)" if seconds == ceiling else ""
-            ending = f"Timed out after {seconds:g} s{limit}, and was killed."
-        else:
-            ending = f"Exit code {status}." if status > 0 else f"Killed by signal {-status}."
-        raise ToolError(f"{text.rstrip()}\n[{ending}]".lstrip("\n"))
+            return output.text() or "[No output.]"
+        raise ToolError(f"{output.text().rstrip()}\n[{explain(status)}]".lstrip("\n"))
 
-    def _prepare(
-        self, context: ToolContext, command: str, workdir: str
-    ) -> tuple[list[str], Path, dict[str, str]]:
+    async def process(
+        self,
+        context: ToolContext,
+        action: Literal["list", "poll", "log", "write", "kill"],
+        sessionId: str = "",
+        data: str = "",
+        eof: bool | None = None,
+        offset: Natural | None = None,
+        limit: Natural | None = None,
+        timeout: Seconds | None = None,
+    ) -> str:
+        """Manage background commands. poll gives new output. They all end when you finish.
+
+        Args:
+            data: write: the input, with any newline.
+            eof: write: then close the input.
+            offset: log: first line, from 1. Default: the last lines.
+            timeout: poll: seconds to wait for it to exit.
+        """
+        running, room = await self._background(context), result_room(self.config, context)
+        if action == "list":
+            return running.listing()
+        command = running.find(sessionId)
+        if action == "log":
+            return f"{command.log.page(offset, limit or _LOG_LINES, room)}\n[{command.state}]"
+        if action == "kill":
+            await command.kill()
+        elif action == "write":
+            await command.write(data, bool(eof))
+            return f"Wrote {len(data)} characters{', and closed the input' * bool(eof)}."
+        elif timeout is None:
+            await command.wait_for_output(_POLL_SECONDS)
+        else:
+            await command.wait_for_end(timeout)
+        return _news(command, room)
+
+    async def _background(self, context: ToolContext) -> Background:
+        attempt = attempt_of(context)
+        commands = self._commands.get(context.run_id, {})
+        running = await attempt.hold("background", partial(open_background, attempt, commands))
+        self._commands[context.run_id] = running.commands
+        return running
+
+    async def _prepare(self, context: ToolContext, command: str, workdir: str) -> Command:
+        shared = None
+        if context.sandbox:
+            attempt = attempt_of(context)
+            shared = await attempt.hold(
+                "sandbox", partial(sandbox.open_shared, attempt.private_tmp)
+            )
+        return await in_thread(self._command, context, command, workdir, shared)
+
+    def _command(
+        self, context: ToolContext, command: str, workdir: str, shared: sandbox.Shared | None
+    ) -> Command:
         workspace = Workspace.of(self.config, context, self.protected)
         if workspace.access == "none":
             cwd = Path("/tmp", workdir)
@@ -77,8 +159,19 @@ class Shell:
             cwd = workspace.resolve(workdir) if workdir else workspace.root
             with open_folder(workspace.root, create=True):
                 pass
-        path = sandbox.ENVIRONMENT["PATH"] if context.sandbox else None
+        path = sandbox.ENVIRONMENT["PATH"] if shared else None
         argv = [shutil.which("bash", path=path) or "/bin/sh", "-c", "--", command]
-        if context.sandbox:
-            return sandbox.sandboxed(argv, workspace, cwd), Path("/"), sandbox.ENVIRONMENT
-        return argv, cwd, host_environment(self.config)
+        if shared:
+            return sandbox.sandboxed(argv, workspace, cwd, shared)
+        return Command(argv, cwd, host_environment(self.config))
+
+
+def _explain(seconds: float, is_ceiling: bool, status: int | None) -> str:
+    if status is None:
+        limit = " (tools.exec.timeoutSec)" if is_ceiling else ""
+        return f"Timed out after {seconds:g} s{limit}, and was killed."
+    return f"Exit code {status}." if status >= 0 else f"Killed by signal {-status}."
+
+
+def _news(command: BackgroundCommand, room: int) -> str:
+    return f"{command.log.take_new(room).rstrip()}\n[{command.state}]".lstrip("\n")

@@ -9,7 +9,9 @@ import attrs
 from subagents.config.schema import DEFAULT_RESULT_CHARS, MIB, WorkspaceAccess
 from subagents.domain.schemas import ToolSchema
 from subagents.domain.transcript import Image
+from subagents.errors import ToolError
 from subagents.policy.tools import ToolOrigin
+from subagents.tools.attempt import AttemptScope
 
 # The most of one result that is kept in a file, when it is cut for the model.
 MAX_KEPT_BYTES = 64 * MIB
@@ -35,6 +37,19 @@ class ToolContext:
     sandbox: WorkspaceAccess | None = None
     max_result_chars: int = DEFAULT_RESULT_CHARS
     kept_results: Path | None = None
+    _attempt: AttemptScope | None = attrs.field(default=None, init=False, repr=False, eq=False)
+
+
+def set_attempt(context: ToolContext, attempt: AttemptScope | None) -> None:
+    """It is no argument of `ToolContext`, as all of those are public."""
+    object.__setattr__(context, "_attempt", attempt)
+
+
+def attempt_of(context: ToolContext) -> AttemptScope:
+    """What our own tools share for the caller's attempt. It is not for a host's tools."""
+    if context._attempt is None:
+        raise ToolError("This tool can be called only in a run.")
+    return context._attempt
 
 
 @attrs.frozen

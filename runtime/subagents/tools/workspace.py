@@ -16,7 +16,8 @@ from subagents.config.files import user_path
 from subagents.config.schema import WorkspaceAccess
 from subagents.config.settings import Config
 from subagents.errors import ToolError
-from subagents.tools.tool import ToolContext
+from subagents.tools.attempt import WorktreePaths
+from subagents.tools.tool import ToolContext, attempt_of
 
 # O_PATH, where there is one, gets through a folder that may be entered but not listed.
 _FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -37,6 +38,7 @@ class Workspace:
     read_paths: tuple[Path, ...] = ()
     enclosing: tuple[Path, ...] = ()
     kept_results: Path | None = None
+    worktree: WorktreePaths | None = None
 
     @classmethod
     def of(cls, config: Config, context: ToolContext, protected: Sequence[Path]) -> "Workspace":
@@ -47,7 +49,17 @@ class Workspace:
         read_paths = tuple(p for p in listed if not any(map(p.is_relative_to, protected)))
         enclosing = tuple(path for path in protected if path in root.parents)
         kept = context.kept_results and context.kept_results.resolve()
-        return cls(root, context.sandbox or "rw", attachments, hidden, read_paths, enclosing, kept)
+        if worktree := attempt_of(context).worktree:
+            # What is guarded in the checkout is guarded in its copy.
+            hidden += worktree.copies_of(protected)
+            read_paths += (*worktree.copies_of(read_paths), worktree.root / ".git")
+        access = context.sandbox or "rw"
+        return cls(root, access, attachments, hidden, read_paths, enclosing, kept, worktree)
+
+    @property
+    def session_folders(self) -> list[Path]:
+        """The read-only folders that are this session's own."""
+        return [folder for folder in (self.attachments, self.kept_results) if folder]
 
     def resolve(self, written: str, *, writing: bool = False) -> Path:
         """The real path for what a model wrote. Raises `ToolError` if the child may not use it."""
@@ -68,7 +80,8 @@ class Workspace:
         elif self.access == "none" and not self._is_read_only(path):
             raise ToolError("This sandbox has no access to the workspace, only to attachments.")
         elif not (path.is_relative_to(self.root) or self._is_read_only(path)):
-            also = "".join(f" You may also read {each}." for each in self.read_paths[:5])
+            others = [each for each in self.read_paths if not each.is_relative_to(self.root)]
+            also = "".join(f" You may also read {each}." for each in others[:5])
             raise ToolError(f"{written} is outside the workspace, {self.root}.{also}")
         elif self.hides(path):
             raise ToolError(f"{written} is protected: it is the runtime's state or config.")
@@ -98,9 +111,7 @@ class Workspace:
         )
 
     def _is_session_file(self, path: Path) -> bool:
-        return any(
-            each and path.is_relative_to(each) for each in (self.attachments, self.kept_results)
-        )
+        return any(map(path.is_relative_to, self.session_folders))
 
 
 def _comparable(path: Path) -> str:

@@ -14,6 +14,7 @@ from subagents.child.summariser import Summariser
 from subagents.child.tool_executor import ToolExecutor
 from subagents.domain import output, prompt
 from subagents.domain.context import Context
+from subagents.domain.environment import environment_line
 from subagents.domain.lifecycle import Reason
 from subagents.domain.transcript import (
     AssistantTurn,
@@ -30,7 +31,7 @@ from subagents.domain.transcript import (
     unstarted_calls,
 )
 from subagents.domain.written_calls import tool_called_in
-from subagents.policy.tool_names import ASK_PARENT
+from subagents.policy.tool_names import ASK_PARENT, WORKSPACE_TOOLS
 from subagents.policy.tools import tool_policy
 from subagents.policy.windows import result_limit
 from subagents.protocol.child_messages import Start
@@ -70,7 +71,10 @@ class LoopDriver:
             resources.toolbox.seen_files.recall(spec.session_key, (*carried, *start.history))
         paths = [str(attachments / file.name) for file in start.files] if attachments else []
         has_tools, can_ask = bool(tool_set.schemas), ASK_PARENT in tool_set.tools
-        system = prompt.system_prompt(spec, agent.instructions, has_tools, paths, can_ask)
+        instructions = agent.instructions
+        if not tool_set.tools.keys().isdisjoint(WORKSPACE_TOOLS):
+            instructions = f"{environment_line(spec)}\n\n{instructions}".rstrip()
+        system = prompt.system_prompt(spec, instructions, has_tools, paths, can_ask)
         return AgentLoop(start, link, resources, system, tool_set, attachments, servers)
 
 

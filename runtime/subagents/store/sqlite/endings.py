@@ -6,7 +6,7 @@ It all commits together, so a crash never leaves a dependent behind, or a group 
 from collections import deque
 
 from msgspec.json import encode
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from subagents.domain import groups as domain
 from subagents.domain.announce import is_announced
@@ -14,6 +14,7 @@ from subagents.domain.conclusion import ArchivePolicy, Conclusion, conclude, ret
 from subagents.domain.lifecycle import Status
 from subagents.domain.runs import Ending
 from subagents.domain.tally import Tally
+from subagents.domain.transcript import EndDecided
 from subagents.store import operations as op
 from subagents.store.records import Attempt, Lane
 from subagents.store.sqlite import groups, outbox, questions, queue, retention
@@ -73,7 +74,7 @@ class Endings:
             self._dependents.extend(sorted(row[0] for row in db.execute(query, (attempt.row,))))
         return closed
 
-    def end_row(self, number: int, ending: Ending) -> op.Ended:
+    def end_row(self, number: int, ending: Ending) -> op.Ended | op.Reclaimed:
         """End a run that has no child, from what is stored of it."""
         db = self._db
         was_parked = bool(
@@ -83,6 +84,10 @@ class Endings:
         if was_parked:
             queue.count_parked(db, run.requester, -1)
         conclusion = run.conclude(ending, self._archive, self._now)
+        has_started = run.attempt.number > 0 or run.attempt.session != number
+        # One that is still marked as running is here because its writes fail, so it must end now.
+        if run.spec.worktree and has_started and (run.lane or was_parked):
+            return self._reclaim(number, ending, conclusion.outcome.runtime, was_parked)
         return op.Ended(
             run.spec, conclusion, run.lane, was_parked, self.store(run.attempt, conclusion)
         )
@@ -115,6 +120,16 @@ class Endings:
             else:
                 self._release(self._dependents.popleft())
         return tuple(self._consequences)
+
+    def _reclaim(
+        self, number: int, ending: Ending, runtime: float, was_parked: bool
+    ) -> op.Reclaimed:
+        run = replace(queue.begin_attempt(self._db, number), elapsed=runtime)
+        if is_first := run.progress.tally.ending is None:
+            run.progress.tally.add(decided := EndDecided(*astuple(ending)))
+            step = (run.attempt.session, number, runtime, encode(decided))
+            self._db.execute("INSERT INTO steps VALUES (NULL, ?, ?, ?, ?)", step)
+        return op.Reclaimed(run, was_parked, is_first)
 
     def _count_members(
         self, group: int, status: Status, count: int, places: int, is_unpriced: bool = False

@@ -28,19 +28,19 @@ def claim(db: Connection, op: Claim) -> Unfinished | None:
     )
     heads = [db.execute(query, (lane.requester, lane.name)).fetchone() for lane in op.lanes]
     first = min(filter(None, heads), default=None)
-    return _begin_attempt(db, first[1]) if first else None
+    return begin_attempt(db, first[1]) if first else None
 
 
 def claim_lead(db: Connection, op: ClaimLead) -> Unfinished | None:
     row = db.execute("SELECT number FROM runs WHERE id = ? AND parked", (op.run_id,)).fetchone()
     if row is None:
         return None
-    run = _begin_attempt(db, row[0])
+    run = begin_attempt(db, row[0])
     count_parked(db, run.requester, -1)
     return run
 
 
-def _begin_attempt(db: Connection, number: int) -> Unfinished:
+def begin_attempt(db: Connection, number: int) -> Unfinished:
     """The attempt is counted before it can do any harm, so that one which crashes the host is."""
     run = unfinished(db, number, next_attempt=True)
     db.execute(

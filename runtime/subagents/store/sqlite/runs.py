@@ -105,7 +105,7 @@ def finish(db: Connection, write: op.Finish) -> op.Ended | op.Fenced:
     return op.Ended(None, write.conclusion, questions=closed, then=endings.consequences())
 
 
-def end_row(db: Connection, write: op.EndRow) -> op.Ended | op.Fenced:
+def end_row(db: Connection, write: op.EndRow) -> op.Ended | op.Reclaimed | op.Fenced:
     query = (
         f"SELECT number, session, attempt, {RUNNING} FROM runs "
         f"WHERE id = ? AND ended_at IS NULL AND {NOT_A_GROUP}"
@@ -120,7 +120,11 @@ def end_row(db: Connection, write: op.EndRow) -> op.Ended | op.Fenced:
 
 def end_overdue(db: Connection, check: op.EndOverdue) -> op.Overdue:
     """Runs that have started each have their own deadline. The others fall due in queue order."""
-    lane, ended, next_due = (check.lane.requester, check.lane.name), list[op.Ended](), math.inf
+    lane, ended, next_due = (
+        (check.lane.requester, check.lane.name),
+        list[op.Ended | op.Reclaimed](),
+        math.inf,
+    )
     head = "SELECT number, queued_at FROM runs WHERE requester = ? AND lane = ? AND delayed IS"
     delayed = db.execute(f"{head} NOT NULL", lane).fetchall()
     others = db.execute(f"{head} NULL ORDER BY position LIMIT {_OVERDUE_CHUNK}", lane).fetchall()

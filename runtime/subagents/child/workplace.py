@@ -1,0 +1,87 @@
+"""Gives a driver of any kind its folder, and ends what its attempt leaves running."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import attrs
+import trio
+from msgspec.structs import replace
+
+from subagents.child.link import Link, MustWait, RunFailed
+from subagents.domain.lifecycle import Reason
+from subagents.domain.text import storable
+from subagents.protocol.child_messages import Start
+from subagents.runloop import run_blocking
+from subagents.tools.attempt import AttemptScope, WorktreePaths
+from subagents.workplaces import scratch
+from subagents.workplaces.git import GitError
+from subagents.workplaces.worktrees import Worktrees
+
+if TYPE_CHECKING:
+    from subagents.child.worker import Driver
+
+
+@attrs.frozen
+class Workplaces:
+    """What a worker needs to set a run up. One on a cluster has no `worktrees`."""
+
+    nursery: trio.Nursery
+    scratch: Path
+    worktrees: Worktrees | None
+
+    def discard_tmp(self, run_id: str) -> None:
+        if unused := scratch.set_aside(scratch.private_tmp(self.scratch, run_id)):
+            self.nursery.start_soon(run_blocking, scratch.remove_tree, unused)
+
+
+@attrs.frozen
+class InWorkplace:
+    """Runs a driver with the folder to work in as its `spec.workspace`, and an `AttemptScope`."""
+
+    _driver: "Driver"
+    _places: Workplaces
+
+    async def run(self, start: Start, link: Link) -> None:
+        spec, places = start.spec, self._places
+        private_tmp = scratch.private_tmp(places.scratch, spec.run_id) if spec.sandbox else None
+        scope = link.attempt_scope = AttemptScope(places.nursery, link, private_tmp)
+        folder = spec.cwd
+        if worktree := spec.worktree:
+            root = await self._open_worktree(start)
+            scope.worktree = WorktreePaths(root, Path(worktree.checkout), Path(worktree.git_dir))
+            folder = str(root / worktree.subfolder)
+        if folder:
+            start = replace(start, spec=replace(spec, workspace=folder))
+        try:
+            await self._driver.run(start, link)
+        except MustWait:
+            private_tmp = None  # the run will want it back
+            raise
+        finally:
+            await scope.aclose()
+            if private_tmp:
+                places.discard_tmp(spec.run_id)
+
+    async def _open_worktree(self, start: Start) -> Path:
+        """The supervisor closes it, as a run may end with no child."""
+        assert self._places.worktrees is not None, "admission refuses a worktree on a cluster"
+        try:
+            return await self._places.worktrees.open(start.spec, start.history)
+        except (GitError, OSError) as error:
+            why = storable(f"its worktree could not be made: {error}")
+            raise RunFailed(Reason.INTERNAL_ERROR, why) from None
+
+
+@asynccontextmanager
+async def open_workplaces(
+    nursery: trio.Nursery, root: Path, worktrees: Worktrees | None
+) -> AsyncIterator[Workplaces]:
+    """No private `/tmp` outlasts its host: those that a crash left go first."""
+    await run_blocking(scratch.clear_private_tmps, root)
+    try:
+        yield Workplaces(nursery, root, worktrees)
+    finally:
+        with trio.CancelScope(shield=True):
+            await run_blocking(scratch.clear_private_tmps, root)

@@ -1,0 +1,26 @@
+"""What a child with file or shell tools is told of where and when it works."""
+
+import sys
+from datetime import UTC, datetime
+
+from subagents.domain.runs import RunSpec
+
+_PLATFORM = {"linux": "Linux", "darwin": "macOS"}.get(sys.platform, sys.platform)
+
+
+def environment_line(spec: RunSpec) -> str:
+    """It is the same in each request of a session, so a provider's prompt cache keeps hitting."""
+    today = datetime.fromtimestamp(spec.spawned_at or spec.created_at, UTC)
+    folder = "none" if spec.sandbox == "none" else spec.workspace
+    line = f"Workspace: {folder}. Date: {today:%Y-%m-%d}. Platform: {_PLATFORM}."
+    if spec.worktree:
+        line += (
+            f" The workspace is your own Git worktree of {spec.worktree.checkout}, without the "
+            "files that Git ignores. Work only in it. Your changes will be committed for you."
+        )
+    if spec.sandbox:
+        line += (
+            " Commands are sandboxed, with a /tmp that only they see and no network but loopback."
+        )
+        line += " Git is read-only." * bool(spec.worktree)
+    return line

@@ -1,0 +1,49 @@
+"""The folders that runs get in the scratch directory, and their removal."""
+
+import os
+import re
+import shutil
+import stat
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+_PRIVATE_TMP = re.compile(r"tmp-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+
+
+def private_tmp(scratch: Path, run_id: str) -> Path:
+    """What a sandboxed run sees as `/tmp`."""
+    return scratch / f"tmp-{run_id}"
+
+
+def worktree(scratch: Path, first_run_id: str) -> Path:
+    """A session keeps one path, as its transcript has it."""
+    return scratch / f"worktree-{uuid.UUID(first_run_id).hex[:12]}"
+
+
+def set_aside(folder: Path) -> Path | None:
+    """Rename a private `/tmp`, if it exists, so that a new one can be made while it is removed."""
+    with suppress(OSError):
+        return folder.rename(private_tmp(folder.parent, str(uuid.uuid4())))
+    return None
+
+
+def clear_private_tmps(scratch: Path) -> None:
+    with suppress(OSError):
+        for folder in scratch.iterdir():
+            if _PRIVATE_TMP.fullmatch(folder.name):
+                remove_tree(folder)
+
+
+def remove_tree(folder: Path) -> None:
+    """Remove what can be of a folder that we made, following no link. Some caches are read-only."""
+    with suppress(OSError, RecursionError):
+        shutil.rmtree(folder, ignore_errors=True)
+        if folder.is_symlink() or not folder.exists():
+            return
+        folder.chmod(stat.S_IRWXU)
+        for parent, names, _ in os.walk(folder):
+            for inner in (Path(parent, name) for name in names):
+                if not inner.is_symlink():
+                    inner.chmod(stat.S_IRWXU)
+        shutil.rmtree(folder, ignore_errors=True)

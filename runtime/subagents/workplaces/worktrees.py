@@ -1,0 +1,103 @@
+"""The worktrees of one supervisor. Git runs in threads, so a child that stops needn't wait."""
+
+import re
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent import futures
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import trio
+
+from subagents.config.settings import Config
+from subagents.domain.runs import RunSpec
+from subagents.domain.session_keys import first_run_id
+from subagents.domain.text import one_line
+from subagents.domain.transcript import Entry, Note, WorktreeClosed
+from subagents.protocol.child_messages import GRACE_SECONDS
+from subagents.runloop import clock_is_virtual, wait_future
+from subagents.workplaces import scratch
+from subagents.workplaces.worktree import Worktree
+
+T = TypeVar("T")
+
+_THREADS = 32
+
+
+class Worktrees:
+    """Opens and closes worktrees below `root`. One session's jobs run in the order of asking."""
+
+    def __init__(self, config: Config, root: Path, is_durable: bool) -> None:
+        self._config, self._root, self._is_durable = config, root, is_durable
+        self._threads = futures.ThreadPoolExecutor(_THREADS, "subagents-git")
+        self._latest_job: dict[str, futures.Future[object]] = {}
+        # The runs whose worktrees are open, if no later supervisor will know of them.
+        self._open: dict[str, RunSpec] = {}
+
+    async def open(self, spec: RunSpec, history: Sequence[Entry]) -> Path:
+        """The worktree's root. Raises `GitError` or `OSError`. Cancelling ends only the wait."""
+        commits = [e.commit for e in history if isinstance(e, WorktreeClosed) and e.commit]
+        worktree = self._worktree_of(spec)
+        if not self._is_durable:
+            self._open[spec.run_id] = spec
+        await wait_future(self._submit(spec, partial(worktree.open, next(reversed(commits), None))))
+        return worktree.root
+
+    async def close(self, spec: RunSpec, written: Sequence[str]) -> tuple[Entry, ...]:
+        """The entries that say what became of the run's changes."""
+        try:
+            return await wait_future(self._start_closing(spec, written))
+        except Exception as error:  # one run's trouble mustn't reach the supervisor
+            return (Note(f"Git's work failed: {one_line(repr(error), 300)}"),)
+
+    async def aclose(self) -> None:
+        """Without a state directory no run will resume, so each one's work goes to its branch."""
+        for spec in list(self._open.values()):
+            self._start_closing(spec, ())
+        self._threads.shutdown(wait=False)
+        with trio.move_on_after(GRACE_SECONDS, shield=True):
+            for job in list(self._latest_job.values()):
+                with suppress(Exception):
+                    await wait_future(job)
+        with suppress(OSError):
+            self._root.rmdir()
+
+    def _start_closing(
+        self, spec: RunSpec, written: Sequence[str]
+    ) -> futures.Future[tuple[Entry, ...]]:
+        self._open.pop(spec.run_id, None)
+        subject = one_line(self._config.redact(spec.label or spec.summary), 72).replace("\0", "")
+        message = f"{subject}\n\nSub-agent run: {spec.run_id}\n"
+        return self._submit(spec, partial(self._worktree_of(spec).close, message, written))
+
+    def _worktree_of(self, spec: RunSpec) -> Worktree:
+        assert spec.worktree is not None
+        # The session's id makes the name ours alone, and its label makes it easy to tell apart.
+        session = first_run_id(spec.session_key)
+        words = "-".join(re.findall(r"[a-z0-9]+", (spec.label or "").lower()))[:40].strip("-")
+        branch = f"subagents/{words}{'-' * bool(words)}{session[:8]}"
+        return Worktree(spec.worktree, scratch.worktree(self._root, session), branch)
+
+    def _submit(self, spec: RunSpec, work: Callable[[], T]) -> futures.Future[T]:
+        self._latest_job = {key: job for key, job in self._latest_job.items() if not job.done()}
+        earlier = self._latest_job.get(spec.session_key)
+
+        def in_turn() -> T:
+            futures.wait([earlier] if earlier else [])
+            return work()
+
+        job = self._threads.submit(in_turn)
+        self._latest_job[spec.session_key] = job  # type: ignore[assignment]
+        if clock_is_virtual():  # it wouldn't wait for a thread
+            futures.wait([job])
+        return job
+
+
+@asynccontextmanager
+async def open_worktrees(config: Config, root: Path, is_durable: bool) -> AsyncIterator[Worktrees]:
+    worktrees = Worktrees(config, root, is_durable)
+    try:
+        yield worktrees
+    finally:
+        await worktrees.aclose()
