@@ -343,8 +343,8 @@ async def test_a_parent_model_asks_for_one_and_is_told_the_branch(repo):
     async with open_desk(workspace=repo, scripts={"t": [write("f")]}) as desk:
         me = desk.supervisor.requester()
         await me.call_tool("sessions_spawn", {"task": "t", "worktree": "true"})
-        [announce] = await me.announcements(timeout=30)
-    assert [announce.branch] == branches(repo)
+        [row] = (await me.call_tool("subagents", {"action": "wait"}))["completed"]
+    assert [row["branch"]] == branches(repo) and row["changedFiles"] == ["f"]
 
 
 async def test_without_a_worktree_changed_files_are_those_of_the_file_tools(repo):

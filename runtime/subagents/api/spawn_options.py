@@ -33,11 +33,11 @@ class SpawnKeywords(TypedDict, total=False):
     budget: Budget | Mapping[str, float] | None
     idempotency_key: str | None
     cwd: str | os.PathLike[str] | None
-    worktree: bool | None
-    worktree_base_ref: str | None
     runtime: str | None
     after: Sequence[Any] | None
     allow_failures: bool | None
+    worktree: bool | None
+    worktree_base_ref: str | None
 
 
 def spawn_options(task: str | Handoff, options: Mapping[str, Any]) -> tuple[SpawnOptions, Any]:
