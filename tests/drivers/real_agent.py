@@ -1,6 +1,7 @@
 """Takes one real agent through a run's whole life. test_real_agents.py runs this offline."""
 
 import json
+import re
 import subprocess
 import sys
 from contextlib import asynccontextmanager, suppress
@@ -51,7 +52,9 @@ async def next_question(me, run):
 
 async def succeeds(run, result):
     outcome = await run.wait()
-    assert outcome.status == "success" and outcome.result.endswith(result), outcome
+    # Codex begins each turn with a warning that it doesn't know the scripted model.
+    reply = re.sub(r"^Warning: Model metadata.*\n+", "", outcome.result)
+    assert (outcome.status, reply) == ("success", result), outcome
     assert processes() == []
     return outcome
 
@@ -92,7 +95,7 @@ async def an_approval_outlasts_a_sigkill(model):
         outcome = await succeeds(run, "ran it")
     assert (WORK / "once").read_text() == "x\n"
     assert outcome.usage.total in (110, 220), outcome  # opencode counts its last call alone
-    print("  two calls:", outcome.usage, outcome.cost, outcome.model)
+    assert bool(outcome.cost) == (sys.argv[1] in ("claude", "opencode")), outcome
 
 
 async def a_command_dies_with_the_host_and_the_session_goes_on(model):
@@ -132,9 +135,8 @@ async def steers_a_denial_and_a_kill(model):
         question = await next_question(me, run)
         assert ["sleep", "777"] not in processes()
         await me.deny(question.id, "FOURTH-WORD")
-        outcome = await succeeds(run, "heard all")
+        await succeeds(run, "heard all")
         assert not (WORK / "denied").exists() and not (WORK / "unsteered").exists()
-        print("  steered:", outcome.usage, outcome.cost, outcome.notes)
 
         # This interrupt comes during a model call, which makes Gemini forget its turn.
         def respond(text):

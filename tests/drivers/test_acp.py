@@ -143,6 +143,7 @@ LOGIN = {"code": -32000, "message": "Authentication required"}
         ([["say", "half"], ["exit", 1, "panic"]], {}, "code 1; its stderr ends: panic"),
         ([["hang"]], {"limits": {"stallSeconds": 0.3}}, "stallSeconds"),
         ([["begin", "a"], ["hang"]], {"tools": {"exec": {"timeoutSec": 0.3}}}, "timeoutSec"),
+        ([["pester"]], {"limits": {"stallSeconds": 0.3}}, "stallSeconds"),
         ([["print", "junk", 200], ["hang"]], {}, 'printed "junk"'),
         ([["send", {"method": "session/update", "params": 1}]], {}, "broke the protocol"),
         ([["say", "x" * 200]], {"limits": {"maxReplyBytes": 100}}, "maxReplyBytes"),

@@ -235,6 +235,23 @@ async def test_a_question_that_a_resumed_function_no_longer_asks_is_withdrawn(
         assert [question.text for question in await h.me.questions()] == ["New?"]
 
 
+@pytest.mark.parametrize(("step", "status"), [(1, "running"), (0, "failure")])
+async def test_only_a_save_of_new_data_excuses_a_crash(autojump_clock, tmp_path, step, status):
+    async def count(job):
+        await job.save((job.saved or 1) + step)
+        await trio.sleep_forever()
+
+    state = tmp_path / "first"
+    for crashes in range(5):
+        async with hosting(count, state_dir=state) as h:
+            if not crashes:
+                run_id = (await h.me.spawn("t", runtime="fn")).run_id
+            await settle()
+            info = await (await h.supervisor.get_run(run_id)).info()
+            state = crash_image(state, tmp_path / str(crashes))
+    assert info.status == status
+
+
 async def test_a_run_whose_function_is_gone_ends_with_the_reason(autojump_clock, tmp_path):
     async def hang(job):
         await job.save(1)

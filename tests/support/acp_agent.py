@@ -90,6 +90,9 @@ def step(verb, *arguments):
             os._exit(code)
         case ("exit soon",):
             subprocess.Popen(["sh", "-c", f"sleep 0.3; kill -9 {os.getpid()}"])
+        case ("pester",):
+            while True:
+                send(id=1, method="terminal/create")
         case ("hang",):
             time.sleep(600)
         case _:

@@ -53,7 +53,12 @@ def configure(name, home, url):
         provider = {
             "npm": "@ai-sdk/openai-compatible",
             "options": {"baseURL": f"{url}/v1", "apiKey": "x"},
-            "models": {"m": {"cost": {"input": 3, "output": 15}}},
+            "models": {
+                "m": {
+                    "cost": {"input": 3, "output": 15},
+                    "limit": {"context": 200_000, "output": 8000},
+                }
+            },
         }
         files[".config/opencode/opencode.json"] = {
             "provider": {"test": provider},

@@ -1,5 +1,6 @@
 """`subagents check`."""
 
+import shutil
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -93,7 +94,9 @@ def _check_config(file: Path | None, state_dir: Path | None) -> list[str]:
     warnings += catalog.retirements(catalog.known())
     for agent in config.agents.values():
         name = f"{agent.id} (default)" if agent.id == config.default_agent else agent.id
-        rows.append((name, _may_spawn(config, agent), _chain(catalog, agent, None, warnings)))
+        is_acp = agent.restrictions.acp_agent is not None
+        model = "its ACP agent's" if is_acp else _chain(catalog, agent, None, warnings)
+        rows.append((name, _may_spawn(config, agent), model))
         for route in agent.subagents.routes:
             _chain(catalog, agent, route, warnings)
         try:
@@ -103,10 +106,23 @@ def _check_config(file: Path | None, state_dir: Path | None) -> list[str]:
             warnings.append(f'agent "{agent.id}": compaction.{error}')
     say(f"{file}: a valid config\n" if file else "No config file, so these are the defaults\n")
     print_table(plain_table(("Agent", "May spawn", "Model as a sub-agent"), rows))
-    warnings += print_servers(config)
+    warnings += print_servers(config) + _print_acp_agents(config)
     _print_list("Ignored", [*config.ignored])
     _print_list("Stored agent ids that are not configured", stale)
     return [config.redact(warning) for warning in warnings]
+
+
+def _print_acp_agents(config: Config) -> list[str]:
+    """Gives a warning for each whose command isn't here. None is started."""
+    acp = config.document.acp
+    if acp.agents and not acp.enabled:
+        return ["acp.agents has no effect, as acp.enabled is not true"]
+    _print_list("ACP agents", [f"{name}: {own.command}" for name, own in acp.agents.items()])
+    return [
+        f'acp.agents.{name}: the command "{own.command}" was not found'
+        for name, own in acp.agents.items()
+        if not shutil.which(user_path(own.command), path=str(own.env.get("PATH", "")) or None)
+    ]
 
 
 def _may_spawn(config: Config, agent: Agent) -> str:
@@ -139,7 +155,8 @@ def _stale_agents(config: Config, state_dir: Path | None, warnings: list[str]) -
                 raise
             warnings.append(str(error))
         else:
-            stale += [f"{name} (in {directory})" for name in stored if name not in config.agents]
+            known = (*config.agents, *config.document.acp.agents)
+            stale += [f"{name} (in {directory})" for name in stored if name not in known]
     return stale
 
 

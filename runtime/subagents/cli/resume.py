@@ -82,11 +82,13 @@ def _finish(directory: StateDir, config_file: Path | None, as_json: bool) -> int
 
 
 def _check_keys(directory: StateDir, config: Config) -> None:
-    """Opening would end each run whose key is missing, when this shell has only to set it."""
+    """Opening would end each run whose key or function is missing, though it could go on."""
     try:
         unfinished, _ = directory.leftovers()
     except StoreError:
         return
+    if function := next((spec.runtime for spec in unfinished if spec.is_function), None):
+        raise ConfigError(f'the runtime "{function}" is a function that only its own program has')
     catalog = ModelCatalog(config, (), has_local_engine=True)
     for model in {model for spec in unfinished for model in spec.models[:1]}:
         if (problem := catalog.problem(model)) and problem.endswith("is not set"):

@@ -57,6 +57,7 @@ def run(
     state_dir: StateDirFlag = None,
     json: JsonFlag = False,
     cwd: CwdFlag = None,
+    runtime: Annotated[str | None, Parameter(help="`acp` runs the ACP agent in --agent.")] = None,
     worktree: WorktreeFlag = False,
     worktree_base_ref: BaseRefFlag = None,
 ) -> int:
@@ -72,6 +73,7 @@ def run(
         task_type=task_type,
         thinking=thinking,
         cwd=absolute(cwd),
+        runtime=runtime,
         worktree=worktree,
         worktree_base_ref=worktree_base_ref,
         run_timeout_seconds=checked_timeout(timeout),

@@ -119,9 +119,13 @@ class Started(_Entry, frozen=True, tag="started"):
 
 
 class Saved(_Entry, frozen=True, tag="saved"):
-    """JSON text that a driver needs to resume: a function's data, or an ACP agent's session."""
+    """JSON text that a driver needs to resume: a function's data, or an ACP agent's session.
+
+    `is_progress` marks data that differs from a function's last.
+    """
 
     data: str
+    is_progress: bool = False
 
 
 class Spent(_Entry, frozen=True, tag="spent"):

@@ -10,6 +10,7 @@ from subagents.domain.transcript import (
     EndDecided,
     Entry,
     ModelReply,
+    Saved,
     Spent,
     Summary,
     ToolResult,
@@ -59,9 +60,12 @@ class Steps:
             elif isinstance(entry, ToolResult) and run.may_have_asked(entry.call_id):
                 run.questions.pop(entry.call_id, None)
                 yield Commit(op.WithdrawQuestion(run.attempt, entry.call_id))
-        # A whole batch of tool calls shows that this run isn't what crashed the host.
-        progressed = bool(run.crashes and tally.batch_is_clean and not tally.open_calls)
-        if progressed := progressed and any(isinstance(e, ToolResult) for e in step.entries):
+        # A whole tool batch, or a new save, shows that this run isn't what crashed the host.
+        is_whole = tally.batch_is_clean and not tally.open_calls
+        if progressed := bool(run.crashes) and any(
+            e.is_progress if isinstance(e, Saved) else is_whole and isinstance(e, ToolResult)
+            for e in step.entries
+        ):
             run.crashes = 0
             self._scheduler.end_trial(step.run_id)
         granted = Granted(step.run_id, step.attempt, step.ticket) if step.ticket else None

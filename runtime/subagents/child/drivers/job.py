@@ -72,7 +72,7 @@ class Job:
             folder,
         )
         self.saved = last_save and msgspec.json.decode(last_save.data)
-        self._link, self._config = link, resources.config
+        self._link, self._saved_text = link, last_save.data if last_save else None
         self._limit = resources.config.agent(spec.agent_id).subagents.max_reply_bytes
         # The steers and questions since the last save, which a resumed function meets again.
         self._old_steers = deque(e.text for e in since_save if isinstance(e, UserTurn))
@@ -115,7 +115,8 @@ class Job:
             text = self._checked_text("data", as_json(data))
         except TypeError as error:
             raise InvalidRequest(f"the data {error}") from None
-        await self._link.commit(Saved(text))
+        is_new, self._saved_text = text != self._saved_text, text
+        await self._link.commit(Saved(text, is_progress=is_new))
         self.saved = msgspec.json.decode(text)
 
     async def next_steer(self) -> str:

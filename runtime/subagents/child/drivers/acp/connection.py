@@ -27,12 +27,12 @@ _INCOMING = msgspec.json.Decoder(Incoming)
 class Connection:
     """One task sends and receives. Tasks of the connection's own read the process's output."""
 
-    def __init__(self, process: Process) -> None:
+    def __init__(self, process: Process, stall_seconds: float) -> None:
         # Set once it will send no more, though messages may still be queued.
         self.has_ended = trio.Event()
         # The first line of its output that was no message.
         self.stray_line: str | None = None
-        self._process = process
+        self._process, self._stall_seconds = process, stall_seconds
         self._queue, self._incoming = trio.open_memory_channel[Incoming](_QUEUED_MESSAGES)
         self._last_id = 0
         self._errors = b""
@@ -84,9 +84,11 @@ class Connection:
     async def _send(self, message: dict[str, Any]) -> None:
         assert self._process.stdin is not None
         # If it has gone, the next `receive` says why.
-        with suppress(trio.BrokenResourceError):
+        with trio.move_on_after(self._stall_seconds) as wait, suppress(trio.BrokenResourceError):
             line = msgspec.json.encode({"jsonrpc": "2.0", **message}) + b"\n"
             await self._process.stdin.send_all(line)
+        if wait.cancelled_caught:
+            raise self.failure(f"read nothing for {self._stall_seconds:g}s (stallSeconds)")
 
     async def _read_messages(self) -> None:
         with self._queue:
@@ -136,14 +138,15 @@ class Connection:
 
 
 @asynccontextmanager
-async def open_connection(command: Command) -> AsyncIterator[Connection]:
+async def open_connection(command: Command, stall_seconds: float) -> AsyncIterator[Connection]:
     """Leaving kills the agent and all that it started. Raises `AgentFailed` if it can't start."""
     async with AsyncExitStack() as stack:
         try:
-            connection = Connection(await stack.enter_async_context(open_process(command)))
+            process = await stack.enter_async_context(open_process(command))
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or error
             raise AgentFailed(f'can\'t be started as "{command.argv[0]}": {cause}') from None
+        connection = Connection(process, stall_seconds)
         async with open_plain_nursery() as nursery:
             nursery.start_soon(connection._read_messages)
             nursery.start_soon(connection._read_errors)

@@ -132,7 +132,7 @@ class Conversation:
     async def _run_process(self, command: Command) -> bool:
         """True once the run has finished, or False if it needs a new process to go on."""
         acp, memory = self._config.document.acp, self._recorder.memory
-        async with open_connection(command) as connection:
+        async with open_connection(command, self._agent.subagents.stall_seconds) as connection:
             mode, folder = acp.agents[self._name].mode, self._start.spec.workspace
             try:
                 session = await open_session(connection, acp, mode, folder, memory.session)
@@ -169,7 +169,7 @@ class Conversation:
             made_calls = bool(recorder.open_calls) or recorder.calls_ended > calls_before
             was_cut = stopped is None or (turn.was_cancelled and stopped.stop_reason == "cancelled")
             # A command can outlive the cancel of its turn, but not the agent's process.
-            must_restart = stopped is None or (was_cut and bool(recorder.open_calls))
+            must_restart = stopped is None or turn.cut_a_call or (was_cut and recorder.open_calls)
             recorder.abandon_calls("The turn ended")
             recorder.add_usage(stopped or Stopped("cancelled"), session.model or self._name)
             self._has_worked, self._is_mid_task = self._has_worked or made_calls, was_cut

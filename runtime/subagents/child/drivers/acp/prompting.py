@@ -44,6 +44,8 @@ class Prompt:
         # Whether a person gave a reason with a denial, which the agent is then stopped to hear.
         self.owes_reason = False
         self.was_cancelled = False
+        # Whether the cancel came during a call, whatever the agent then said of that call.
+        self.cut_a_call = False
         # Whether the cancel came in a model call, to an agent that then forgets its turn.
         self.is_forgotten = False
         self._is_forgetful = session.quirks.forgets_cancelled_turn
@@ -93,10 +95,8 @@ class Prompt:
                 }
                 for i in images
             ]
-        with trio.move_on_after(self._stall_seconds):
-            params = {"sessionId": self._session.id, "prompt": blocks}
-            return await self._connection.request("session/prompt", params)
-        raise self._stalled()
+        params = {"sessionId": self._session.id, "prompt": blocks}
+        return await self._connection.request("session/prompt", params)
 
     async def _next_message(self) -> Incoming | None:
         """None if something else needs attention first: an interrupt, or a time."""
@@ -125,6 +125,7 @@ class Prompt:
     async def _cancel(self) -> None:
         if not self.was_cancelled:
             self.was_cancelled, self._cancelled_at = True, trio.current_time()
+            self.cut_a_call = bool(self._recorder.open_calls)
             await self._connection.notify("session/cancel", {"sessionId": self._session.id})
 
     async def _handle(self, message: Incoming) -> None:
