@@ -92,6 +92,8 @@ CASES = [
     Case("rate-limit", 1000, {OURS_DURABLE: 1}),
     Case("approvals", 1000, {OURS_DURABLE: 1}),
     Case("approvals", 100_000, {OURS_DURABLE: 1}),
+    Case("group", 10_000, {OURS_DURABLE: 1}),
+    Case("long-queue", 1_000_000, {OURS_DURABLE: 1}),
     Case("soak", 100_000, {OURS_DURABLE: 1}),
 ]
 WORKLOADS = list(dict.fromkeys(case.workload for case in CASES))

@@ -69,6 +69,25 @@ _SECTIONS = {
         "Waiting runs",
         {"added_mib": "Memory added (MiB)", "restart_ms": "Open and first approved run (ms)"},
     ),
+    "group": (
+        "Accepting a group",
+        "Runs",
+        {
+            "group_ms": "As one group (ms)",
+            "loop_ms": "By a loop (ms)",
+            "stall_share": "Longest stall / the group's time",
+        },
+    ),
+    "long-queue": (
+        "A long queue",
+        "Queued runs",
+        {
+            "peak_rss_mib": "Peak memory (MiB)",
+            "slots_until_other_starts": "Slots freed until another requester starts",
+            "kill_seconds": "To kill them (s)",
+            "run_seconds": "To run them (s)",
+        },
+    ),
     "soak": ("Soak", "Runs", {"cpu_us": "CPU per run (µs)", "runs_per_second": "Runs a second"}),
 }
 _TENTH = {

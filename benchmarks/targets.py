@@ -35,7 +35,7 @@ class Target:
 
 
 def targets(results: Results) -> list[Target]:
-    groups = (_overhead, _memory, _streams, _launches, _steadiness, _scaling, _waiting)
+    groups = (_overhead, _memory, _streams, _launches, _steadiness, _scaling, _groups, _waiting)
     return [target for group in groups for target in group(results)]
 
 
@@ -117,6 +117,24 @@ def _scaling(results: Results) -> Iterator[Target]:
     ):
         pair = [results.median(workload, n, OURS_DURABLE, figure) for n in (10 * small, small)]
         yield Target(name, _over(*pair), "≤", _IN_STEP)
+
+
+def _groups(results: Results) -> Iterator[Target]:
+    def accepting(figure: str) -> float | None:
+        return results.median("group", 10_000, OURS_DURABLE, figure)
+
+    def queued(figure: str) -> float | None:
+        return results.median("long-queue", 1_000_000, OURS_DURABLE, figure)
+
+    speed_up = _over(accepting("loop_ms"), accepting("group_ms"))
+    yield Target("Accepting 10,000 runs: a loop / one group", speed_up, "≥", 20)
+    yield Target("Accepting a group: longest stall / its time", accepting("stall_share"), "<", 0.1)
+    name = "1,000,000 queued runs"
+    yield Target(f"{name}: peak memory / 200 MiB", _over(queued("peak_rss_mib"), 200), "<", 1)
+    slots = queued("slots_until_other_starts")
+    yield Target(f"{name}: slots freed until another requester's starts", slots, "≤", 1)
+    share = _over(queued("kill_seconds"), queued("run_seconds"))
+    yield Target(f"{name}: time to kill them / to run them", share, "<", 0.1)
 
 
 def _waiting(results: Results) -> Iterator[Target]:

@@ -74,7 +74,8 @@ async def _torment(options: argparse.Namespace, state_dir: Path, ledger: Ledger)
     dice, kills = random.Random(options.seed), 0
 
     def life(audit: dict[str, str] | None = None) -> host.Life:
-        return host.Life(str(state_dir), kills, options.seed, options.sabotage, audit)
+        accepted = (ledger.of_groups.groups, ledger.of_groups.dependents) if audit else ()
+        return host.Life(str(state_dir), kills, options.seed, options.sabotage, audit, *accepted)
 
     with Progress(console=Console(stderr=True), transient=True, disable=options.json) as progress:
         bar = progress.add_task("Killing the host", total=options.kills)

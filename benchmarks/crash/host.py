@@ -12,7 +12,7 @@ from functools import partial
 import msgspec
 import trio
 
-from benchmarks.crash import records, sabotage
+from benchmarks.crash import groups, records, sabotage
 from subagents import (
     Announce,
     InvalidRequest,
@@ -45,6 +45,8 @@ class Life(msgspec.Struct):
     seed: int
     sabotage: str | None = None
     audit: dict[str, str] | None = None
+    groups: dict[str, str] = msgspec.field(default_factory=dict)
+    dependents: dict[str, str] = msgspec.field(default_factory=dict)
 
 
 def report(record: records.Record) -> None:
@@ -157,6 +159,9 @@ class Sink:
             await settle(self.supervisor, announce.question)
             return
         await pause()
+        if announce.kind == "group":
+            report(records.GroupAnnounced(announce.label, announce.id, announce.text))
+            return
         report(records.Announced(announce.label, announce.id, announce.requester, announce.route))
         report_end(announce)
         await pause()
@@ -216,14 +221,17 @@ async def live(life: Life) -> None:
         | {"tools": {"subagents": {"tools": {"alsoAllow": ["ask_parent"]}}}},
         state_dir=life.state_dir,
         tools=tools,
-        models={"crash/model": Model()},
+        models={"crash/model": Model(), groups.MODEL: groups.Model(report)},
         on_announce=sink,
     ) as supervisor:
         sink.supervisor = supervisor
         if life.audit is not None:
+            await groups.audit(supervisor, report, life.groups, life.dependents)
             await audit(supervisor, life.audit)
             return
         async with trio.open_nursery() as nursery:
+            for caller in range(groups.CALLERS):
+                nursery.start_soon(groups.keep_spawning, supervisor, report, caller, life.number)
             for caller in range(_CALLERS):
                 nursery.start_soon(keep_spawning, supervisor, f"t{life.number}-{caller}")
 

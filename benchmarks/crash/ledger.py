@@ -1,9 +1,9 @@
 """The outside record of what the host did, and the judgement on it."""
 
 from collections import Counter, defaultdict
-from typing import assert_never
 
 from benchmarks.crash import records
+from benchmarks.crash.groups import GroupLedger
 
 # What the model may be told in place of a settled call's result, after a steer that interrupts or
 # a crash in the middle of the call.
@@ -15,6 +15,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self.accepted: dict[str, str] = {}
+        self.of_groups = GroupLedger()
         self._asked: dict[str, records.Asked] = {}
         self._steers: list[records.Steered] = []
         self._last_seen: dict[str, list[str]] = {}
@@ -65,7 +66,7 @@ class Ledger:
             case records.Stored():
                 self._stored[record.ticket] = record.reason
             case _:
-                assert_never(record)
+                self.of_groups.add(record)
 
     def faults(self) -> dict[str, list[str]]:
         """For each guarantee, the tickets, steers or calls for which it was broken."""
@@ -82,6 +83,7 @@ class Ledger:
             "runs failed by an outage": [
                 t for t, why in self._stored.items() if why == "model error"
             ],
+            **self.of_groups.faults(),
         }
 
     def activity(self) -> dict[str, int]:
@@ -101,6 +103,7 @@ class Ledger:
             "questions settled": len(self._settled),
             "approved calls made": sum(effect.tool == "refund" for effect in self._effects),
             "requests failed by an outage": self._refusals,
+            **self.of_groups.activity(),
         }
 
     def _ended_twice(self, ticket: str) -> bool:

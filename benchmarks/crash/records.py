@@ -101,6 +101,56 @@ class Stored(_Record, frozen=True):
     reason: str | None
 
 
-Record = (Opening | Asked | Accepted | Steered | Saw | Effect | Ended | Announced | Stored) | (
-    Questioned | Deciding | Settled | Told | Refused
+class GroupAccepted(_Record, frozen=True):
+    ticket: str
+    group_id: str
+    size: int
+
+
+class DependentAccepted(_Record, frozen=True):
+    """A run that comes after the group with this ticket."""
+
+    ticket: str
+    run_id: str
+
+
+class MemberAsked(_Record, frozen=True):
+    """The model got a request from a member of a group."""
+
+    ticket: str
+    member: str
+    session_key: str
+
+
+class DependentAsked(_Record, frozen=True):
+    """The model got a request from a dependent, which held the results of members that ended so."""
+
+    ticket: str
+    statuses: list[str]
+
+
+class GroupAnnounced(_Record, frozen=True):
+    ticket: str
+    id: str
+    text: str
+
+
+class GroupStored(_Record, frozen=True):
+    """After the last restart, the store has these outcomes for a group's members."""
+
+    ticket: str
+    statuses: list[str]
+
+
+class DependentStored(_Record, frozen=True):
+    ticket: str
+
+
+GroupRecord = (GroupAccepted | MemberAsked | GroupAnnounced | GroupStored) | (
+    DependentAccepted | DependentAsked | DependentStored
+)
+Record = (
+    GroupRecord
+    | (Opening | Asked | Accepted | Steered | Saw | Effect | Ended | Announced | Stored)
+    | (Questioned | Deciding | Settled | Told | Refused)
 )

@@ -41,6 +41,16 @@ _SCRIPTS = {
         DELETE FROM steps WHERE run IN {_UNFINISHED} AND {_ROLE} = 'answer';
         DELETE FROM questions WHERE expires_at IS NULL
     """,
+    "lose-members": """
+        DELETE FROM runs WHERE group_number IS NOT NULL AND ended_at IS NOT NULL
+        AND group_number IN (SELECT number FROM groups WHERE unfinished > 0)
+    """,
+    "silence-groups": """
+        UPDATE runs SET spec = CAST(json_set(CAST(spec AS TEXT), '$.announce', 'never') AS BLOB)
+        WHERE parked = 3
+    """,
+    "start-early": "UPDATE runs SET parked = NULL, lane = '', position = 0 WHERE parked = 2",
+    "strand-dependents": "DELETE FROM dependencies",
     "forget-starts": f"DELETE FROM steps WHERE run IN {_UNFINISHED} AND {_ROLE} = 'started'",
 }
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import trio
 
-from benchmarks.ours import compared, growth, pressure, waiting
+from benchmarks.ours import compared, groups, growth, pressure, waiting
 from benchmarks.provider_events import MESSAGES, RESPONSES
 
 WORKLOADS = {
@@ -28,6 +28,8 @@ WORKLOADS = {
     "outage": waiting.outage,
     "rate-limit": waiting.rate_limit,
     "approvals": waiting.approvals,
+    "group": groups.accept,
+    "long-queue": groups.long_queue,
 }
 
 

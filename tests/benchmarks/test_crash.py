@@ -25,6 +25,7 @@ def test_a_host_that_is_killed_under_load_loses_nothing():
     assert activity["kills"] >= 3
     assert activity["runs accepted"] >= 100
     assert activity["runs resumed"] > 0
+    assert activity["members"] > activity["dependents accepted"] > 0
     assert activity["steers acknowledged"] > 0
     assert activity["idempotent calls repeated"] > 0
     assert activity["questions settled"] > activity["approved calls made"] > 0
@@ -42,7 +43,18 @@ STORED = records.Stored("t", None)
 DECIDING = records.Deciding("t/0/2", "approve")
 REFUND = records.Effect("refund", "t/0/2")
 TOLD = records.Told("t/0/3", "<answer>")
+GROUP_ANNOUNCED = records.GroupAnnounced("g", "group", "text")
+GROUP_STORED = records.GroupStored("g", ["success"])
+DEPENDENT_STORED = records.DependentStored("g")
+MEMBER_ASKED = records.MemberAsked("g", "0", "session")
 CLEAN = [
+    records.GroupAccepted("g", "group", 1),
+    records.DependentAccepted("g", "dependent"),
+    MEMBER_ASKED,
+    records.DependentAsked("g", ["success"]),
+    GROUP_ANNOUNCED,
+    GROUP_STORED,
+    DEPENDENT_STORED,
     records.Asked("t", "me", {"desk": 1}),
     records.Accepted("t", "run"),
     records.Steered("t", "<steer>"),
@@ -81,6 +93,13 @@ CLEAN = [
         ([TOLD], [records.Told("t/0/3", "Nobody answered")], "acknowledged answers lost"),
         ([], [records.Settled("t/0/3", "<answer>")], "acknowledged answers lost"),
         ([], [records.Stored("t", "model error")], "runs failed by an outage"),
+        ([GROUP_STORED], [], "groups with members lost or doubled"),
+        ([], [records.GroupAccepted("g", "other", 1)], "groups with members lost or doubled"),
+        ([GROUP_ANNOUNCED], [], "groups without exactly one announce"),
+        ([], [records.GroupAnnounced("g", "group", "new")], "groups without exactly one announce"),
+        ([], [MEMBER_ASKED], "dependents started early"),
+        ([], [records.DependentAsked("g", [])], "dependents started early"),
+        ([DEPENDENT_STORED], [], "dependents left behind"),
     ],
 )
 def test_the_ledger_names_each_fault_and_allows_harmless_repeats(without, added, fault):

@@ -1,7 +1,11 @@
 """Groups, and runs that come after others."""
 
 import json
+import subprocess
+import sys
+import threading
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import trio
@@ -9,8 +13,10 @@ import trio
 from subagents import Forbidden, Handoff, InvalidRequest, ToolContext, open_supervisor, tool
 from subagents.models import AssistantTurn, Failure, ModelError
 from subagents.testing import ScriptedModel, call, hang
+from tests.cli.shell import until
 from tests.runtime.test_store import sql
 from tests.support.host import crash_image, host, limits, said, settle
+from tests.support.provider import Provider, Reply
 
 
 async def by_task(request):
@@ -366,3 +372,31 @@ async def test_a_model_fans_out_and_reduces_within_its_cap(autojump_clock):
         assert said(h.model.requests[-1])[0].startswith("0 hang\n\n")
         assert (await h.me.call_tool("subagents", {"action": "kill", "all": True}))["killed"] == 1
         assert (await h.supervisor.load()).running == 0
+
+
+def test_the_map_reduce_example_can_be_killed_and_run_again(tmp_path):
+    example = Path(__file__).parents[2] / "docs/examples/map_reduce.py"
+    gate = threading.Event()
+    with Provider() as provider:
+
+        def respond(request):
+            task = request.prompts[0]
+            return Reply(task.upper(), gate=gate if task == "cat" else None)
+
+        provider.respond = respond
+        (tmp_path / "config.json").write_text(json.dumps(provider.config(maxConcurrent=1)))
+        (tmp_path / "tasks.txt").write_text("ant\nbee\ncat\n")
+        command = [sys.executable, example, "config.json", "tasks.txt"]
+        with subprocess.Popen(command, cwd=tmp_path) as first:
+            until(lambda: len(provider.requests) == 3)
+            first.kill()
+        gate.set()
+        again = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert all(f'"RESULT":"{name}"' in again.stdout for name in ("ANT", "BEE", "CAT"))
+    assert [request.prompts[0][:4] for request in provider.requests] == [
+        "ant",
+        "bee",
+        "cat",
+        "cat",
+        "Rank",
+    ]
