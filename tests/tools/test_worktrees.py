@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -7,7 +8,10 @@ from datetime import UTC, datetime
 import pytest
 import trio
 
-from subagents import Forbidden, InvalidRequest, tool
+from subagents import Forbidden, InvalidRequest, open_supervisor, tool
+from subagents.models import Failure, ModelError
+from subagents.testing import ScriptedModel, call
+from tests.support.provider import Provider, Reply
 from tests.tools.desk import CODING, open_desk, until
 from tests.tools.test_sandbox import ROOT, needs_bubblewrap, sandboxed
 
@@ -345,6 +349,65 @@ async def test_a_parent_model_asks_for_one_and_is_told_the_branch(repo):
         await me.call_tool("sessions_spawn", {"task": "t", "worktree": "true"})
         [row] = (await me.call_tool("subagents", {"action": "wait"}))["completed"]
     assert [row["branch"]] == branches(repo) and row["changedFiles"] == ["f"]
+
+
+async def test_each_member_of_a_group_has_its_own_branch_even_if_the_group_is_killed(repo):
+    scripts = {name: [write(name), ASK] for name in ("x", "y")}
+    async with open_desk(ASKING, workspace=repo, scripts=scripts) as desk:
+        me = desk.supervisor.requester()
+        group = await me.spawn_many(["x", "y"], worktree=True)
+        await until(lambda: len(desk.model.requests) == 4)
+        await group.kill()
+        [announce] = [each for each in await me.announcements() if each.kind == "group"]
+        outcomes = await group.wait()
+    assert [(o.status, o.changed_files) for o in outcomes] == [("killed", (n,)) for n in "xy"]
+    assert all(outcome.branch in announce.text for outcome in outcomes) and worktrees(repo) == []
+
+
+async def test_a_function_works_in_its_worktree_too(repo):
+    async def make(job):
+        (job.context.workspace / "made").write_text("work")
+        raise RuntimeError("it broke")
+
+    async with open_desk(workspace=repo, runtimes={"make": make}) as desk:
+        assert_saved(repo, await outcome_of(desk, runtime="make"), "failure")
+
+
+async def test_a_kill_at_any_moment_of_the_start_leaves_nothing(repo):
+    config = {**CODING, "agents": {"defaults": {"subagents": {"maxConcurrent": 1}}}}
+    async with open_desk(config, workspace=repo) as desk:
+        for delay in (0, 0.005, 0.02, 0.05):
+            runs = [await desk.start_turns([sh("sleep 60")], worktree=True) for _ in range(2)]
+            await trio.sleep(delay)
+            for run in reversed(runs):
+                assert await run.kill()
+                outcome = await run.wait()
+                assert (outcome.branch, outcome.notes) == (None, ("Killed",))
+    assert branches(repo) == worktrees(repo) == []
+
+
+async def test_a_run_that_gives_up_on_its_model_as_a_row_has_its_branch(repo, autojump_clock):
+    def reply(request):
+        if len(request.messages) > 1:
+            raise ModelError("slow down", Failure.RATE_LIMIT, retry_after=30)
+        return call("write", path="made", content="work")
+
+    config = {"agents": {"defaults": {"workspace": str(repo), "subagents": {"maxWaitMinutes": 1}}}}
+    async with open_supervisor(config, models={"test/m": ScriptedModel(reply)}) as supervisor:
+        run = await supervisor.requester().spawn("Go", worktree=True)
+        assert_saved(repo, outcome := await run.wait(), "failure")
+    assert "maxWaitMinutes" in outcome.error
+
+
+def test_the_run_command_prints_the_branch_of_a_small_first_request(repo, tmp_path):
+    with Provider() as server:
+        server.script(Reply(calls=[("write", {"path": "f", "content": ""})]), Reply("Done."))
+        (config := tmp_path / "config.json").write_text(json.dumps(server.config("m")))
+        flags = ["--worktree", "--cwd=src", f"--config={config}", f"--state-dir={tmp_path}/state"]
+        command = [sys.executable, "-m", "subagents", "run", "Add f to the package", *flags]
+        printed = subprocess.check_output(command, cwd=repo, text=True)
+    assert f"> Done.\nBranch: {branches(repo)[0]}\nChanged files: src/f\nNotes: none" in printed
+    assert server.requests[0].size < 4000
 
 
 async def test_without_a_worktree_changed_files_are_those_of_the_file_tools(repo):

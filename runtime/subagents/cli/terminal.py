@@ -74,7 +74,9 @@ def whole_text(announce: Announce) -> str:
     """An announce's text with all of its result, as a person has no tool to page through it."""
     lines = announce.text.split("\n")
     if announce.kind == "result":
-        lines[lines.index("Result:") + 1 : -2] = [quote(announce.result)]
+        start = lines.index("Result:") + 1
+        fields = [line for line in lines[start:] if not line.startswith((">", "[Cut from"))]
+        lines[start:] = [quote(announce.result), *fields]
     return "\n".join(lines) + "\n"
 
 
