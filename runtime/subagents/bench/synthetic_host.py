@@ -144,7 +144,8 @@ async def open_synthetic_host(
         "maxConcurrent": concurrency,
         "maxChildrenPerAgent": concurrency,
         "retainDays": retain_days,
-        "budget": {"turns": work.tool_turns + 1},
+        # Far from the limit, near which a child is sent a warning that `Work` would miscount.
+        "budget": {"turns": 10 * (work.tool_turns + 1)},
     }
     defaults = {"model": MODEL, "instructions": INSTRUCTIONS, "subagents": limits}
     config: dict[str, Any] = {"agents": {"defaults": defaults}, "tools": {"profile": "minimal"}}
