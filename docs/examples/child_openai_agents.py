@@ -5,7 +5,7 @@ It saves its conversation after each reply, and asks its requester before it fin
 
 import asyncio
 
-from agents import Agent, Runner, function_tool, set_tracing_disabled
+from agents import Agent, ModelSettings, Runner, function_tool, set_tracing_disabled
 
 from subagents import Job, Usage, aio
 
@@ -15,12 +15,22 @@ def house_style() -> str:
     return "Short sentences. No exclamation marks."
 
 
-writer = Agent("writer", instructions="Draft texts.", model="gpt-5.2", tools=[house_style])
+writer = Agent(
+    "writer",
+    instructions="Draft texts.",
+    model="gpt-5.2",
+    tools=[house_style],
+    model_settings=ModelSettings(store=False),
+)
+
+
+def said(text):
+    return {"type": "message", "role": "user", "content": text}
 
 
 async def draft(job: Job) -> str:
     """Drafts a text, and revises it until the requester is content."""
-    state = job.saved or {"items": [{"role": "user", "content": job.task}], "draft": None}
+    state = job.saved or {"items": [said(job.task)], "draft": None}
     while True:
         if state["draft"] is None:
             result = Runner.run_streamed(writer, state["items"])
@@ -37,7 +47,7 @@ async def draft(job: Job) -> str:
         verdict = await job.ask(f"Reply ok, or say what to change:\n{state['draft']}")
         if verdict == "ok":
             return state["draft"]
-        state = {"items": [*state["items"], {"role": "user", "content": verdict}], "draft": None}
+        state = {"items": [*state["items"], said(verdict)], "draft": None}
 
 
 async def main():

@@ -6,6 +6,7 @@ import trio
 from pydantic import BaseModel
 
 from subagents import ConfigError, Forbidden, InvalidRequest, ToolError, Usage, open_supervisor
+from subagents.child.drivers.function import FunctionDriver
 from subagents.models import AssistantTurn
 from tests.support.host import crash_image, host, limits, settle
 
@@ -250,6 +251,29 @@ async def test_only_a_save_of_new_data_excuses_a_crash(autojump_clock, tmp_path,
             info = await (await h.supervisor.get_run(run_id)).info()
             state = crash_image(state, tmp_path / str(crashes))
     assert info.status == status
+
+
+async def test_a_function_that_has_returned_is_not_called_again_after_a_suspend(
+    autojump_clock, tmp_path, monkeypatch
+):
+    calls, drive = [], FunctionDriver.run
+
+    async def once(job):
+        calls.append(job.saved)
+        await job.save(1)
+        return [1]
+
+    async def linger(*arguments):
+        """As the clean-up around a driver can."""
+        await drive(*arguments)
+        await trio.sleep(1)
+
+    monkeypatch.setattr(FunctionDriver, "run", linger)
+    async with hosting(once, state_dir=tmp_path) as h:
+        run_id = (await h.me.spawn("t", runtime="fn")).run_id
+    async with hosting(once, state_dir=tmp_path) as h:
+        outcome = await (await h.supervisor.get_run(run_id)).wait()
+    assert (outcome.output, outcome.notes, calls) == ([1], ("Resumed after a restart",), [None])
 
 
 async def test_a_run_whose_function_is_gone_ends_with_the_reason(autojump_clock, tmp_path):

@@ -164,3 +164,23 @@ def test_a_frameworks_agent_runs_once_as_a_child(framework, first, last):
 def test_the_pages_example_runs():
     [code] = re.findall(r"```python\n(.*?)```", (DOCS / "runtimes.md").read_text(), re.DOTALL)
     exec(code, {"__name__": __name__})
+
+
+@pytest.mark.parametrize("runtime", ["write", "acp"])
+async def test_each_works_in_a_worktree_and_leaves_the_checkout_alone(tmp_path, runtime):
+    async def write(job):
+        (job.context.workspace / "ran").write_text("cat;")
+
+    async def git(*arguments):
+        command = ["git", "-c", "user.name=A", "-c", "user.email=a@example.com", *arguments]
+        return (await trio.run_process(command, cwd=tmp_path, capture_stdout=True)).stdout
+
+    await git("init", "-q")
+    await git("commit", "-q", "--allow-empty", "-m", "First")
+    config = config_for(tmp_path, [ASKS[0], *DONE])
+    async with open_supervisor(config, runtimes={"write": write}) as supervisor:
+        run = await supervisor.requester().spawn("t", runtime=runtime, worktree=True)
+        outcome = await run.wait()
+    assert outcome.status == "success" and "ran" in outcome.changed_files
+    assert await git("show", f"{outcome.branch}:ran") == b"cat;"
+    assert await git("status", "--porcelain") == b""

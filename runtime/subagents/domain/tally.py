@@ -14,7 +14,7 @@ from subagents.domain.transcript import (
     Entry,
     FilesChanged,
     Note,
-    ReplyIsData,
+    Returned,
     Spent,
     Summary,
     SummaryDraft,
@@ -71,8 +71,8 @@ class Tally(Struct, omit_defaults=True):
         elif isinstance(entry, Spent):
             self.model = entry.model or self.model
             self._bill(entry.usage, entry.cost)
-        elif isinstance(entry, ReplyIsData):
-            self.reply_is_data = True
+        elif isinstance(entry, Returned):
+            self.reply_is_data = entry.is_data
         elif isinstance(entry, ToolResult):
             self.open_calls = tuple([c for c in self.open_calls if c.id != entry.call_id])
             if entry.unfinished:

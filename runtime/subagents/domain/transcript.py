@@ -136,8 +136,10 @@ class Spent(_Entry, frozen=True, tag="spent"):
     model: str | None = None
 
 
-class ReplyIsData(_Entry, frozen=True, tag="data"):
-    """The reply before this is the JSON of what a function returned."""
+class Returned(_Entry, frozen=True, tag="returned"):
+    """A function has returned the reply before this, which is JSON if it `is_data`."""
+
+    is_data: bool = False
 
 
 Verdict = Literal["approved", "denied", "answered", "expired"]
@@ -228,7 +230,7 @@ Entry = (
     | Answer
     | Saved
     | Spent
-    | ReplyIsData
+    | Returned
     | Summary
     | SummaryDraft
     | Window

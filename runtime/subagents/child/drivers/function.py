@@ -14,7 +14,7 @@ from subagents.config.settings import Config
 from subagents.domain import output
 from subagents.domain.lifecycle import Reason
 from subagents.domain.text import exceeds, one_line, storable
-from subagents.domain.transcript import AssistantTurn, ReplyIsData, Saved, Started, split_at_run
+from subagents.domain.transcript import AssistantTurn, Returned, Saved, Started, split_at_run
 from subagents.errors import ConfigError, describe
 from subagents.policy.runtimes import RESERVED_NAMES
 from subagents.protocol.child_messages import Start
@@ -63,6 +63,8 @@ class FunctionDriver:
 
     async def run(self, start: Start, link: Link) -> None:
         _, _, done = split_at_run(start.history, start.run_id)
+        if any(isinstance(entry, Returned) for entry in done or ()):
+            return  # the host stopped between that and the outcome
         if done is not None and not any(isinstance(entry, Saved) for entry in done):
             raise RunFailed(
                 Reason.INTERRUPTED, "its function was cut short, and had saved nothing to resume"
@@ -101,8 +103,7 @@ class FunctionDriver:
                 link.record_last(AssistantTurn(text))
                 raise RunFailed(Reason.INVALID_OUTPUT, f"the result breaks the schema: {problem}")
         link.record_last(AssistantTurn(text))
-        if not isinstance(result, str | None):
-            link.record_last(ReplyIsData())
+        link.record_last(Returned(is_data=not isinstance(result, str | None)))
 
     async def _call(self, job: Job, config: Config) -> object:
         try:
