@@ -9,6 +9,7 @@ from subagents.domain.handoff import SKIP_WORD
 from subagents.domain.lifecycle import Status
 from subagents.domain.questions import Question
 from subagents.domain.runs import Outcome, RunSpec, route_data
+from subagents.domain.tenants import joined, key_of, tenant_of
 from subagents.domain.text import one_line, printable
 from subagents.domain.transcript import Usage
 
@@ -47,6 +48,7 @@ class Announce(Struct, frozen=True, kw_only=True, tag=True):
     run_id: str | None
     session_key: str
     requester: str
+    tenant: str | None = None
     route: Any = None
     label: str | None = None
     status: Status
@@ -57,6 +59,11 @@ class Announce(Struct, frozen=True, kw_only=True, tag=True):
     question: Question | None = None
     branch: str | None = None
     changed_files: tuple[str, ...] = ()
+
+
+def recipient_of(announce: Announce) -> str:
+    """Its requester, with the tenant."""
+    return joined(announce.tenant, announce.requester)
 
 
 def is_announced(spec: RunSpec, status: Status, final_reply: str) -> bool:
@@ -93,7 +100,8 @@ def announce_of(spec: RunSpec, outcome: Outcome) -> Announce:
         id=spec.run_id,
         run_id=spec.run_id,
         session_key=spec.session_key,
-        requester=spec.requester,
+        requester=spec.requester_key,
+        tenant=spec.tenant,
         route=route_data(spec.route),
         label=spec.label,
         status=outcome.status,
@@ -118,8 +126,9 @@ def message_from(sender: str, recipient: str, route: str | None, text: str, id: 
         id=id,
         kind="message",
         run_id=None,
-        session_key=sender,
-        requester=recipient,
+        session_key=key_of(sender),
+        requester=key_of(recipient),
+        tenant=tenant_of(recipient),
         route=route_data(route),
         status=Status.SUCCESS,
         result=text,
@@ -147,7 +156,8 @@ def announce_question(spec: RunSpec, question: Question) -> Announce:
         kind="question",
         run_id=spec.run_id,
         session_key=spec.session_key,
-        requester=spec.requester,
+        requester=spec.requester_key,
+        tenant=spec.tenant,
         route=route_data(spec.route),
         label=spec.label,
         status=Status.WAITING,

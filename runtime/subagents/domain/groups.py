@@ -54,6 +54,7 @@ class GroupInfo(Struct, frozen=True, kw_only=True):
     killed: int
     cost: float | None
     created_at: float
+    tenant: str | None = None
 
 
 class MemberResult(Struct, frozen=True):
@@ -122,7 +123,8 @@ def announce_group(
         kind="group",
         run_id=None,
         session_key=spec.session_key,
-        requester=spec.requester,
+        requester=spec.requester_key,
+        tenant=spec.tenant,
         route=route_data(spec.route),
         label=spec.label,
         status=outcome.status,

@@ -26,6 +26,7 @@ class Question(Struct, frozen=True, kw_only=True):
     arguments: dict[str, Any] | None = None
     choices: tuple[str, ...] = ()
     expires_at: float
+    tenant: str | None = None
 
 
 def headline(question: Question) -> str:

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from subagents.config.schema import Thinking, WorkspaceAccess
 from subagents.domain.lifecycle import Reason, Status
+from subagents.domain.tenants import key_of, tenant_of
 from subagents.domain.transcript import Usage, UserTurn
 
 Mode = Literal["run", "session"]
@@ -59,6 +60,7 @@ class RunSpec(Struct, frozen=True, gc=False, omit_defaults=True):
     `group` is its group's id, and `after` has the ids of what it waits for, until it starts.
     `runtime` names its driver, where that isn't the agent loop. `cwd` is the folder that the spawn
     chose in place of `workspace`. A driver is given the folder to work in as its `workspace`.
+    `requester` includes its tenant; see `domain/tenants.py`.
     """
 
     run_id: str
@@ -93,6 +95,15 @@ class RunSpec(Struct, frozen=True, gc=False, omit_defaults=True):
     worktree: WorktreeSpec | None = None
     # When the session was spawned, if this is not its first run.
     spawned_at: float | None = None
+
+    @property
+    def tenant(self) -> str | None:
+        return tenant_of(self.requester)
+
+    @property
+    def requester_key(self) -> str:
+        """The requester as its host knows it, without the tenant."""
+        return key_of(self.requester)
 
     @property
     def is_function(self) -> bool:
@@ -178,6 +189,7 @@ class RunInfo(Struct, frozen=True, kw_only=True):
     runtime: float
     created_at: float
     last_activity: float
+    tenant: str | None = None
 
 
 def interrupted(why: str) -> Ending:
@@ -197,7 +209,8 @@ def info_of(spec: RunSpec, status: Status, **facts: Any) -> RunInfo:
     return RunInfo(
         run_id=spec.run_id,
         session_key=spec.session_key,
-        requester=spec.requester,
+        requester=spec.requester_key,
+        tenant=spec.tenant,
         agent_id=spec.agent_id,
         label=spec.label,
         task=spec.summary,

@@ -6,6 +6,7 @@ An ACP agent's is `acp:<uuid>`.
 import re
 
 from subagents.config.settings import AGENT_ID, Config
+from subagents.domain.tenants import key_of
 from subagents.domain.text import one_line, storable
 from subagents.errors import InvalidRequest
 
@@ -37,6 +38,11 @@ def parse(config: Config, written: str) -> tuple[str, str]:
     return f"agent:{agent}:{storable(rest) or 'main'}", agent
 
 
+def agent_of(config: Config, requester: str) -> str:
+    """The agent of a requester, which may be a tenant's."""
+    return parse(config, key_of(requester))[1]
+
+
 def child_key(agent: str, first_run_id: str, *, is_acp: bool = False) -> str:
     return f"agent:{agent}:{'acp' if is_acp else 'subagent'}:{first_run_id}"
 
@@ -46,7 +52,7 @@ def first_run_id(key: str) -> str:
 
 
 def is_child(key: str) -> bool:
-    return _rest(key).startswith("subagent:") or bool(_ACP_CHILD.fullmatch(key.lower()))
+    return _rest(key).startswith("subagent:") or bool(_ACP_CHILD.fullmatch(key_of(key).lower()))
 
 
 def kind(key: str) -> str:
@@ -60,4 +66,5 @@ def kind(key: str) -> str:
 
 
 def _rest(key: str) -> str:
+    key = key_of(key)
     return (key.split(":", 2)[-1] if key.startswith("agent:") else key).lower()

@@ -7,6 +7,7 @@ from msgspec import Struct
 from subagents.domain.lifecycle import Reason, Status
 from subagents.domain.transcript import Entry, Usage
 from subagents.store.records import RunRow, StoredSteer
+from subagents.store.usage import DailyUsage
 
 
 class RunSearch(Struct, frozen=True, kw_only=True):
@@ -74,6 +75,9 @@ class Browsing(Protocol):
 
     def ended_usage(self, since: float) -> list[EndedUsage]:
         """By day and model, for the runs that a model answered and that are still kept."""
+
+    def daily_usage(self, first_day: int) -> list[DailyUsage]:
+        """By day, and then by model."""
 
     def last_number(self) -> int:
         """The highest number of a run or a steer."""

@@ -397,6 +397,19 @@ class Sweep(_Reported, frozen=True):
     retain_seconds: float
 
 
+class EraseTenant(_Reported, frozen=True):
+    """Remove some of a tenant's rows, unless it has an unfinished run. Gives `TenantErased`."""
+
+    tenant: str
+
+
+class TenantErased(Struct, frozen=True):
+    """The announces that were removed, and whether nothing of the tenant's is left."""
+
+    announces: tuple[str, ...]
+    is_done: bool
+
+
 class MarkSeen(_Reported, frozen=True):
     """Note that the host is up. Once it commits, so has everything before it."""
 
@@ -425,5 +438,6 @@ Operation = (
     | Post
     | Acknowledge
     | Sweep
+    | EraseTenant
     | MarkSeen
 )

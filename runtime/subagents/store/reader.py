@@ -17,6 +17,14 @@ NO_LIMIT = 2**62
 class Reader(Browsing, Protocol):
     """The store at one moment. Each database has its own; `Store.read` runs one in its thread."""
 
+    def within(self, tenant: str | None) -> "Reader":
+        """A reader of one tenant's rows alone or, with None, of those that have no tenant.
+
+        What takes a requester or a row's number needs no more: a requester includes its tenant,
+        and a number comes only from a row. `waits`, `agent_ids`, `last_number`, `pending_ids` and
+        `pending_announce` serve the host itself, and still see everything.
+        """
+
     def run(self, run_id: str) -> RunRow | None: ...
 
     def latest_run(self, session_key: str) -> RunRow | None: ...
@@ -37,7 +45,7 @@ class Reader(Browsing, Protocol):
     def unfinished_runs(self, requester: str | None = None, *, limit: int) -> list[RunRow]:
         """Newest first. A group's own run is left out, here and in `list_runs`."""
 
-    def unfinished_spawns(self, requester: str) -> list[RunRow]:
+    def unfinished_spawns(self, requester: str | None) -> list[RunRow]:
         """Oldest first, with each group's own run in place of its members."""
 
     def list_runs(

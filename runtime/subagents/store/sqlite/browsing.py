@@ -14,6 +14,8 @@ from subagents.store.records import RunRow, StoredSteer
 from subagents.store.sqlite import questions
 from subagents.store.sqlite.connection import Connection
 from subagents.store.sqlite.rows import ENTRY, ON_ANY_SHELF, RUNNING, select_runs
+from subagents.store.sqlite.tenants import OF_TENANT
+from subagents.store.usage import DailyUsage
 
 _TEXT = Decoder(str)
 _UNFINISHED = {
@@ -30,10 +32,13 @@ def _field(column: str, path: str) -> str:
 
 
 class SqliteBrowsing:
-    """Reads as of `now`, which decides what is archived."""
+    """Reads as of `now`, which decides what is archived. A `tenant` of None sees every row."""
 
-    def __init__(self, db: Connection, now: float) -> None:
-        self._db, self._now = db, now
+    def __init__(self, db: Connection, now: float, tenant: str | None = None) -> None:
+        self._db, self._now, self._tenant = db, now, tenant
+        # SQL for the rows that it may see: as a mere filter, and as a way to find them.
+        self._is_visible = "1" if tenant is None else "+tenant = :tenant"
+        self._all_visible = OF_TENANT if tenant else self._is_visible
 
     def search_runs(self, search: RunSearch, limit: int) -> list[RunRow]:
         key = search.session_key
@@ -60,8 +65,11 @@ class SqliteBrowsing:
         if search.statuses:
             states = (_UNFINISHED.get(s, f"state = '{s.value}'") for s in set(search.statuses))
             wanted.append(" OR ".join(states))
-        where = " AND ".join(f"({condition})" for condition in wanted) or "1"
-        rows = select_runs(self._db, where, limit, "number DESC", now=self._now, **values)
+        wanted.append(self._all_visible)
+        where = " AND ".join(f"({condition})" for condition in wanted)
+        rows = select_runs(
+            self._db, where, limit, "number DESC", now=self._now, tenant=self._tenant, **values
+        )
         return [row for row in rows if key in (None, row.spec.session_key)]
 
     def steps_after(self, session: int, after: int, limit: int) -> list[StoredStep]:
@@ -86,8 +94,8 @@ class SqliteBrowsing:
         ]
 
     def has_question(self, question_id: str) -> bool:
-        query = "SELECT 1 FROM questions WHERE id = ?"
-        return bool(self._db.execute(query, (question_id,)).fetchall())
+        query = f"SELECT 1 FROM questions WHERE id = :id AND {self._is_visible}"
+        return bool(self._db.execute(query, {"id": question_id, "tenant": self._tenant}).fetchall())
 
     def waits(self) -> Waits:
         db = self._db
@@ -111,6 +119,19 @@ class SqliteBrowsing:
         return [
             EndedUsage(day, model, runs, Usage(*map(int, counts)), usd, unknown)
             for day, model, runs, usd, unknown, *counts in rows
+        ]
+
+    def daily_usage(self, first_day: int) -> list[DailyUsage]:
+        rows = self._db.execute(
+            "SELECT date(day * 86400, 'unixepoch'), model, sum(calls), total(usd), "
+            "sum(unpriced_calls), total(input), total(output), total(cache_read), "
+            f"total(cache_write) FROM usage WHERE day >= :day AND {self._all_visible} "
+            "GROUP BY day, model ORDER BY day, model",
+            {"day": first_day, "tenant": self._tenant},
+        )
+        return [
+            DailyUsage(day, model, calls, Usage(*map(int, tokens)), usd, unknown)
+            for day, model, calls, usd, unknown, *tokens in rows
         ]
 
     def last_number(self) -> int:

@@ -64,7 +64,8 @@ def info(db: Connection, group: RunRow) -> GroupInfo:
     running = db.execute(query, {"group": group.number, "size": size}).fetchone()[0]
     return GroupInfo(
         group_id=group.spec.run_id,
-        requester=group.spec.requester,
+        requester=group.spec.requester_key,
+        tenant=group.spec.tenant,
         label=group.spec.label,
         status=group.outcome.status if group.outcome else Status.RUNNING,
         total=size,

@@ -161,6 +161,40 @@ MIGRATIONS = [
         WHERE state = 'success' AND json_valid(CAST(outcome AS TEXT));
 
     ALTER TABLE host ADD COLUMN outages BLOB;
+
+    -- A tenant's requester is stored as the tenant, the character 31, and the key. '' is no tenant.
+    ALTER TABLE runs ADD COLUMN tenant TEXT AS (substr(requester, 0, instr(requester, char(31))));
+    ALTER TABLE outbox ADD COLUMN tenant TEXT AS (substr(requester, 0, instr(requester, char(31))));
+    ALTER TABLE questions ADD COLUMN tenant TEXT
+        AS (substr(requester, 0, instr(requester, char(31))));
+    CREATE INDEX runs_by_tenant ON runs (tenant, shelved, ended_at) WHERE tenant != '';
+    CREATE INDEX outbox_by_tenant ON outbox (tenant) WHERE tenant != '';
+
+    -- It outlasts the runs, as a host bills from it. Format 1 gives what its ended runs add up to.
+    CREATE TABLE usage (
+        tenant TEXT NOT NULL,
+        day INTEGER NOT NULL,
+        model TEXT NOT NULL,
+        calls INTEGER NOT NULL,
+        unpriced_calls INTEGER NOT NULL,
+        usd REAL NOT NULL,
+        input INTEGER NOT NULL,
+        output INTEGER NOT NULL,
+        cache_read INTEGER NOT NULL,
+        cache_write INTEGER NOT NULL,
+        PRIMARY KEY (tenant, day, model)
+    ) WITHOUT ROWID;
+    INSERT INTO usage SELECT '', day, json_extract(o, '$.model') AS model,
+        total(json_extract(o, '$.turns')),
+        total(json_extract(o, '$.turns') * (json_extract(o, '$.cost') IS NULL)),
+        total(json_extract(o, '$.cost')),
+        total(json_extract(o, '$.usage.input')), total(json_extract(o, '$.usage.output')),
+        total(json_extract(o, '$.usage.cache_read')), total(json_extract(o, '$.usage.cache_write'))
+        FROM (
+            SELECT CAST(ended_at / 86400 AS INTEGER) AS day,
+                iif(json_valid(CAST(outcome AS TEXT)), CAST(outcome AS TEXT), '{}') AS o
+            FROM runs WHERE ended_at IS NOT NULL
+        ) WHERE model IS NOT NULL GROUP BY day, model;
     """,
 ]
 

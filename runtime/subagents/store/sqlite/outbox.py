@@ -2,7 +2,7 @@
 
 from msgspec.json import encode
 
-from subagents.domain.announce import Announce
+from subagents.domain.announce import Announce, recipient_of
 from subagents.store.operations import Acknowledge, Post
 from subagents.store.sqlite import retention
 from subagents.store.sqlite.connection import Connection
@@ -12,7 +12,7 @@ def insert(db: Connection, announce: Announce, erases: int | None = None) -> Non
     """`erases` is a session to erase once the announce is acknowledged."""
     db.execute(
         "INSERT INTO outbox VALUES (NULL, ?, ?, ?, ?)",
-        (announce.id, announce.requester, erases, encode(announce)),
+        (announce.id, recipient_of(announce), erases, encode(announce)),
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.json import encode
 
+from subagents.domain.tenants import joined
 from subagents.domain.transcript import Answer, Verdict
 from subagents.store import operations as op
 from subagents.store.records import Attempt
@@ -25,7 +26,7 @@ def add(db: Connection, write: op.AddQuestion) -> bool | op.Fenced:
             attempt.session,
             attempt.row,
             write.call_id,
-            question.requester,
+            joined(question.tenant, question.requester),
             question.kind,
             question.expires_at,
             encode(question),

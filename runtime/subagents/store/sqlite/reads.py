@@ -34,6 +34,9 @@ _QUESTION = Decoder(Question)
 class SqliteReader(SqliteBrowsing):
     """Reads as of `now`, which decides what is archived. `Reader` says what each method gives."""
 
+    def within(self, tenant: str | None) -> "SqliteReader":
+        return SqliteReader(self._db, self._now, tenant or "")
+
     def run(self, run_id: str) -> RunRow | None:
         return self._first("id = :id", id=run_id)
 
@@ -65,13 +68,11 @@ class SqliteReader(SqliteBrowsing):
         return self._first(f"number = ({last}) AND NOT {ARCHIVED}", requester=requester)
 
     def unfinished_runs(self, requester: str | None = None, *, limit: int) -> list[RunRow]:
-        where = f"{_whose(requester)}shelved = 0 AND ended_at IS NULL AND {NOT_A_GROUP}"
+        where = f"{self._whose(requester)}shelved = 0 AND ended_at IS NULL AND {NOT_A_GROUP}"
         return self._select(where, limit, requester=requester)
 
-    def unfinished_spawns(self, requester: str) -> list[RunRow]:
-        where = (
-            "requester = :requester AND shelved = 0 AND ended_at IS NULL AND group_number IS NULL"
-        )
+    def unfinished_spawns(self, requester: str | None) -> list[RunRow]:
+        where = f"{self._whose(requester)}shelved = 0 AND ended_at IS NULL AND group_number IS NULL"
         return self._select(where, NO_LIMIT, "number", requester=requester)
 
     def list_runs(
@@ -85,7 +86,7 @@ class SqliteReader(SqliteBrowsing):
         shown = (
             ON_ANY_SHELF if include_archived else f"shelved = 0 AND NOT erased AND NOT {ARCHIVED}"
         )
-        where = f"{_whose(requester)}ended_at >= :since AND {shown} AND {NOT_A_GROUP}"
+        where = f"{self._whose(requester)}ended_at >= :since AND {shown} AND {NOT_A_GROUP}"
         ended = self._select(where, limit, "ended_at DESC", requester=requester, since=ended_since)
         return self.unfinished_runs(requester, limit=limit) + ended
 
@@ -176,9 +177,9 @@ class SqliteReader(SqliteBrowsing):
         of_run = "(session, run) = (SELECT session, number FROM runs WHERE id = :run) AND "
         rows = self._db.execute(
             f"SELECT id, question FROM questions "
-            f"WHERE {_whose(requester)}{of_run if run_id else ''}"
+            f"WHERE {self._whose(requester)}{of_run if run_id else ''}"
             "expires_at IS NOT NULL ORDER BY number LIMIT :limit",
-            {"requester": requester, "run": run_id, "limit": limit},
+            {"requester": requester, "run": run_id, "limit": limit, "tenant": self._tenant},
         ).fetchall()
         questions = (self._db.decode(_QUESTION, stored, f"question {id}") for id, stored in rows)
         return list(filter(None, questions))
@@ -199,7 +200,8 @@ class SqliteReader(SqliteBrowsing):
         return self._db.execute("SELECT id, requester FROM outbox ORDER BY number").fetchall()
 
     def pending_count(self) -> int:
-        return int(self._db.execute("SELECT count(*) FROM outbox").fetchone()[0])
+        query = f"SELECT count(*) FROM outbox WHERE {self._all_visible}"
+        return int(self._db.execute(query, {"tenant": self._tenant}).fetchone()[0])
 
     def _announce(self, announce_id: str, requester: str, stored: bytes) -> Announce:
         """A corrupt announce is made again from what it announced."""
@@ -220,8 +222,12 @@ class SqliteReader(SqliteBrowsing):
     def _select(
         self, where: str, limit: int, order: str = "number DESC", **values: Any
     ) -> list[RunRow]:
-        return select_runs(self._db, where, limit, order, now=self._now, **values)
+        where = f"({where}) AND {self._is_visible}"
+        return select_runs(
+            self._db, where, limit, order, now=self._now, tenant=self._tenant, **values
+        )
 
-
-def _whose(requester: str | None) -> str:
-    return "" if requester is None else "requester = :requester AND "
+    def _whose(self, requester: str | None) -> str:
+        if requester is None:
+            return f"{self._all_visible} AND "
+        return f"requester = :requester AND {self._is_visible} AND "

@@ -12,7 +12,7 @@ from subagents.domain.transcript import AssistantTurn, Entry, Summary, UserTurn
 from subagents.store import operations as op
 from subagents.store.overdue import ending_or_deadline
 from subagents.store.records import Attempt, Progress, lane_of
-from subagents.store.sqlite import questions, queue
+from subagents.store.sqlite import questions, queue, tenants
 from subagents.store.sqlite.connection import Connection
 from subagents.store.sqlite.endings import Endings
 from subagents.store.sqlite.rows import NOT_A_GROUP, RUNNING, run_numbered
@@ -180,6 +180,7 @@ def _add_steps(db: Connection, attempt: Attempt, steps: op.Steps) -> None:
             db.execute("INSERT OR IGNORE INTO models_that_answered VALUES (?)", (entry.model,))
         elif isinstance(entry, UserTurn) and entry.steer is not None:
             db.execute("DELETE FROM steers WHERE number = ?", (entry.steer,))
+        tenants.add_usage(db, steps, entry)
         if cost := getattr(entry, "cost", None):
             db.execute(
                 "INSERT INTO spend VALUES (?, ?, ?) "

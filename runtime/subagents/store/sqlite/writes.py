@@ -4,7 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 from subagents.store import operations as op
-from subagents.store.sqlite import dependents, outbox, questions, queue, retention, runs, startup
+from subagents.store.sqlite import (
+    dependents,
+    outbox,
+    questions,
+    queue,
+    retention,
+    runs,
+    startup,
+    tenants,
+)
 from subagents.store.sqlite.connection import Connection
 
 WRITERS: dict[type[op.Operation], Callable[[Connection, Any], Any]] = {
@@ -29,6 +38,7 @@ WRITERS: dict[type[op.Operation], Callable[[Connection, Any], Any]] = {
     op.ExpireQuestions: questions.expire,
     op.Post: outbox.post,
     op.Acknowledge: outbox.acknowledge,
+    op.EraseTenant: tenants.erase,
     op.Sweep: retention.sweep,
 }
 

@@ -1,0 +1,67 @@
+"""What is stored by tenant: its usage, and erasing all of it."""
+
+from msgspec.structs import astuple
+
+from subagents.domain.tenants import joined, tenant_of
+from subagents.domain.transcript import Entry
+from subagents.store.operations import EraseTenant, Steps, TenantErased
+from subagents.store.sqlite.connection import Connection
+from subagents.store.usage import billed_call
+
+# The second part is always true of a tenant, and lets SQLite use the indexes that leave out ''.
+OF_TENANT = "tenant = :tenant AND tenant != ''"
+
+_CHUNK = 500
+
+
+def add_usage(db: Connection, steps: Steps, entry: Entry) -> None:
+    if call := billed_call(entry):
+        model, usage, cost = call
+        db.execute(
+            "INSERT INTO usage VALUES (?, ?, ?, 1, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET "
+            "calls = calls + 1, unpriced_calls = unpriced_calls + excluded.unpriced_calls, "
+            "usd = usd + excluded.usd, input = input + excluded.input, "
+            "output = output + excluded.output, cache_read = cache_read + excluded.cache_read, "
+            "cache_write = cache_write + excluded.cache_write",
+            (
+                tenant_of(steps.payer) or "",
+                steps.day,
+                model,
+                cost is None,
+                cost or 0,
+                *astuple(usage),
+            ),
+        )
+
+
+def erase(db: Connection, write: EraseTenant) -> TenantErased:
+    whose = {"tenant": write.tenant}
+    query = f"SELECT 1 FROM runs WHERE {OF_TENANT} AND shelved = 0 AND ended_at IS NULL LIMIT 1"
+    if db.execute(query, whose).fetchall():
+        return TenantErased((), is_done=False)
+    announces = db.execute(f"DELETE FROM outbox WHERE {OF_TENANT} RETURNING id", whose).fetchall()
+    query = f"SELECT DISTINCT session FROM runs WHERE {OF_TENANT} LIMIT {_CHUNK}"
+    sessions = db.execute(query, whose).fetchall()
+    if db.execute("SELECT 1 FROM damaged LIMIT 1").fetchall():
+        _erase_damaged(db, sessions, announces)
+    db.executemany("DELETE FROM groups WHERE number = ?", sessions)
+    for table in ("steps", "attachments", "kept_results", "questions", "runs"):
+        db.executemany(f"DELETE FROM {table} WHERE session = ?", sessions)
+    if is_done := len(sessions) < _CHUNK:
+        db.execute("DELETE FROM usage WHERE tenant = :tenant", whose)
+        db.execute("DELETE FROM spend WHERE instr(requester, ?) = 1", (joined(write.tenant, ""),))
+    return TenantErased(tuple(row[0] for row in announces), is_done)
+
+
+def _erase_damaged(db: Connection, sessions: list[tuple[int]], announces: list[tuple[str]]) -> None:
+    """The copies of corrupt records, each of which is named for its record."""
+    db.executemany("DELETE FROM damaged WHERE place = 'announce ' || ?", announces)
+    db.executemany(
+        "DELETE FROM damaged WHERE place IN "
+        "(SELECT 'step ' || number FROM steps WHERE session = :session "
+        "UNION ALL SELECT 'attachment ' || rowid FROM attachments WHERE session = :session "
+        "UNION ALL SELECT 'question ' || id FROM questions WHERE session = :session) "
+        "OR EXISTS (SELECT 1 FROM runs WHERE session = :session "
+        "AND (instr(place, id) OR place = 'the progress of run ' || number))",
+        [{"session": session} for (session,) in sessions],
+    )
