@@ -55,7 +55,9 @@ class Work:
         if self.failure_rate and self._random.random() < self.failure_rate:
             raise ModelError("overloaded", Failure.UNAVAILABLE)
         if (turn := len(request.messages) // 2) < self.tool_turns:
-            return AssistantTurn(calls=(ToolCall(f"c{turn}", "add", ARGUMENTS),), usage=_USAGE)
+            # Later calls differ, or the run would be stopped for looping.
+            arguments = f'{{"a":{turn},"b":23}}' if turn else ARGUMENTS
+            return AssistantTurn(calls=(ToolCall(f"c{turn}", "add", arguments),), usage=_USAGE)
         answer = ANSWER.ljust(self.result_chars, ".")
         on_text(answer)
         return AssistantTurn(answer, usage=_USAGE)
