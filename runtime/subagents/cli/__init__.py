@@ -20,6 +20,7 @@ _COMMANDS = {
         "run": ("run:run", "Run each task in a sub-agent of its own, in parallel."),
         "delegate": ("delegate:delegate", "Have a lead agent split a goal and merge the results."),
         "send": ("continuing:send", "Continue a run's session, and print its answer."),
+        "retry": ("continuing:retry", "Run a group's members that didn't succeed again."),
         "resume": ("resume:resume", "Finish what interrupted commands left."),
     },
     "Inspect": {
@@ -38,7 +39,7 @@ _COMMANDS = {
         "result": ("inspecting:result", "Print a run's result alone."),
         "usage": ("inspecting:usage", "Show tokens and cost, by day and model."),
         "steer": ("remote:steer", "Give a run a new instruction."),
-        "kill": ("remote:kill", "Stop a run."),
+        "kill": ("remote:kill", "Stop a run or a group."),
         "wait": ("remote:wait", "Wait for runs to end, and print their results."),
     },
     "Settle questions": {

@@ -2,23 +2,29 @@
 
 import sys
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import trio
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
 from rich.text import Text
 
 from subagents.api.supervisor import Supervisor
+from subagents.cli.group_results import counts
 from subagents.cli.table import is_held, run_table, wait_line, wait_lines
 from subagents.cli.terminal import results, say_patiently, warn
+from subagents.domain.groups import GroupInfo
 from subagents.domain.lifecycle import Status
 from subagents.domain.runs import RunInfo
 from subagents.runloop import open_plain_nursery
 
 _FRAME_SECONDS = 0.2
 _WIDEST = 140
+_MOST_BARS = 3
+_BAR_WIDTH = 24
 # The terminal's own "^C" must fit beside the last row, or the next frame is a line out.
 _MARGIN = 3
 
@@ -33,8 +39,7 @@ class Board:
         self._drawing = trio.Lock()
         self._runs: list[RunInfo] = []
         self._progress: list[RenderableType] = []
-        # Reads a line to show under the table, such as a group's progress bar.
-        self.read_progress: Callable[[], Awaitable[RenderableType]] | None = None
+        self._began, self._live_groups = time.time(), set[str]()
 
     @asynccontextmanager
     async def showing(self, supervisor: Supervisor) -> AsyncIterator[None]:
@@ -91,8 +96,12 @@ class Board:
     async def _look(self, supervisor: Supervisor) -> None:
         runs = await supervisor.runs(recent_minutes=(time.monotonic() - self._since) / 60)
         self._runs = sorted(runs, key=lambda run: run.created_at)
-        if self.read_progress and self._live.is_started:
-            self._progress = [await self.read_progress()]
+        if self._live.is_started:
+            groups = await supervisor._ref.read(lambda r: r.list_groups(limit=_MOST_BARS))
+            self._live_groups |= {
+                g.group_id for g in groups if not g.status.ended or g.created_at >= self._began
+            }
+            self._progress = [_bar(g) for g in reversed(groups) if g.group_id in self._live_groups]
 
     def _draw(self) -> None:
         """A table taller than the terminal can't be redrawn, so those at work come first."""
@@ -111,3 +120,10 @@ class Board:
         table = run_table(runs)
         table.width = min(self._console.width - _MARGIN, _WIDEST)
         return table if runs else Group()
+
+
+def _bar(group: GroupInfo) -> RenderableType:
+    ended = group.succeeded + group.failed + group.killed
+    line = Table.grid(padding=(0, 1))
+    line.add_row(ProgressBar(group.total, ended, _BAR_WIDTH), Text(counts(group), no_wrap=True))
+    return line

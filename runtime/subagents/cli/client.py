@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 import msgspec
 
+from subagents.domain.groups import GroupInfo
 from subagents.domain.runs import RunInfo
 from subagents.domain.text import storable
 from subagents.errors import InvalidRequest, StateDirInUse, SubagentsError, describe
@@ -103,6 +104,10 @@ class Client:
 
     def runs(self, path: str, **query: object) -> list[RunInfo]:
         return msgspec.convert(self.get(path, **query)["runs"], list[RunInfo])
+
+    def groups(self, session: str = "") -> list[GroupInfo]:
+        listed = self.get("/groups", limit=MAX_ROWS, sessionKey=session)["groups"]
+        return msgspec.convert(listed, list[GroupInfo])
 
     def unfinished(self, session: str = "") -> list[RunInfo]:
         runs = self.runs("/runs", recentMinutes=0, limit=MAX_ROWS, sessionKey=session)

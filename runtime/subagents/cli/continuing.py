@@ -1,4 +1,4 @@
-"""`subagents send`, which starts new work in a place that may have stopped."""
+"""`subagents send` and `retry`, which start new work in a place that may have stopped."""
 
 import math
 from functools import partial
@@ -12,10 +12,11 @@ from subagents.api.supervisor import Supervisor
 from subagents.cli.attending import attended
 from subagents.cli.board import Board
 from subagents.cli.client import Client, path_of
-from subagents.cli.exits import OK, WAITING
+from subagents.cli.exits import FAILED, OK, WAITING
 from subagents.cli.flags import ConfigFlag, JsonFlag
-from subagents.cli.hosting import Work, host, job_for
-from subagents.cli.inspecting import print_result
+from subagents.cli.group_results import member_text, summary
+from subagents.cli.hosting import Work, host, job_for, print_group
+from subagents.cli.inspecting import print_result, story_of
 from subagents.cli.places import (
     PlaceFlag,
     Target,
@@ -26,9 +27,12 @@ from subagents.cli.places import (
 )
 from subagents.cli.remote import acknowledge, endings
 from subagents.cli.state_dirs import StateDir
-from subagents.cli.terminal import json_line, say
+from subagents.cli.terminal import json_line, say, tell
 from subagents.config.loading import load_config
-from subagents.domain.runs import RunInfo
+from subagents.domain.groups import GroupInfo
+from subagents.domain.lifecycle import Status
+from subagents.domain.runs import RunInfo, RunSpec
+from subagents.domain.text import folded, one_line
 from subagents.errors import InvalidRequest, StoreError
 
 DetachFlag = Annotated[bool, Parameter(help="Print the new id, and don't wait. Not when stopped.")]
@@ -68,6 +72,69 @@ def _hear_back(place: Client, run: RunInfo, detach: bool, as_json: bool) -> int:
     assert story.outcome
     code = print_result(story.outcome, as_json)
     acknowledge(place, run.run_id, "main")
+    return code
+
+
+def retry(
+    group: Annotated[str, Parameter(help="A group's id or its start, a label or `last`.")] = "last",
+    /,
+    *,
+    detach: DetachFlag = False,
+    config: ConfigFlag = None,
+    state_dir: PlaceFlag = None,
+    url: UrlFlag = None,
+    json: JsonFlag = False,
+) -> int:
+    with open_places(state_dir, url) as places:
+        place, group_id = _find_group(places, folded(group.strip()))
+        if not place.is_live:
+            return _host_in(place, partial(_retry_here, group_id, json), config, detach)
+        started = place.post(path_of("groups", group_id, "retry"))["group"]
+        if detach:
+            say(json_line(started) if json else started["group_id"])
+            return OK
+        return _hear_from_group(place, started["group_id"], json)
+
+
+def _find_group(places: list[Client], target: str) -> tuple[Client, str]:
+    """A retry keeps its group's label, so a label means the latest that has it."""
+    groups = sorted(((p, g) for p in places for g in p.groups()), key=lambda x: x[1].created_at)
+    matches = (
+        [(p, g) for p, g in groups if g.label and folded(g.label) == target][-1:]
+        or (groups[-1:] if target == "last" else [])
+        or [(p, g) for p, g in groups if target and g.group_id.startswith(target)]
+    )
+    if len(matches) != 1:
+        problem = "several groups match" if matches else "no group matches"
+        raise InvalidRequest(f'{problem} "{one_line(target, 120)}"')
+    return matches[0][0], matches[0][1].group_id
+
+
+def _hear_from_group(place: Client, group_id: str, as_json: bool) -> int:
+    [_] = endings({group_id: place}, math.inf)
+    number = 0
+    while page := place.runs(path_of("groups", group_id, "members"), start=number):
+        for run in page:
+            number += 1
+            names = (run.run_id, run.session_key, run.requester, run.agent_id, run.task)
+            spec = RunSpec(*names, run.created_at, (), "", 0, label=run.label)
+            if outcome := story_of(place, run.run_id).outcome:
+                say(member_text(spec, outcome, number, as_json))
+    info = msgspec.convert(place.get(path_of("groups", group_id))["group"], GroupInfo)
+    tell(summary(info))
+    acknowledge(place, group_id, "main")
+    return OK if info.status is Status.SUCCESS else FAILED
+
+
+async def _retry_here(
+    group_id: str, as_json: bool, supervisor: Supervisor, board: Board, _: StateDir
+) -> int:
+    group = await (await supervisor.get_group(group_id)).retry()
+    await attended(group._ticket.outcome.wait, supervisor, board, None)
+    if not (info := await group.info()).status.ended:
+        return WAITING
+    code = await print_group(supervisor, group.group_id, board, as_json)
+    await supervisor.requester(info.requester).acknowledge(group.group_id)
     return code
 
 

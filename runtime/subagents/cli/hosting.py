@@ -1,7 +1,9 @@
 """What `run`, `delegate` and `resume` share: a supervisor of their own, and hearing from it."""
 
+import shlex
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -9,13 +11,13 @@ import trio
 
 from subagents import events
 from subagents.api.opening import open_supervisor
-from subagents.api.requester import Requester
 from subagents.api.supervisor import Supervisor
 from subagents.cli.attending import attend, tell_what_is_open
 from subagents.cli.board import Board
 from subagents.cli.exits import FAILED, OK, WAITING, run_async
+from subagents.cli.group_results import member_text, summary
 from subagents.cli.state_dirs import Job, StateDir, claim_settled, protecting_state
-from subagents.cli.terminal import json_line, showing_log, whole_text
+from subagents.cli.terminal import json_line, showing_log, tell, whole_text
 from subagents.config.files import user_path
 from subagents.config.settings import Config
 from subagents.domain.announce import Announce
@@ -24,6 +26,7 @@ from subagents.errors import StateDirInUse, StoreError
 from subagents.lead.agent import Brief
 from subagents.runloop import open_plain_nursery
 from subagents.server.control import mark_descendants, open_control
+from subagents.store.reader import Reader
 
 _LOGGERS = (
     "subagents.config",
@@ -32,6 +35,7 @@ _LOGGERS = (
     "subagents.cluster",
     "subagents.server",
 )
+_MEMBERS_A_READ = 50
 
 Work = Callable[[Supervisor, Board, StateDir], Awaitable[int]]
 
@@ -100,9 +104,7 @@ async def print_announces(
             while True:
                 was_stuck, load = is_stuck, await supervisor.load()
                 for key in keys:
-                    code = max(
-                        code, await _print_pending(supervisor.requester(key), board, as_json)
-                    )
+                    code = max(code, await _print_pending(supervisor, key, board, as_json))
                 is_over = not (load.queued or load.running or load.parked)
                 if is_over or was_stuck:
                     break
@@ -116,17 +118,34 @@ async def print_announces(
     return code if is_over else WAITING
 
 
-async def _print_pending(me: Requester, board: Board, as_json: bool) -> int:
+async def _print_pending(supervisor: Supervisor, key: str, board: Board, as_json: bool) -> int:
     """An announce is acknowledged only once it is printed. A question's is no result."""
-    code = OK
+    code, me = OK, supervisor.requester(key)
     while pending := await me.announcements():
         for announce in pending:
-            if announce.kind != "question":
+            if announce.kind == "group":
+                code = max(code, await print_group(supervisor, announce.id, board, as_json))
+            elif announce.kind != "question":
                 await board.say(_as_json(announce) if as_json else whole_text(announce))
                 code = code if announce.status is Status.SUCCESS else FAILED
             with trio.CancelScope(shield=True):
                 await me.acknowledge(announce)
     return code
+
+
+async def print_group(supervisor: Supervisor, group_id: str, board: Board, as_json: bool) -> int:
+    """An ended group's members in task order, and then its counts. Gives the exit code."""
+    ref, info = supervisor._ref, await (await supervisor.get_group(group_id)).info()
+
+    def texts(start: int, reader: Reader) -> list[str]:
+        rows = enumerate(reader.members(group_id, start, _MEMBERS_A_READ), start + 1)
+        ended = ((row.spec, reader.outcome(row.spec.run_id), number) for number, row in rows)
+        return [member_text(spec, end, number, as_json) for spec, end, number in ended if end]
+
+    for start in range(0, info.total, _MEMBERS_A_READ):
+        await board.say("\n".join(await ref.read(partial(texts, start))))
+    tell(summary(info, f" --state-dir {shlex.quote(str(supervisor.state_dir))}"))
+    return OK if info.status is Status.SUCCESS else FAILED
 
 
 def _as_json(announce: Announce) -> str:

@@ -12,7 +12,7 @@ from cyclopts import Parameter
 from subagents.cli.client import Client, path_of
 from subagents.cli.exits import FAILED, OK
 from subagents.cli.flags import JsonFlag
-from subagents.cli.log_printer import LogPrinter, Story
+from subagents.cli.log_printer import LogPrinter, Story, work_lines
 from subagents.cli.places import Found, PlaceFlag, Target, UrlFlag, open_places, resolve
 from subagents.cli.table import plain_table, print_runs, print_table, spent
 from subagents.cli.terminal import json_line, say, tell
@@ -147,7 +147,7 @@ def print_result(outcome: Outcome, as_json: bool) -> int:
         say(json_line(outcome))
     else:
         say(outcome.result.removesuffix("\n"))
-        for note in outcome.notes:
+        for note in (*work_lines(outcome), *outcome.notes):
             tell(f"subagents: note: {' '.join(note.split())}")
     return OK if outcome.status is Status.SUCCESS else FAILED
 

@@ -93,7 +93,7 @@ class LogPrinter:
             _body(outcome.result)
         _heading(f"{run.status}: {run.detail}" if run.detail else run.status)
         if outcome:
-            _body("\n".join(outcome.notes))
+            _body("\n".join([*work_lines(outcome), *outcome.notes]))
             _body(stats_line(Stats(run.runtime, run.usage, run.cost, run.model)))
 
     def _reply(self, turn: AssistantTurn) -> None:
@@ -105,6 +105,12 @@ class LogPrinter:
         for call in turn.calls:
             _heading(f"call {call.name}")
             _body(call.arguments)
+
+
+def work_lines(outcome: Outcome) -> list[str]:
+    """Where a run's changes are."""
+    facts = {"Branch": outcome.branch, "Changed files": ", ".join(outcome.changed_files)}
+    return [f"{name}: {one_line(value, 2000)}" for name, value in facts.items() if value]
 
 
 def _title(entry: Entry) -> str | None:

@@ -115,13 +115,14 @@ def _matches(places: list[Client], target: str) -> list[Found]:
 
     if ":" in target and (of_session := search(childSessionKey=target, limit=1)):
         return of_session
+    named = {"groups": True, "limit": 1000}
     # Of a session's runs, its label means the latest.
-    latest = {each.run.session_key: each for each in search(label=folded(target), limit=1000)}
+    latest = {each.run.session_key: each for each in search(label=folded(target), **named)}
     return (
         [each for each in latest.values() if not each.run.status.ended]
         or list(latest.values())
         or (search(limit=1)[-1:] if target.lower() == "last" else [])
-        or search(id=target, limit=_SHOWN_MATCHES)
+        or search(id=target, **named)
     )
 
 

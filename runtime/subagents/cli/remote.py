@@ -14,16 +14,20 @@ from subagents.cli.client import Client, path_of
 from subagents.cli.exits import FAILED, OK
 from subagents.cli.flags import (
     AgentFlag,
+    BaseRefFlag,
+    CwdFlag,
     JsonFlag,
     ModelFlag,
     TaskTypeFlag,
     ThinkingFlag,
+    WorktreeFlag,
+    absolute,
     checked_timeout,
     read_attachment,
 )
 from subagents.cli.handoff_file import read_handoff
 from subagents.cli.inspecting import story_of
-from subagents.cli.log_printer import Story
+from subagents.cli.log_printer import Story, work_lines
 from subagents.cli.places import (
     Found,
     PlaceFlag,
@@ -68,6 +72,13 @@ def spawn(
     timeout: Annotated[float | None, Parameter(help="Seconds that it may run.")] = None,
     mode: Annotated[Mode | None, Parameter(help="`session` takes further messages.")] = None,
     idempotency_key: Annotated[str | None, Parameter(help="A repeat gives the first run.")] = None,
+    after: Annotated[
+        list[str] | None, Parameter(help="A run or group whose results it needs. Repeatable.")
+    ] = None,
+    cwd: CwdFlag = None,
+    worktree: WorktreeFlag = False,
+    worktree_base_ref: BaseRefFlag = None,
+    runtime: Annotated[str | None, Parameter(help="`acp`, or one of the host's functions.")] = None,
     session: SessionFlag = "main",
     state_dir: PlaceFlag = None,
     url: UrlFlag = None,
@@ -92,6 +103,11 @@ def spawn(
             runTimeoutSeconds=checked_timeout(timeout),
             mode=mode,
             idempotencyKey=idempotency_key,
+            after=after,
+            cwd=absolute(cwd),
+            worktree=worktree or None,
+            worktreeBaseRef=worktree_base_ref,
+            runtime=runtime,
         )
     for warning in reply.get("warnings", ()):
         warn(warning)
@@ -135,13 +151,20 @@ def kill(
         raise InvalidRequest("name the runs to kill, or give --all")
     with open_places(state_dir, url) as places:
         if all:
-            chosen = [Found(p, run) for p in at_work(places, state_dir) for run in p.unfinished()]
+            places = at_work(places, state_dir)
+            # A group goes in one step, however many members it has.
+            groups = [(p, g.group_id) for p in places for g in p.groups() if not g.status.ended]
+            _kill([Found(place, story_of(place, id).run) for place, id in groups], json)
+            _kill([Found(place, run) for place in places for run in place.unfinished()], json)
         else:
-            chosen = resolve(places, targets, prefer=True)
-        # Those that hold a slot go last, or another would start as each slot came free.
-        for found in sorted(chosen, key=lambda found: found.run.status is Status.RUNNING):
-            reply = found.place.post(path_of("runs", found.run.run_id, "kill"))
-            _report(found.run, "killed", reply["killed"], json)
+            _kill(resolve(places, targets, prefer=True), json)
+
+
+def _kill(chosen: list[Found], as_json: bool) -> None:
+    # Those that hold a slot go last, or another would start as each slot came free.
+    for found in sorted(chosen, key=lambda found: found.run.status is Status.RUNNING):
+        reply = found.place.post(path_of("runs", found.run.run_id, "kill"))
+        _report(found.run, "killed", reply["killed"], as_json)
 
 
 def _report(run: RunInfo, verb: str, happened: bool, as_json: bool) -> None:
@@ -192,7 +215,7 @@ def _unheard(place: Client, session: str) -> list[str]:
         return [run.run_id for run in reversed(place.unfinished())]
     live = [run.run_id for run in reversed(place.unfinished(session))]
     pending = place.get("/announces", sessionKey=session, limit=1000)["announces"]
-    return [*filter(None, (announce["run_id"] for announce in pending)), *live]
+    return [*(each["id"] for each in pending if each["kind"] in ("result", "group")), *live]
 
 
 def endings(awaited: dict[str, Client], deadline: float) -> Iterator[tuple[Client, Story]]:
@@ -225,8 +248,11 @@ def _print_ended(story: Story, as_json: bool) -> None:
     facts = page(outcome, 0, 0) | {"result": outcome.result, "output": outcome.output}
     if as_json:
         extra = {name: facts.get(name) for name in ("reason", "result", "output", "notes")}
+        extra |= {"branch": outcome.branch, "changed_files": outcome.changed_files}
         say(json_line(msgspec.to_builtins(run) | extra))
         return
     say(f'Sub-agent "{one_line(run.label or run.task, 60)}" ({run.run_id})')
     say(f"Status: {run.status}\nResult:\n{quote(outcome.result)}")
+    for line in work_lines(outcome):
+        say(line)
     say(f"Notes: {facts.get('notes', 'none')}\nStats: {facts['stats']}\n")

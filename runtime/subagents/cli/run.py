@@ -9,6 +9,7 @@ from cyclopts import Parameter
 from subagents.api.spawn_options import SpawnKeywords
 from subagents.api.supervisor import Supervisor
 from subagents.cli.board import Board
+from subagents.cli.each import read_tasks
 from subagents.cli.exits import UNUSABLE, report
 from subagents.cli.flags import (
     AgentFlag,
@@ -48,6 +49,12 @@ def run(
     attach: Annotated[
         list[Path] | None, Parameter(help="A file that each sub-agent gets. Repeatable.")
     ] = None,
+    each: Annotated[
+        Path | None,
+        Parameter(help="Run the task for each {line}, or JSON line's {field}, of this."),
+    ] = None,
+    then: Annotated[str | None, Parameter(help="A last task, given the results of --each.")] = None,
+    allow_failures: Annotated[bool, Parameter(help="Run --then even after a failure.")] = False,
     config: ConfigFlag = None,
     model: ModelFlag = None,
     task_type: TaskTypeFlag = None,
@@ -65,7 +72,15 @@ def run(
     handoffs = [read_handoff(path) for path in handoff or ()]
     wanted: list[_Task] = [(task, None) for task in tasks]
     wanted += [(each.render(), one_line(each.objective, 60)) for each in handoffs]
+    if (then is not None and not each) or (allow_failures and then is None):
+        raise InvalidRequest("--then needs --each, and --allow-failures needs --then")
+    if each and len(wanted) != 1:
+        raise InvalidRequest('--each takes one task, as in: --each files.txt "Summarise {line}"')
     _check_tasks(wanted, loaded, agent)
+    most_bytes = _most_task_bytes(loaded, agent)
+    members = read_tasks(each, wanted[0][0], most_bytes) if each else []
+    if then is not None:
+        checked_text("task of --then", then, most_bytes, "maxTaskBytes")
     limit = loaded.document.tools.sessions_spawn.attachments.max_file_bytes
     options = SpawnKeywords(
         agent_id=agent,
@@ -83,7 +98,10 @@ def run(
     async def work(supervisor: Supervisor, board: Board, _: StateDir) -> int:
         # A signal waits for these few writes, or `resume` would know of only some of the tasks.
         with trio.CancelScope(shield=True):
-            all_started = await _spawn(supervisor, wanted, options)
+            if members:
+                all_started = await _spawn_group(supervisor, members, then, allow_failures, options)
+            else:
+                all_started = await _spawn(supervisor, wanted, options)
         code = await print_announces(supervisor, board, ["main"], json)
         return code if all_started else UNUSABLE
 
@@ -97,9 +115,35 @@ def _check_tasks(tasks: list[_Task], config: Config, agent: str | None) -> None:
     most = config.agent(config.default_agent).subagents.max_children_per_agent
     if len(tasks) > most:
         raise InvalidRequest(f"there are over {most} tasks (subagents.maxChildrenPerAgent)")
-    limit = config.agent((agent or config.default_agent).strip().lower()).subagents.max_task_bytes
     for number, (text, _) in enumerate(tasks, 1):
-        checked_text(f"text of task {number}", text, limit, "maxTaskBytes")
+        checked_text(
+            f"text of task {number}", text, _most_task_bytes(config, agent), "maxTaskBytes"
+        )
+
+
+def _most_task_bytes(config: Config, agent: str | None) -> int:
+    return config.agent((agent or config.default_agent).strip().lower()).subagents.max_task_bytes
+
+
+async def _spawn_group(
+    supervisor: Supervisor,
+    members: list[dict[str, str]],
+    then: str | None,
+    allow_failures: bool,
+    options: SpawnKeywords,
+) -> bool:
+    """Whether all was accepted. If only the last task is refused, the group goes on."""
+    me = supervisor.requester()
+    group = await me.spawn_many(members, **options)
+    for warning in group.warnings:
+        warn(warning)
+    if then is not None:
+        try:
+            await me.spawn(then, **(options | {"after": [group], "allow_failures": allow_failures}))
+        except SubagentsError as error:
+            error.add_note("The task of --then was not started")
+            return not report(error)
+    return True
 
 
 async def _spawn(supervisor: Supervisor, tasks: list[_Task], options: SpawnKeywords) -> bool:

@@ -70,9 +70,9 @@ def print_runs(runs: Sequence[RunInfo]) -> None:
 
 
 def is_held(run: RunInfo) -> bool:
-    """Whether it waits for something other than a slot."""
+    """Whether it waits for more than its turn, which is after a slot's holder or a named run."""
     is_at_rest = run.status in (Status.WAITING, Status.QUEUED)
-    return is_at_rest and run.detail not in (None, "unfinished")
+    return is_at_rest and not (run.detail or "unfinished").startswith(("unfinished", "after "))
 
 
 def wait_line(run: RunInfo) -> str:

@@ -19,10 +19,10 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most_bytes: int = 2 * MIB) -> str:
     """A UTF-8 file that a user wrote, with or without a BOM, whatever its line endings."""
     setting = os.environ.get(SIZE_VARIABLE, "")
-    limit = int(setting) if setting.isdecimal() else 2 * MIB
+    limit = int(setting) if setting.isdecimal() else most_bytes
     try:
         with path.open("rb") as file:
             data = file.read(limit + 1)

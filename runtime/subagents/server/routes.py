@@ -19,6 +19,7 @@ from subagents.runloop import wall_time
 from subagents.server.audience import Audience
 from subagents.server.calls import Arguments, NotFound, Reply, Route, Stream, is_refusal
 from subagents.server.feeds import EventRelay, RunsFollower, TranscriptFollower
+from subagents.server.group_routes import GroupRoutes
 from subagents.server.store_routes import Cursor, Listing, StoreRoutes
 from subagents.server.transcripts import readable
 from subagents.session_tools import arguments
@@ -92,7 +93,7 @@ class _LiveRecords:
         return bool(await self._ref.ask(requests.Steer(row.spec, message, interrupt)))
 
     async def kill(self, row: RunRow) -> bool:
-        return bool(await self._ref.ask(requests.Kill(row.spec.run_id), cancellable=True))
+        return await self._ref.kill(row.spec)
 
     async def settle(self, question_id: str, verdict: Verdict, text: str) -> bool:
         return await self._supervisor._settle(question_id, verdict, text)
@@ -119,6 +120,7 @@ class Api:
             Route("POST", "/runs/{id}/send", self.send, _Send),
             Route("GET", "/health", self.health),
             *self._stored.routes(),
+            *GroupRoutes(self._supervisor, self._stored).routes(),
         ]
 
     async def tools(self, asked: _Schemas) -> Reply:

@@ -12,14 +12,14 @@ from subagents.config.loading import load_config
 from subagents.domain import session_keys
 from subagents.domain.conclusion import ArchivePolicy
 from subagents.domain.lifecycle import Status
-from subagents.domain.runs import Ending, RunInfo
+from subagents.domain.runs import GROUP_RUNTIME, Ending, RunInfo
 from subagents.domain.transcript import Verdict
 from subagents.errors import Forbidden, InvalidRequest, StoreError
 from subagents.policy.admission import checked_text
 from subagents.server.calls import Call, Reply, Route
 from subagents.server.store_routes import Listing, StoreRoutes
 from subagents.store import operations as op
-from subagents.store.reader import Reader
+from subagents.store.reader import NO_LIMIT, Reader
 from subagents.store.records import RunRow, StoredSteer
 from subagents.store.sqlite.database import open_database, open_reader
 from subagents.store.store import Query
@@ -77,8 +77,16 @@ class StoppedRecords:
 
     async def kill(self, row: RunRow) -> bool:
         archive = ArchivePolicy(load_config().defaults.subagents.archive_after_minutes * 60, {})
-        end = op.EndRow(row.spec.run_id, Ending(Status.KILLED), archive, self.now(), True)
-        return isinstance(self._commit(lambda _: end), op.Ended)
+        run_id, killed = row.spec.run_id, Ending(Status.KILLED)
+        if row.spec.runtime != GROUP_RUNTIME:
+            end = op.EndRow(run_id, killed, archive, self.now(), even_if_running=True)
+            return isinstance(self._commit(lambda _: end), op.Ended)
+        stopped = self._commit(lambda _: op.StopGroup(run_id, killed, archive, self.now()))
+        # What is left are the members that were running when their host died.
+        for member in await self.read(lambda reader: reader.members(run_id, 0, NO_LIMIT)):
+            if member.outcome is None:
+                await self.kill(member)
+        return stopped is not None
 
     async def settle(self, question_id: str, verdict: Verdict, text: str) -> bool:
         if verdict == "answered" or text.strip():
@@ -94,7 +102,7 @@ class StoppedRecords:
 
     def _commit(self, operation: Callable[[int], op.Operation]) -> Any:
         """`operation` is given the next free number."""
-        with open_database(self._folder) as database:
+        with open_database(self._folder.absolute()) as database:
             [result] = database.commit([Query(lambda reader: reader.last_number(), self.now())])
             if not isinstance(result, StoreError):
                 [result] = database.commit([operation(result + 1)])

@@ -9,7 +9,7 @@ from msgspec import Meta
 from msgspec.structs import replace
 
 from subagents.domain.lifecycle import Reason, Status
-from subagents.domain.runs import RunInfo
+from subagents.domain.runs import GROUP_RUNTIME, RunInfo
 from subagents.domain.text import one_line
 from subagents.domain.transcript import Verdict
 from subagents.errors import InvalidRequest
@@ -63,6 +63,7 @@ class _Search(Arguments, frozen=True):
     status: str = ""
     reason: Reason | None = None
     before: Cursor | None = None
+    groups: bool = False
     limit: Limit = 100
 
 
@@ -71,7 +72,12 @@ class _Steps(Arguments, frozen=True):
     limit: Limit = 200
 
 
-class _Questions(Arguments, frozen=True):
+class _Members(Arguments, frozen=True):
+    start: Annotated[int, Meta(ge=0, le=2**40)] = 0
+    limit: Limit = 100
+
+
+class _Whose(Arguments, frozen=True):
     session_key: str = ""
     limit: Limit = 100
 
@@ -95,7 +101,7 @@ class _Answer(Arguments, frozen=True):
 
 @attrs.frozen
 class StoreRoutes:
-    """Finding and reading runs, steering and killing them, and settling their questions."""
+    """Finding, reading, steering and killing runs and groups, and settling questions."""
 
     _records: Records
 
@@ -107,10 +113,14 @@ class StoreRoutes:
             Route("GET", "/runs/{id}/steps", self.steps, _Steps),
             Route("POST", "/runs/{id}/steer", self.steer, _Steer),
             Route("POST", "/runs/{id}/kill", self.kill),
-            Route("GET", "/questions", self.questions, _Questions),
+            Route("GET", "/questions", self.questions, _Whose),
             Route("POST", "/questions/{id}/approve", self.approve),
             Route("POST", "/questions/{id}/deny", self.deny, _Deny),
             Route("POST", "/questions/{id}/answer", self.answer, _Answer),
+            Route("GET", "/groups", self.groups, _Whose),
+            Route("GET", "/groups/{id}", self.group),
+            Route("GET", "/groups/{id}/members", self.members, _Members),
+            Route("POST", "/groups/{id}/kill", self.kill_group),
         ]
 
     async def listed(self, asked: Listing) -> list[RunInfo]:
@@ -137,6 +147,7 @@ class StoreRoutes:
         rows = await self._records.read(lambda reader: reader.search_runs(search, asked.limit + 1))
         page = rows[: asked.limit]
         more = page[-1].number if len(rows) > len(page) else None
+        page = [row for row in page if asked.groups or row.spec.runtime != GROUP_RUNTIME]
         return {"runs": await self._records.infos(page), "next": more}
 
     async def usage(self, asked: _Usage) -> Reply:
@@ -156,13 +167,14 @@ class StoreRoutes:
         return {"steps": [replace(step, entry=readable(step.entry)) for step in steps]}
 
     async def steer(self, run_id: str, steer: _Steer) -> Reply:
-        row = await self.row(run_id)
+        if (row := await self.row(run_id)).spec.runtime == GROUP_RUNTIME:
+            raise InvalidRequest("that is a group; steer one of its members")
         return {"steered": await self._records.steer(row, steer.message, steer.interrupt)}
 
     async def kill(self, run_id: str) -> Reply:
         return {"killed": await self._records.kill(await self.row(run_id))}
 
-    async def questions(self, asked: _Questions) -> Reply:
+    async def questions(self, asked: _Whose) -> Reply:
         whose = self._requester(asked.session_key)
         read = self._records.read
         return {"questions": await read(lambda r: r.open_questions(whose, limit=asked.limit))}
@@ -175,6 +187,26 @@ class StoreRoutes:
 
     async def answer(self, question_id: str, answer: _Answer) -> Reply:
         return await self._settle(question_id, "answered", answer.text)
+
+    async def groups(self, asked: _Whose) -> Reply:
+        whose = self._requester(asked.session_key)
+        return {
+            "groups": await self._records.read(lambda r: r.list_groups(whose, limit=asked.limit))
+        }
+
+    async def group(self, group_id: str) -> Reply:
+        if (info := await self._records.read(lambda reader: reader.group(group_id))) is None:
+            raise NotFound(f'there is no group "{one_line(group_id, 80)}"')
+        return {"group": info}
+
+    async def members(self, group_id: str, asked: _Members) -> Reply:
+        await self.group(group_id)
+        rows = await self._records.read(lambda r: r.members(group_id, asked.start, asked.limit))
+        return {"runs": await self._records.infos(rows)}
+
+    async def kill_group(self, group_id: str) -> Reply:
+        await self.group(group_id)
+        return await self.kill(group_id)
 
     async def row(self, run_id: str) -> RunRow:
         return _found(await self._records.read(lambda reader: reader.run(run_id)), run_id)

@@ -1,0 +1,70 @@
+"""The routes of groups."""
+
+import re
+from typing import Any
+
+import attrs
+from msgspec import field
+
+from subagents.api.group import Group
+from subagents.api.spawn_options import SpawnKeywords
+from subagents.api.supervisor import Supervisor
+from subagents.domain.text import one_line
+from subagents.errors import InvalidRequest
+from subagents.server.calls import Arguments, Reply, Route
+from subagents.server.store_routes import StoreRoutes
+
+
+class _Spawn(Arguments, frozen=True):
+    tasks: list[str | dict[str, Any]]
+    options: dict[str, Any] = field(default_factory=dict)
+    max_concurrent: int | None = None
+    total_usd: float | None = None
+    fail_fast: bool = False
+    session_key: str = "main"
+
+
+@attrs.frozen
+class GroupRoutes:
+    """Those that start runs. `StoreRoutes` has the ones that read and kill."""
+
+    _supervisor: Supervisor
+    _stored: StoreRoutes
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("POST", "/groups", self.spawn, _Spawn),
+            Route("POST", "/groups/{id}/retry", self.retry),
+        ]
+
+    async def spawn(self, asked: _Spawn) -> Reply:
+        group = await self._supervisor.requester(asked.session_key).spawn_many(
+            [
+                t if isinstance(t, str) else _keywords(t, f"task {n}", "task")
+                for n, t in enumerate(asked.tasks, 1)
+            ],
+            max_concurrent=asked.max_concurrent,
+            total_usd=asked.total_usd,
+            fail_fast=asked.fail_fast,
+            **_keywords(asked.options, "options"),
+        )
+        return await _started(group)
+
+    async def retry(self, group_id: str) -> Reply:
+        await self._stored.group(group_id)
+        return await _started(await (await self._supervisor.get_group(group_id)).retry())
+
+
+async def _started(group: Group) -> Reply:
+    return {"group": await group.info(), "warnings": group.warnings}
+
+
+def _keywords(given: dict[str, Any], where: str, *others: str) -> dict[str, Any]:
+    """Options as `sessions_spawn` spells them, under their Python names."""
+    keywords = {}
+    for written, value in given.items():
+        name = re.sub("[A-Z]", lambda capital: f"_{capital[0].lower()}", written)
+        if name not in SpawnKeywords.__annotations__ and name not in others:
+            raise InvalidRequest(f'{where}: there is no option "{one_line(written, 80)}"')
+        keywords[name] = value
+    return keywords
