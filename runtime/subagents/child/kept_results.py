@@ -20,6 +20,8 @@ FOLDER_SUFFIX = ".results"
 
 _NAME = re.compile(r"result-[0-9a-f]{8}\.txt")
 
+_NONE = frozenset[str]()
+
 
 class KeptResults:
     """One attempt's folder of kept results. `folder` is None until there is something in it."""
@@ -29,7 +31,7 @@ class KeptResults:
     def __init__(self, session_key: str, link: Link, folders: AttachmentFolders) -> None:
         self._name, self._link, self._folders = first_run_id(session_key), link, folders
         self.folder: Path | None = None
-        self._written: set[str] = set()
+        self._written = _NONE
         self._has_newest = False
 
     async def keep(self, text: str) -> str:
@@ -60,7 +62,7 @@ class KeptResults:
     async def _write(self, files: tuple[File, ...]) -> Path:
         files = tuple(file for file in files if _NAME.fullmatch(file.name))
         self.folder = await self._folders.add(self._name + FOLDER_SUFFIX, self, files)
-        self._written.update(file.name for file in files)
+        self._written |= {file.name for file in files}
         return self.folder
 
 

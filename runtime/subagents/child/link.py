@@ -217,3 +217,5 @@ class Link:
             return await future.wait()
         finally:
             del self._responses[ticket]
+            if not self._responses:
+                self._responses.clear()  # frees its table, for the long wait that may follow

@@ -1,6 +1,7 @@
 """The request for a model's next turn, and what is done about the failures that can be mended."""
 
 from collections import Counter
+from collections.abc import Awaitable
 
 from subagents.child.link import Link
 from subagents.child.router import Chain, Router
@@ -41,14 +42,14 @@ class NextTurn:
         latest = self._context.latest_model
         return latest if latest and latest in self._chain else self._chain[0]
 
-    async def take(self) -> AssistantTurn:
+    def take(self) -> Awaitable[AssistantTurn]:
         """Raises `RunFailed` when the chain or a budget is exhausted, or `MustWait`."""
         self._overflows, chain = None, self._chain
         if windows := self._context.windows:
             # A model that has overflowed comes last while the context is too large for it.
             tokens = self._context.tokens()
             chain = tuple(sorted(chain, key=lambda model: windows.get(model, tokens) < tokens))
-        return await self._router.complete(chain, self)
+        return self._router.complete(chain, self)
 
     async def build(self, model: str) -> ModelRequest | None:
         if await self._summariser.make_room(model):

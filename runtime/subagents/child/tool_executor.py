@@ -76,10 +76,10 @@ class ToolExecutor:
             or asking.is_ask_parent(tool_set.tools.get(call.name))
         )
 
-    async def execute(self, call: ToolCall, deferred: set[str]) -> ToolResult | None:
+    async def execute(self, call: ToolCall, deferred: list[str]) -> ToolResult | None:
         """The call's result, or None if it has opened a question and must wait for the answer.
 
-        A call in `deferred` is recorded as started, and taken out of that set, before it runs.
+        A call in `deferred` is recorded as started, and taken out of that list, before it runs.
         """
         try:
             arguments = self._arguments_of(call)

@@ -19,7 +19,7 @@ from subagents.domain.lifecycle import Reason, Status
 from subagents.domain.runs import ACP_RUNTIME, TIMED_OUT, Ending
 from subagents.domain.text import one_line, storable
 from subagents.errors import describe
-from subagents.protocol.child_messages import FromChild, Start, Stop, ToChild, WatchText
+from subagents.protocol.child_messages import Exited, FromChild, Start, Stop, ToChild, WatchText
 from subagents.runloop import must_propagate
 from subagents.tools.sandbox import sandbox_problem
 from subagents.workplaces.worktrees import Worktrees
@@ -66,8 +66,10 @@ class Worker:
 
     def send(self, message: ToChild) -> None:
         if isinstance(message, Start):
-            link = self._links[message.run_id] = Link(message, self._post)
-            self._blank_context.run(self._nursery.start_soon, self._run_child, message, link)
+            link = self._links[message.run_id] = Link(message, self._pass_on)
+            driver = InWorkplace(self._drivers[message.spec.runtime], self._workplaces)
+            attempt = (driver, message, link, self.resources.config)
+            self._blank_context.run(self._nursery.start_soon, run_attempt, *attempt)
         elif isinstance(message, WatchText):
             self.resources.text_is_watched = message.on
         elif (known := self._links.get(message.run_id)) and known.attempt == message.attempt:
@@ -75,18 +77,16 @@ class Worker:
         elif isinstance(message, Stop) and not known:  # it has ended while it waited as a row
             self._workplaces.discard_tmp(message.run_id)
 
-    @trio.lowlevel.enable_ki_protection
-    async def _run_child(self, start: Start, link: Link) -> None:
-        driver = self._drivers[start.spec.runtime]
-        try:
-            await run_attempt(
-                InWorkplace(driver, self._workplaces), start, link, self.resources.config
-            )
-        finally:
-            if self._links.get(start.run_id) is link:
-                del self._links[start.run_id]
+    def _pass_on(self, message: FromChild) -> None:
+        if (
+            type(message) is Exited
+            and self._links.get(message.run_id, message).attempt == message.attempt
+        ):
+            self._links.pop(message.run_id, None)
+        self._post(message)
 
 
+@trio.lowlevel.enable_ki_protection
 async def run_attempt(driver: Driver, start: Start, link: Link, config: Config) -> None:
     """Run a driver under the run's timeout and its kill, and report how that ended.
 

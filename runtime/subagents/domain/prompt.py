@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 from subagents.domain.runs import RunSpec
 from subagents.domain.transcript import Message, UserTurn
@@ -56,7 +57,7 @@ def system_prompt(
         parts.append("Attached files (read-only):\n" + "\n".join(attachments))
     if spec.output_schema:
         parts.append(f"Your final reply must be only JSON with this schema:\n{spec.output_schema}")
-    return "\n\n".join(parts)
+    return _shared("\n\n".join(parts))
 
 
 def is_notice(message: Message) -> bool:
@@ -131,3 +132,9 @@ def summarised_turns(messages: Sequence[Message]) -> int:
         if heading := _SUMMARISED_TURNS.match(message.text):
             return int(heading[1])
     return 0
+
+
+@lru_cache(maxsize=64)
+def _shared(text: str) -> str:
+    """One copy of a prompt, for all the runs that have it."""
+    return text

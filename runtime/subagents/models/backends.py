@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from functools import lru_cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -40,6 +41,7 @@ class Backends:
         self.prices = Prices(config)
         self._config = config
         self._host_models = host_models
+        self._has_address = lru_cache(maxsize=256)(self._look_for_address)
         self.host_model_names = tuple(host_models)
         self._targets = BoundedCache[str, Target]()
         self._http: HttpModels | None = None
@@ -53,7 +55,7 @@ class Backends:
         Raises `ModelError`, free of secrets. What a host's own model raises passes through.
         """
         if (model := self._host_models.get(request.model)) is not None:
-            if base_url(self._config, request.model.partition("/")[0]):
+            if self._has_address(request.model):
                 await self.prices.load()  # it is named for a provider, so the table may price it
             return await model.complete(request, on_text)
         try:
@@ -89,11 +91,15 @@ class Backends:
     async def context_window(self, name: str, may_load: bool) -> int | None:
         """By the config, or else by the price table, which is slow to load."""
         prices = self.prices
-        is_settled = prices.is_loaded or prices.context_window(name)
-        if may_load and not is_settled and base_url(self._config, name.partition("/")[0]):
-            with suppress(OSError):  # `complete` reports it
-                await prices.load()
+        window = prices.context_window(name)
+        if window or prices.is_loaded or not (may_load and self._has_address(name)):
+            return window
+        with suppress(OSError):  # `complete` reports it
+            await prices.load()
         return prices.context_window(name)
+
+    def _look_for_address(self, name: str) -> bool:
+        return bool(base_url(self._config, name.partition("/")[0]))
 
     def output_cap(self, name: str, window: int) -> int | None:
         """A cap that leaves most of the window for the request. None if none need be sent."""

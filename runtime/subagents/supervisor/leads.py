@@ -33,7 +33,9 @@ class Leads:
 
     def take(self, message: ToChild) -> bool:
         """Deliver a message if it is for a lead, and say whether it was."""
-        if isinstance(message, WatchText) or (seat := self._seats.get(message.run_id)) is None:
+        if not self._seats or isinstance(message, WatchText):
+            return False
+        if (seat := self._seats.get(message.run_id)) is None:
             return False
         if isinstance(message, Start):
             seat.started = message, Link(message, self._post)

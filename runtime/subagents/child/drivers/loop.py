@@ -115,12 +115,28 @@ class AgentLoop:
         self._kept = kept = KeptResults(start.spec.session_key, link, resources.attachments)
         self._executor = ToolExecutor(start, link, resources.config, tool_set, attachments, kept)
         # The calls of the latest turn that the store knows not to have started.
-        self._deferred = unstarted_calls(start.history)
+        self._deferred = list(unstarted_calls(start.history))
 
     async def run(self) -> None:
         """Return when the transcript ends in an acceptable final reply, or raise `RunFailed`."""
+        link = self._link
+        for call in self._open_calls():
+            if call.id not in self._deferred and not self._executor.may_repeat(call):
+                self.add(unfinished(call, "The run was interrupted"))
         try:
-            await self._run()
+            while True:
+                if any(steer.interrupt for steer in link.steers):
+                    self._close_open_calls("A new instruction interrupted you")
+                with trio.CancelScope() as link.turn:
+                    await self._run_batch()
+                    while await self._needs_turn():
+                        if self._servers:
+                            tool_set = self._executor.tool_set = await self._servers.tool_set()
+                            self._context.set_tools(tool_set.schemas)
+                        # After a summary it looks again, for the steers that came meanwhile.
+                        if not await self._summariser.make_room(self._next_turn.likely_model):
+                            await self._act_on(await self._next_turn.take())
+                    return
         finally:
             if self._servers:
                 await self._servers.aclose()
@@ -131,34 +147,14 @@ class AgentLoop:
             self._context.add(entry)
         self._link.record(*entries)
 
-    async def _run(self) -> None:
-        link = self._link
-        for call in self._open_calls():
-            if call.id not in self._deferred and not self._executor.may_repeat(call):
-                self.add(unfinished(call, "The run was interrupted"))
-        while True:
-            if any(steer.interrupt for steer in link.steers):
-                self._close_open_calls("A new instruction interrupted you")
-            with trio.CancelScope() as link.turn:
-                await self._run_batch()
-                while await self._needs_turn():
-                    if self._servers:
-                        tool_set = self._executor.tool_set = await self._servers.tool_set()
-                        self._context.set_tools(tool_set.schemas)
-                    # After a summary it looks again, for the steers that came meanwhile.
-                    if not await self._summariser.make_room(self._next_turn.likely_model):
-                        await self._take_turn()
-                return
-
-    async def _take_turn(self) -> None:
-        turn = await self._next_turn.take()
+    async def _act_on(self, turn: AssistantTurn) -> None:
         self._context.add(turn)
         if not turn.calls:
             self._link.record_last(turn)
             return
         # No tool runs until its call is stored, or a crash could repeat its effect.
         deferred = self._calls_to_defer(turn.calls)
-        self._deferred = set(deferred)
+        self._deferred = list(deferred)
         await self._link.commit(turn, *([Deferred(deferred)] if deferred else []))
         await self._run_batch()
 

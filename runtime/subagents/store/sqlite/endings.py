@@ -40,12 +40,16 @@ class Endings:
     def store(self, attempt: Attempt, end: Conclusion) -> tuple[str, ...]:
         """Store an outcome and its announce. Gives the ids of the questions that it closes."""
         db, outcome, erases_at_once = self._db, end.outcome, end.erase_at == end.ended_at
+        # Apart from the update, as `RETURNING` builds a temporary table each time.
         group, has_leftovers, has_dependencies = db.execute(
-            "UPDATE runs SET state = ?, ended_at = ?, archive_at = ?, erase_at = ?, outcome = ?, "
-            f"result = ?, progress = NULL, {queue.OUT_OF_QUEUE} WHERE number = ? "
-            "RETURNING group_number, EXISTS (SELECT 1 FROM steers WHERE run = runs.number) "
+            "SELECT group_number, EXISTS (SELECT 1 FROM steers WHERE run = runs.number) "
             "OR EXISTS (SELECT 1 FROM questions WHERE session = runs.session), "
-            "EXISTS (SELECT 1 FROM dependencies)",
+            "EXISTS (SELECT 1 FROM dependencies) FROM runs WHERE number = ?",
+            (attempt.row,),
+        ).fetchone()
+        db.execute(
+            "UPDATE runs SET state = ?, ended_at = ?, archive_at = ?, erase_at = ?, outcome = ?, "
+            f"result = ?, progress = NULL, {queue.OUT_OF_QUEUE} WHERE number = ?",
             (
                 outcome.status.value,
                 end.ended_at,
@@ -55,7 +59,7 @@ class Endings:
                 encode((outcome.result, outcome.output)),
                 attempt.row,
             ),
-        ).fetchall()[0]
+        )
         closed: tuple[str, ...] = ()
         if has_leftovers:
             db.execute("DELETE FROM steers WHERE run = ?", (attempt.row,))

@@ -21,8 +21,9 @@ def post(db: Connection, write: Post) -> None:
 
 
 def acknowledge(db: Connection, write: Acknowledge) -> None:
-    query = "DELETE FROM outbox WHERE id = ? AND requester = ? RETURNING erases"
+    query = "SELECT number, erases FROM outbox WHERE id = ? AND requester = ?"
     for announce_id in write.ids:
-        for (erases,) in db.execute(query, (announce_id, write.requester)).fetchall():
+        for number, erases in db.execute(query, (announce_id, write.requester)).fetchall():
+            db.execute("DELETE FROM outbox WHERE number = ?", (number,))
             if erases is not None:
                 retention.erase_once_announced(db, erases)
