@@ -42,3 +42,15 @@ async def test_text_in_place_of_a_number_costs_at_most_its_own_run(tmp_path, tab
             assert len(await supervisor.runs()) == 2
     statuses = {announce.run_id: announce.status for announce in heard}
     assert [statuses[run.run_id] for run in runs] == ["success", status]
+
+
+async def test_an_ended_run_that_seems_to_be_queued_stays_ended(tmp_path):
+    model = ScriptedModel()
+    async with open_supervisor(state_dir=tmp_path, models={"test/m": model}) as supervisor:
+        await supervisor.requester().spawn("First")
+    with closing(sqlite3.connect(tmp_path / "subagents.db")) as db, db:
+        db.execute("UPDATE runs SET lane = 'junk', position = 1")
+    with trio.fail_after(30):
+        async with open_supervisor(state_dir=tmp_path, models={"test/m": model}):
+            pass
+    assert len(model.requests) == 1

@@ -255,3 +255,11 @@ async def test_a_tool_is_known_by_the_ways_that_models_write_its_name(name, auto
     async with host(call(name, seconds=1), "", config={"tools": {"deny": ["nap"]}}) as h:
         assert "not available" in (await (await h.me.spawn("task")).wait()).result
     assert asked == ["nap"]
+
+
+async def test_a_state_directory_that_hides_the_workspace_is_warned_of(tmp_path, caplog):
+    config = {"agents": {"defaults": {"workspace": str(tmp_path)}}}
+    async with open_supervisor(config, state_dir=tmp_path / "state"):
+        assert not caplog.records
+    async with open_supervisor(config, state_dir=tmp_path):
+        assert "both the state directory and a workspace" in caplog.text

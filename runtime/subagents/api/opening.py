@@ -91,6 +91,7 @@ async def open_supervisor(
     resources = _resource_spec(loaded, folder, tools, models or {}, checked_functions(runtimes))
     for warning in (
         *loaded.warnings,
+        *_hidden_workspace(loaded, folder),
         *list_warnings(loaded, [own.name for own in resources.tools]),
     ):
         log.warning("%s", one_line(loaded.redact(warning), 1000))
@@ -181,6 +182,16 @@ async def _open_surroundings(
         yield Surroundings(
             store, placement, Leads(post), outbox, Outcomes(), watchers, host, worktrees
         )
+
+
+def _hidden_workspace(config: Config, state_dir: Path | None) -> list[str]:
+    workspaces = {agent.workspace or config.current_dir for agent in config.agents.values()}
+    if state_dir is None or str(state_dir) not in workspaces:
+        return []
+    return [
+        f"{state_dir} is both the state directory and a workspace, so file tools can't reach "
+        "anything in it; keep the state in a folder of its own"
+    ]
 
 
 def _resource_spec(

@@ -24,7 +24,7 @@ def fenced(db: Connection, attempt: Attempt) -> Fenced | None:
 def claim(db: Connection, op: Claim) -> Unfinished | None:
     query = (
         "SELECT position, number FROM runs WHERE requester = ? AND lane = ? "
-        "ORDER BY position LIMIT 1"
+        "AND +ended_at IS NULL ORDER BY position LIMIT 1"
     )
     heads = [db.execute(query, (lane.requester, lane.name)).fetchone() for lane in op.lanes]
     first = min(filter(None, heads), default=None)
