@@ -43,6 +43,8 @@ async def test_search_pages_through_all_that_is_stored():
             await found(status="failure,timeout") == await found(reason="model error") == [failed]
         )
         assert await found(status="running, killed") == [held.run_id, killed.run_id]
+        later = await site.me.spawn("say later", after=[held])
+        assert (await found(status="queued"), await found(status="waiting")) == ([later.run_id], [])
         assert await found(childSessionKey=held.session_key) == [held.run_id]
         assert await found(text="' OR 1 --") == await found(sessionKey="other") == []
 

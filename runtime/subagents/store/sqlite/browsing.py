@@ -19,9 +19,9 @@ from subagents.store.usage import DailyUsage
 
 _TEXT = Decoder(str)
 _UNFINISHED = {
-    Status.QUEUED: "lane IS NOT NULL AND delayed IS NULL",
+    Status.QUEUED: "(lane IS NOT NULL AND delayed IS NULL) OR parked = 2",
     Status.RUNNING: RUNNING,
-    Status.WAITING: "delayed IS NOT NULL OR parked IS NOT NULL",
+    Status.WAITING: "delayed IS NOT NULL OR parked = 1",
 }
 
 
