@@ -1,6 +1,7 @@
 """One prompt, from sending it until the agent stops, with the steers and requests between."""
 
 import base64
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from subagents.runloop import open_plain_nursery
 
 # An agent may announce a call before it has the arguments, so a call is stored after this quiet.
 _QUIET_SECONDS = 0.5
+# An agent reports a call's end before it has kept the output, which a cancel then would lose.
+_SETTLE_SECONDS = 1
 
 
 class Prompt:
@@ -27,7 +30,7 @@ class Prompt:
 
     The protocol has no way to add to a turn, and agents differ on a second prompt. So to pass on
     a steer the turn is cancelled: at once for an interrupt, and else between two tool calls.
-    An agent that would forget its turn then is stopped at its next permission request instead.
+    That is at its next permission request, or during its model call unless it would forget then.
     """
 
     def __init__(
@@ -55,6 +58,8 @@ class Prompt:
         self._call_seconds = (
             agent.restrictions.exec_seconds or config.document.tools.exec.timeout_sec
         )
+        # Whether its calls have ended with something waiting to be said, and when to stop it then.
+        self._owes_pause, self._pause_at = False, math.inf
         self._heard_at = self._cancelled_at = trio.current_time()
 
     async def run(self, text: str, images: Sequence[Image]) -> Stopped | None:
@@ -66,6 +71,10 @@ class Prompt:
             if is_interrupted(link) and not self.was_cancelled:
                 self.is_forgotten = self._is_forgetful and not recorder.open_calls
                 await self._cancel()
+            if trio.current_time() >= self._pause_at:
+                self._pause_at = math.inf
+                if not recorder.open_calls:
+                    await self._cancel()
             if (message := await self._next_message()) is None:
                 if self.was_cancelled and trio.current_time() >= self._deadline():
                     return None
@@ -81,7 +90,7 @@ class Prompt:
             self._heard_at = trio.current_time()
             if recorder.calls_ended > calls_ended and not recorder.open_calls:
                 if (link.steers or self.owes_reason) and not self._is_forgetful:
-                    await self._cancel()
+                    self._owes_pause, self._pause_at = True, self._heard_at + _SETTLE_SECONDS
                 await link.check_budgets()
 
     async def _send(self, text: str, images: Sequence[Image]) -> int:
@@ -102,7 +111,7 @@ class Prompt:
         """None if something else needs attention first: an interrupt, or a time."""
         recorder, deadline = self._recorder, self._deadline()
         quiet_at = self._heard_at + _QUIET_SECONDS if recorder.has_unstored_calls else deadline
-        with trio.move_on_at(min(quiet_at, deadline)) as self._link.turn:
+        with trio.move_on_at(min(quiet_at, deadline, self._pause_at)) as self._link.turn:
             return await self._connection.receive()
         recorder.store_calls()
         if trio.current_time() >= deadline and not self.was_cancelled:
@@ -143,7 +152,7 @@ class Prompt:
         link, recorder = self._link, self._recorder
         call = recorder.call_to_permit(request.tool_call)
         options = {option.kind: option.option_id for option in request.options}
-        can_pause = self._is_forgetful and len(recorder.open_calls) == 1
+        can_pause = (self._is_forgetful or self._owes_pause) and len(recorder.open_calls) == 1
         is_pausing = self.was_cancelled or is_interrupted(link) or (can_pause and link.steers)
         try:
             if "allow_once" not in options:
