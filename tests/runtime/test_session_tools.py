@@ -390,7 +390,7 @@ async def test_send_reaches_a_hosts_session_through_its_sink(autojump_clock):
         ({}, [], ""),
         ({}, ["group:fs", "exec"], "read write edit glob grep"),
         ({"profile": "minimal"}, None, "nap stuck"),
-        ({"profile": "coding", "deny": ["group:fs", "ST*"]}, None, "exec web_fetch nap"),
+        ({"profile": "coding", "deny": ["group:fs", "ST*"]}, None, "exec process web_fetch nap"),
         ({"subagents": {"tools": {"allow": ["read", "nap"], "deny": ["nap"]}}}, None, "read"),
         ({"subagents": {"tools": {"allow": ["*"]}}}, ["s*"], "stuck"),
         ({"allow": ["group:sessions", "nap"]}, None, "nap"),
