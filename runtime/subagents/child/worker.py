@@ -67,7 +67,7 @@ class Worker:
     def send(self, message: ToChild) -> None:
         if isinstance(message, Start):
             link = self._links[message.run_id] = Link(message, self._pass_on)
-            driver = InWorkplace(self._drivers[message.spec.runtime], self._workplaces)
+            driver: Driver = InWorkplace(self._drivers[message.spec.runtime], self._workplaces)
             attempt = (driver, message, link, self.resources.config)
             self._blank_context.run(self._nursery.start_soon, run_attempt, *attempt)
         elif isinstance(message, WatchText):
