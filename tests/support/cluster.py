@@ -12,7 +12,7 @@ import psutil
 
 ROOT = Path(__file__).parents[2]
 
-_MARK = "ISOLATED_FOR_RAY"
+ISOLATION_MARK = "ISOLATED_FOR_RAY"
 # With processes of its own too, the namespace takes all of Ray with it, however it ends.
 _UNSHARE = ("--net", "--pid", "--mount-proc", "--kill-child")
 # The shell stays, to reap orphans.
@@ -32,7 +32,7 @@ class NoNamespace(Exception):
 def isolated(*command):
     """The command line that runs `command` with only a loopback interface."""
     variables = (
-        f"{_MARK}=1",
+        f"{ISOLATION_MARK}=1",
         f"PYTHONPATH={ROOT}",
         "RAY_USAGE_STATS_ENABLED=0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0",
@@ -48,7 +48,7 @@ def isolated(*command):
 
 
 def is_isolated():
-    return _MARK in os.environ and set(psutil.net_if_addrs()) == {"lo"}
+    return ISOLATION_MARK in os.environ and set(psutil.net_if_addrs()) == {"lo"}
 
 
 class Nodes:

@@ -8,7 +8,7 @@ import tempfile
 
 import pytest
 
-from tests.support.cluster import ROOT, NoNamespace, isolated
+from tests.support.cluster import ISOLATION_MARK, ROOT, NoNamespace, isolated
 
 
 def run_offline(module, *arguments, needs):
@@ -18,7 +18,9 @@ def run_offline(module, *arguments, needs):
     with tempfile.TemporaryDirectory() as home:
         clean = ("env", "-i", f"PATH={os.environ['PATH']}", f"HOME={home}", "LANG=C.UTF-8")
         try:
-            command = isolated(*clean, sys.executable, "-m", module, *arguments)
+            command = isolated(
+                *clean, f"{ISOLATION_MARK}=1", sys.executable, "-m", module, *arguments
+            )
         except NoNamespace as why:
             pytest.skip(str(why))
         ended = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
