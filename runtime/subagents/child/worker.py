@@ -67,9 +67,11 @@ class Worker:
     def send(self, message: ToChild) -> None:
         if isinstance(message, Start):
             link = self._links[message.run_id] = Link(message, self._pass_on)
-            driver: Driver = InWorkplace(self._drivers[message.spec.runtime], self._workplaces)
-            attempt = (driver, message, link, self.resources.config)
-            self._blank_context.run(self._nursery.start_soon, run_attempt, *attempt)
+            driver = InWorkplace(self._drivers[message.spec.runtime], self._workplaces)
+            config = self.resources.config
+            self._blank_context.run(
+                lambda: self._nursery.start_soon(run_attempt, driver, message, link, config)
+            )
         elif isinstance(message, WatchText):
             self.resources.text_is_watched = message.on
         elif (known := self._links.get(message.run_id)) and known.attempt == message.attempt:
