@@ -41,7 +41,7 @@ class SpawnKeywords(TypedDict, total=False):
 
 
 def spawn_options(task: str | Handoff, options: Mapping[str, Any]) -> tuple[SpawnOptions, Any]:
-    """The options, and the type that `output_schema` was, if it was one. Raises `InvalidRequest`."""
+    """The options, and `output_schema` if it was a type. Raises `InvalidRequest`."""
     values: dict[str, Any] = {k: v for k, v in options.items() if v is not None}
     values["task"] = task.render() if isinstance(task, Handoff) else task
     if isinstance(values.get("cwd"), os.PathLike):

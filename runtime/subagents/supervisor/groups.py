@@ -43,7 +43,7 @@ class Groups:
         )
 
     def refuse_call(self, run: LiveRun, ask: AskModel) -> Effects:
-        """End a member whose group has spent its budget, and with it those that have yet to start."""
+        """End a member whose group has spent its budget, and those that have yet to start."""
         assert run.spec.group is not None
         ending = groups.over_budget(self._ledger.groups[run.spec.group].terms.total_usd or 0)
         assert ending.error and ending.reason

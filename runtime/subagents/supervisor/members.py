@@ -78,7 +78,8 @@ class MemberAdmission:
         self._room -= len(member.opening.text) + sum([len(file.data) for file in member.files])
         if self._room < 0:
             raise InvalidRequest(
-                f"the tasks and attachments total over {self._limit} bytes (subagents.maxGroupBytes)"
+                f"the tasks and attachments total over {self._limit} bytes "
+                "(subagents.maxGroupBytes)"
             )
         self.admitted.append(member)
 

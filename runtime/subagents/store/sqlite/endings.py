@@ -1,4 +1,4 @@
-"""Storing a run's end, and all that follows from it: for its group, and for runs that come after it.
+"""Storing a run's end, and all that follows for its group and for the runs that come after it.
 
 It all commits together, so a crash never leaves a dependent behind, or a group unannounced.
 """
@@ -155,9 +155,12 @@ class Endings:
         ).fetchall()[0]
         if left == 0:
             self._groups_to_close.append(group)
-        elif status in (Status.FAILURE, Status.TIMEOUT) and not is_stopped:
-            if groups.terms_of(self._db, group).fail_fast:
-                self.stop_group(group, domain.STOPPED_AT_FAILURE)
+        elif (
+            status in (Status.FAILURE, Status.TIMEOUT)
+            and not is_stopped
+            and groups.terms_of(self._db, group).fail_fast
+        ):
+            self.stop_group(group, domain.STOPPED_AT_FAILURE)
         return int(last_nth)
 
     def _end_members(self, number: int) -> None:

@@ -25,7 +25,8 @@ def attach_results(db: Connection, run: Unfinished) -> Unfinished:
     )
     opening = replace(opening, text=opening_turn(opening.text, files).text)
     db.execute(
-        "UPDATE steps SET entry = ? WHERE number = (SELECT min(number) FROM steps WHERE session = ?)",
+        "UPDATE steps SET entry = ? "
+        "WHERE number = (SELECT min(number) FROM steps WHERE session = ?)",
         (encode(opening), session),
     )
     started: RunSpec = replace(spec, after=())

@@ -86,7 +86,7 @@ MIGRATIONS = [
     ALTER TABLE runs ADD COLUMN position INTEGER;       -- its place in the queue
     ALTER TABLE runs ADD COLUMN queued_at REAL;
     ALTER TABLE runs ADD COLUMN delayed INTEGER;        -- it has started, and waits for a model
-    ALTER TABLE runs ADD COLUMN parked INTEGER;         -- for 1, an answer; 2, other runs; 3, members
+    ALTER TABLE runs ADD COLUMN parked INTEGER;         -- for 1: an answer, 2: runs, 3: members
     ALTER TABLE runs ADD COLUMN after_restart INTEGER;  -- its next attempt follows a restart
     ALTER TABLE runs ADD COLUMN abandoned INTEGER;      -- the host was away too long to resume it
     ALTER TABLE runs ADD COLUMN progress_step INTEGER;  -- the last step that `progress` counts

@@ -8,7 +8,8 @@ from subagents.store.sqlite.rows import HAS_PENDING_ANNOUNCE, ON_ANY_SHELF
 _CHUNK = 200
 # A member outlasts its group's own run, and a run or a group outlasts all that come after it.
 _MAY_GO = (
-    f"{ON_ANY_SHELF} AND NOT EXISTS (SELECT 1 FROM runs AS sibling WHERE sibling.session = runs.session "
+    f"{ON_ANY_SHELF} AND NOT EXISTS (SELECT 1 FROM runs AS sibling "
+    "WHERE sibling.session = runs.session "
     "AND (sibling.group_number IN (SELECT number FROM groups) "
     "OR sibling.number IN (SELECT dependency FROM dependencies)))"
 )
