@@ -278,3 +278,10 @@ async def test_a_run_is_told_again_at_its_last_turn(autojump_clock, turns, notic
     async with host(*pages(20), config=limits(budget={"turns": turns}), tools=[page]) as h:
         assert (await (await h.me.spawn("task")).wait()).reason == "turn limit"
     assert len(said(h.model.requests[-1])) == 1 + notices
+
+
+async def test_a_run_with_a_large_turn_budget_may_poll_for_longer(autojump_clock):
+    config = limits(budget={"turns": 400})
+    async with host(call("nap", seconds=1), config=config) as h:
+        outcome = await (await h.me.spawn("task")).wait()
+    assert (outcome.reason, outcome.turns) == ("loop", 99)

@@ -55,6 +55,7 @@ class Context:
         "_call_ids",
         "_fresh",
         "_sizes",
+        "_streak",
         "draft",
         "messages",
         "summary",
@@ -73,6 +74,8 @@ class Context:
         self.windows: dict[str, int] = {}
         # Where the messages that came after the summary begin.
         self._fresh = 0
+        # The last answer of `repeats`, after the number of messages that it covered.
+        self._streak: tuple[int, int, int] | None = None
         # The guessed size of the request up to each message. It is extended only when asked for.
         self._sizes: list[int] = []
         self._call_ids: set[str] | None = None
@@ -98,6 +101,7 @@ class Context:
             self.messages[:] = [*entry.held, told, *entry.recent]
             self.summary, self.draft, self.windows = entry, None, dict(entry.windows)
             self._fresh, self._sizes, self._call_ids = len(self.messages), [], None
+            self._streak = None
         elif isinstance(entry, SummaryDraft):
             self.draft = entry
         elif isinstance(entry, Window):
@@ -140,8 +144,14 @@ class Context:
 
     def repeats(self) -> tuple[int, int]:
         """How many batches in a row had the latest's calls and results, and their checksum."""
+        self._streak = (len(self.messages), *self._count_repeats())
+        return self._streak[1:]
+
+    def _count_repeats(self) -> tuple[int, int]:
         messages, end, times, latest = self.messages, len(self.messages), 0, 0
         while end > self._fresh:
+            if times and self._streak and self._streak[0] == end:
+                return times + self._streak[1] * (self._streak[2] == latest), latest
             if prompt.is_notice(messages[end - 1]):
                 end -= 1
                 continue

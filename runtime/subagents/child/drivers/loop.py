@@ -40,6 +40,8 @@ from subagents.runloop import run_blocking
 if TYPE_CHECKING:
     from subagents.child.mcp_use import AttemptServers
 
+_REPEATS = 24
+
 
 class LoopDriver:
     """The default kind of child: our own loop, with the tools that the config gives it."""
@@ -193,11 +195,12 @@ class AgentLoop:
                     Reason.LOOP, f"the same call to {name} failed {limit} times in a row"
                 )
             return
-        limit = self._limits.max_repeated_calls
+        # A host that grants thousands of turns may well expect a run to poll for long.
+        limit = self._limits.max_repeated_calls or max(_REPEATS, self._spec.max_turns // 4 - 1)
         if times >= limit:
             problem = f"the same call to {last.name} gave the same result {limit} times in a row"
             raise RunFailed(Reason.LOOP, f"{problem} (maxRepeatedCalls)")
-        if times > 1 and times in (limit // 3, limit * 2 // 3):
+        if times > 1 and times in (min(limit, _REPEATS) // 3, limit * 2 // 3):
             note = Note(f"It was told that it kept repeating a call to {last.name}")
             self.add(UserTurn(prompt.repeating(times, limit)), note)
 
