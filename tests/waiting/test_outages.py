@@ -372,3 +372,40 @@ async def test_a_fallback_that_has_left_the_config_does_not_end_a_wait(tmp_path,
     model.fail_for(HOUR)
     async with host(models={"a/model": model}, state_dir=tmp_path) as h:
         assert (await (await h.supervisor.get_run(run.run_id)).wait()).status is Status.SUCCESS
+
+
+async def test_a_paced_runs_timeout_is_kept_after_a_restart(tmp_path, autojump_clock):
+    async def hold_the_turn(request):
+        await trio.sleep(HOUR if len(request.messages) > 1 else 0)
+        return call("nap", seconds=1 if said(request) == ["First"] else 5)
+
+    options = {"providers": {"a": {"maxConcurrent": 1}}, "state_dir": tmp_path}
+    async with hosting(Timed(hold_the_turn), stallSeconds=2 * HOUR, **options) as h:
+        await h.me.spawn("First")
+        timed = await h.me.spawn("Timed", run_timeout_seconds=60)
+        await trio.sleep(20)
+    async with hosting(Timed(hold_the_turn), stallSeconds=2 * HOUR, **options) as h:
+        outcome = await (await h.supervisor.get_run(timed.run_id)).wait()
+        assert outcome.status is Status.TIMEOUT
+        assert trio.current_time() == pytest.approx(60, abs=1)
+
+
+@pytest.mark.parametrize("latency", [0, 1])
+async def test_an_outage_is_not_proved_again_by_every_slot(latency, autojump_clock):
+    (model := Timed(latency=latency)).fail_for(90 * MINUTE)
+    async with hosting(model, maxConcurrent=80) as h:
+        assert await statuses(h, await spawn(h, 100)) == {Status.SUCCESS: 100}
+    assert sum(time < 90 * MINUTE for time in model.times) < 200
+
+
+async def test_quick_failures_cool_nothing_while_other_calls_are_in_flight(autojump_clock):
+    async def flaky(request):
+        if trio.current_time() == 0 and int(said(request)[0].split()[1]) >= 20:
+            return down(transient=True)
+        await trio.sleep(5)
+        return "Done."
+
+    other = ScriptedModel()
+    async with hosting(Timed(flaky), other, fallback=True, maxConcurrent=60) as h:
+        assert await statuses(h, await spawn(h, 60)) == {Status.SUCCESS: 60}
+    assert not other.requests

@@ -36,6 +36,8 @@ from subagents.supervisor.run import LiveRun
 # overloaded provider turns away good requests too, so a failure that says so counts for less.
 _STRIKES = 2
 _STRIKES_IF_TRANSIENT = 8
+# This many failures in a row are an outage, which needn't be proved by every run's retries.
+_OUTAGE_FAILURES = 16
 
 CONFIGS_CREDENTIAL = ""
 
@@ -68,13 +70,15 @@ class ModelPermits:
     ) -> None:
         self.cooldowns = Cooldowns(config.providers, config.defaults.subagents.max_concurrent)
         self.changed = False
-        self.paces_timed_runs = False
+        # Any run from before a restart may be one.
+        self.paces_timed_runs = bool(recovered.queued) and not self.cooldowns.is_clear
         self._config, self._ledger, self._watchers = config, ledger, watchers
         self._waiters: dict[LiveRun, _Waiter] = {}
         self._calls: dict[LiveRun, _Call] = {}
         self._answered = set(recovered.models_that_answered)
         # When the latest call that succeeded was granted, by credential and model.
         self._last_success: BoundedCache[tuple[str, str], float] = BoundedCache(4096)
+        self._failures_in_a_row: BoundedCache[str, int] = BoundedCache(4096)
         self._saved: list[tuple[object, ...]] = []
         agents = (config.defaults, *config.agents.values())
         self._has_daily_budget = any(a.subagents.budget.usd_per_day is not None for a in agents)
@@ -139,6 +143,7 @@ class ModelPermits:
         run.progress.models_left = None
         if call := self._calls.get(run):
             self._answered.add(call.model)
+            self._failures_in_a_row[call.model] = 0
             for key in ((EVERYONE, call.model), (CONFIGS_CREDENTIAL, call.model)):
                 self._last_success[key] = max(call.granted_at, self._last_success.get(key, 0))
             self.cooldowns.succeeded(call.model, CONFIGS_CREDENTIAL)
@@ -153,6 +158,8 @@ class ModelPermits:
             self._cool(run, failure)
         elif not failure.ticket:
             run.progress.failed_at = run.progress.failed_at or wall_time()
+            if self._shows_outage(run, failure):
+                self._cool(run, failure)
         else:
             others_succeed = self._count_strike(run, failure)
             is_own = self._is_requests_own(run, failure)
@@ -165,6 +172,16 @@ class ModelPermits:
                 self._cool(run, failure)
                 yield Send(Granted(*address))
         self.release(run)
+
+    def _shows_outage(self, run: LiveRun, failure: ModelFailed) -> bool:
+        """Count a failure that will be retried. A call still in flight may yet succeed."""
+        model = failure.model
+        if failure.kind is not Failure.UNAVAILABLE or self._is_requests_own(run, failure):
+            return False
+        self._failures_in_a_row[model] = failures = self._failures_in_a_row.get(model, 0) + 1
+        return failures >= _OUTAGE_FAILURES and not any(
+            call.model == model for caller, call in self._calls.items() if caller is not run
+        )
 
     def _count_strike(self, run: LiveRun, failure: ModelFailed) -> bool:
         """Whether a call that began after this request last failed has succeeded."""
