@@ -1,6 +1,7 @@
 """Reads a model's arguments by an MCP tool's JSON Schema, as leniently as for a host's tool.
 
-Nothing is refused here, and a value that the schema allows is never changed: the server judges.
+A value that the schema allows is never changed, and the server judges the rest. Only a call that
+needs an approval is checked first, to spare a person one that can't work.
 """
 
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import msgspec
 
 from subagents.domain.spelling import fold, is_blank
+from subagents.domain.text import one_line
+from subagents.errors import ToolError
 
 Schema = dict[str, Any]
 
@@ -25,6 +28,22 @@ _JSON_TYPES = {
 
 def conform(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:
     return _conform_object(arguments, _options(schema, schema), schema)
+
+
+def conform_for_approval(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:
+    """Raises `ToolError` for an argument that is missing, of the wrong type or no valid choice."""
+    conformed, declared = conform(arguments, schema), schema.get("properties")
+    required = (name for name in _as_list(schema.get("required")) if isinstance(name, str))
+    problems = [f'"{name}" is missing' for name in required if name not in conformed]
+    for name, value in conformed.items():
+        wanted = _options(declared.get(name), schema) if isinstance(declared, dict) else []
+        whole = int(value) if isinstance(value, float) and value.is_integer() else value
+        if not _allows(wanted, whole):
+            kinds = [k for o in wanted for k in _as_list(o.get("enum") or o.get("type"))]
+            problems.append(f'"{name}" must be {" or ".join(map(str, kinds))}')
+    if problems:
+        raise ToolError(one_line(f"Invalid arguments: {'; '.join(problems)}.", 1000))
+    return conformed
 
 
 def _conform(value: Any, options: list[Schema], root: Schema) -> Any:

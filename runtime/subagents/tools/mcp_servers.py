@@ -15,7 +15,7 @@ from subagents.domain.schemas import ToolSchema
 from subagents.errors import ConfigError, ToolError
 from subagents.policy.tool_names import matches, server_prefix
 from subagents.policy.tools import ToolPolicy, may_match
-from subagents.tools.mcp_arguments import conform
+from subagents.tools.mcp_arguments import conform, conform_for_approval
 from subagents.tools.mcp_instance import ListedTool, Listing, McpInstance
 from subagents.tools.tool import Tool, ToolContext, ToolOutput
 
@@ -93,7 +93,7 @@ class McpSource:
                 idempotent=each.read_only or each.idempotent,
                 ordered=ordered,
                 origin="mcp",
-                parse=partial(conform, schema=each.parameters),
+                parse=partial(conform_for_approval, schema=each.parameters),
             )
         return tuple(tools.values())
 
