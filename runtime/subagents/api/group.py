@@ -19,7 +19,7 @@ class Group:
     """A reference to a group, from `Requester.spawn_many` or `Supervisor.get_group`.
 
     Dropping it changes nothing. Its methods raise `SupervisorClosed` once the supervisor has
-    stopped, and `StoreError` if the store fails.
+    stopped, `StoreError` if the store fails, and `InvalidRequest` for what is past `retainDays`.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class Group:
     async def info(self) -> GroupInfo:
         """The group's counts and its cost, as they stand now."""
         if (info := await self._ref.read(lambda reader: reader.group(self.group_id))) is None:
-            raise InvalidRequest(f"group {self.group_id} is past retainDays, and no longer kept")
+            raise _forgotten(self.group_id)
         return info
 
     async def wait(self) -> list[Outcome]:
@@ -72,8 +72,9 @@ class Group:
     async def retry(self) -> "Group":
         """A new group of the members that didn't succeed, each from the start of its task.
 
-        Raises `InvalidRequest` if this one hasn't ended, if all succeeded, or if a task has been
-        erased; and otherwise as `Requester.spawn_many` does. If cancelled, nothing was spawned.
+        Raises `InvalidRequest` if this one hasn't ended, if all succeeded, if a task has been
+        erased, or if what it comes after didn't succeed; and otherwise as `Requester.spawn_many`
+        does. If cancelled, nothing was spawned.
         """
         ticket, indexes = await retry_group(self._ref, self._ticket.spec)
         earlier = self._output_type
@@ -81,6 +82,10 @@ class Group:
 
     def _typed(self, member: MemberResult) -> Outcome:
         return as_output_type(member.outcome, self._output_type and self._output_type(member.index))
+
+
+def _forgotten(group_id: str) -> InvalidRequest:
+    return InvalidRequest(f"group {group_id} is past retainDays, and no longer kept")
 
 
 class _EndedMembers:
@@ -98,7 +103,9 @@ class _EndedMembers:
         ref, spec = self._ref, self._ticket.spec
         while not self._page:
             change = ref.around.outcomes.next_change(spec.run_id)
-            page, self._cursor, has_ended = await ref.read(self._read)
+            if (read := await ref.read(self._read)) is None:
+                raise _forgotten(spec.run_id)
+            page, self._cursor, has_ended = read
             self._page = page[::-1]
             if not page and has_ended:
                 if not ref.outbox.has_sink(route_data(spec.route)):
@@ -108,10 +115,12 @@ class _EndedMembers:
                 await change.wait()
         return self._page.pop()
 
-    def _read(self, reader: Reader) -> tuple[list[MemberResult], int, bool]:
+    def _read(self, reader: Reader) -> tuple[list[MemberResult], int, bool] | None:
         group_id = self._ticket.spec.run_id
         page, cursor = reader.ended_members(group_id, self._cursor, _PAGE)
-        return page, cursor, not reader.unfinished_among([group_id])
+        if (own := reader.run(group_id)) is None:
+            return None
+        return page, cursor, own.outcome is not None
 
 
 class _Outcomes:

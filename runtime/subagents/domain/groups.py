@@ -74,6 +74,10 @@ def dependency_failed(name: str, status: str) -> Ending:
     return Ending(Status.FAILURE, Reason.DEPENDENCY, why)
 
 
+def describe_after(spec: RunSpec) -> str:
+    return one_line(f"after {', '.join(spec.after)}", 200)
+
+
 def group_outcome(
     spec: RunSpec,
     info: GroupInfo,
@@ -135,10 +139,14 @@ def announce_group(
     )
 
 
+def results_name(position: int) -> str:
+    return f"after-{position}.jsonl"
+
+
 def results_file(position: int, results: Iterable[MemberResult]) -> File:
     """The results of the nth thing that a run comes after, counted from 1, as JSON Lines."""
     encode = msgspec.json.encode
-    return File(f"after-{position}.jsonl", b"".join(encode(_line(r)) + b"\n" for r in results))
+    return File(results_name(position), b"".join(encode(_line(r)) + b"\n" for r in results))
 
 
 def shortened(member: MemberResult) -> MemberResult:

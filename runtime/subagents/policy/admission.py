@@ -12,10 +12,11 @@ from msgspec.structs import replace
 
 from subagents.config.settings import Agent, Config, thinking_level
 from subagents.domain import attachments, output, session_keys
+from subagents.domain.groups import results_name
 from subagents.domain.handoff import task_warnings
 from subagents.domain.options import Budget
-from subagents.domain.runs import ACP_RUNTIME, GROUP_RUNTIME, LEAD_RUNTIME, Admitted, RunSpec
-from subagents.domain.text import exceeds, one_line, storable
+from subagents.domain.runs import ACP_RUNTIME, GROUP_RUNTIME, LEAD_RUNTIME, Admitted, File, RunSpec
+from subagents.domain.text import exceeds, folded, one_line, storable
 from subagents.domain.transcript import UserTurn
 from subagents.errors import Forbidden, InvalidRequest, Refused
 from subagents.policy import agents as agent_policy
@@ -125,6 +126,7 @@ def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: floa
     )
     spec = _under_current_rules(policy, spec)
     _check_prices(policy, spec, caller.agent_id)
+    check_names_are_free(files, spec.after)
     # A function reads its attachments itself, and wants its task as it was written.
     quotes_files = files and not spec.is_function
     opening = attachments.opening_turn(task, files) if quotes_files else UserTurn(task)
@@ -263,6 +265,16 @@ def checked_after(run_ids: tuple[str, ...]) -> tuple[str, ...]:
     if len(run_ids) > _MAX_AFTER:
         raise InvalidRequest(f"after lists more than {_MAX_AFTER}; put them in a group")
     return tuple(dict.fromkeys(storable(run_id[:_MAX_NAME]) for run_id in run_ids))
+
+
+def check_names_are_free(files: tuple[File, ...], after: tuple[str, ...]) -> None:
+    """Refuse an attachment that the results of an earlier run would replace."""
+    taken = {results_name(position) for position in range(1, len(after) + 1)}
+    for file in files:
+        if folded(file.name) in taken:
+            raise InvalidRequest(
+                f'"{file.name}" will hold results from after; rename the attachment'
+            )
 
 
 def checked_name(what: str, written: str | None) -> str | None:

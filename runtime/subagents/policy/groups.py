@@ -92,6 +92,7 @@ def admit_member(
         usd = terms.total_usd if own.usd is None else min(own.usd, terms.total_usd)
         request = replace(request, options=replace(options, budget=replace(own, usd=usd)))
     admitted = admission.admit(policy, request, _NO_CHILDREN, run_id, group.created_at)
+    admission.check_names_are_free(admitted.files, group.after)
     spec = replace(admitted.spec, announce="never", group=group.run_id, after=group.after)
     return replace(admitted, spec=spec)
 

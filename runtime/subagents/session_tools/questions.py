@@ -40,6 +40,24 @@ async def open_among(ref: SupervisorRef, specs: Sequence[RunSpec]) -> list[Quest
     return await ref.read(read) if specs else []
 
 
+async def holding_up(ref: SupervisorRef, specs: Sequence[RunSpec]) -> list[Question]:
+    """As `open_among`, with the questions of all that these runs still come after."""
+
+    def with_earlier(reader: Reader) -> list[RunSpec]:
+        found = {spec.run_id: spec for spec in specs}
+        unread, seen = list(specs), set(found)
+        while unread:
+            for run_id in unread.pop().after:
+                if run_id not in seen and (row := reader.run(run_id)) and row.outcome is None:
+                    found[run_id] = row.spec
+                    unread.append(row.spec)
+                seen.add(run_id)
+        return list(found.values())
+
+    has_dependent = any(spec.after for spec in specs)
+    return await open_among(ref, await ref.read(with_earlier) if has_dependent else specs)
+
+
 def listing(questions: Sequence[Question]) -> dict[str, Any]:
     """The part of a reply that shows them. Those that a model can answer come first."""
     if not questions:

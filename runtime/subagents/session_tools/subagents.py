@@ -1,5 +1,6 @@
 """The `subagents` tool: list, steer, kill, wait, result and answer, on the caller's children."""
 
+from graphlib import TopologicalSorter
 from typing import Any
 
 from subagents.domain.runs import RunInfo, RunSpec
@@ -85,16 +86,27 @@ async def _kill(ref: SupervisorRef, caller: Caller, call: SubagentsCall) -> Tool
 
 
 async def kill_runs(ref: SupervisorRef, specs: list[RunSpec]) -> list[str]:
-    """Kill them all at once, and give the ids of those that this ended."""
+    """Kill them all, and give the ids of those that this ended.
+
+    Dependents go first, or the end of what they come after would fail or start them.
+    """
     killed: list[str] = []
 
     async def kill(spec: RunSpec) -> None:
         if await ref.kill(spec):
             killed.append(spec.run_id)
 
-    async with open_plain_nursery(first_only=True) as nursery:
-        for spec in specs:
-            nursery.start_soon(kill, spec)
+    by_id = {spec.run_id: spec for spec in specs}
+    order = TopologicalSorter(dict.fromkeys(by_id, ()))
+    for spec in specs:
+        for earlier in by_id.keys() & spec.after:
+            order.add(earlier, spec.run_id)
+    order.prepare()
+    while run_ids := order.get_ready():
+        async with open_plain_nursery(first_only=True) as nursery:
+            for run_id in run_ids:
+                nursery.start_soon(kill, by_id[run_id])
+        order.done(*run_ids)
     return killed
 
 

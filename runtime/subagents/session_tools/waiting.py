@@ -13,7 +13,7 @@ from subagents.domain.text import one_line
 from subagents.future import wait_for_count
 from subagents.runloop import open_plain_nursery
 from subagents.session_tools.handover import HANDOVER
-from subagents.session_tools.questions import open_among
+from subagents.session_tools.questions import holding_up
 from subagents.supervisor.ref import SupervisorRef
 
 MAX_OUTCOMES = 30
@@ -21,7 +21,7 @@ RESULT_CHARS = 24_000
 
 
 class Collected(NamedTuple):
-    """What a wait came to: outcomes, and the open questions of the runs that haven't ended."""
+    """What a wait came to: outcomes, and the open questions that hold up the other runs."""
 
     outcomes: list[Outcome]
     questions: list[Question]
@@ -47,7 +47,7 @@ async def collect(
                 futures = [ticket.outcome for ticket in tickets]
                 await wait_for_count(futures, min(count, len(tickets)))
                 nursery.cancel_scope.cancel()
-        asked = await open_among(ref, [t.spec for t in tickets if not t.outcome.done])
+        asked = await holding_up(ref, [t.spec for t in tickets if not t.outcome.done])
         ended = [ticket for ticket in tickets if ticket.outcome.done][:MAX_OUTCOMES]
         outcomes = [await ref.outcome_of(ticket) for ticket in ended]
         for ticket in ended:
@@ -67,7 +67,7 @@ async def _cancel_when_asked(
     seen = ref.approvals_seen
     while specs:
         arrival = ref.outbox.next_arrival(specs[0].requester)
-        asked = await open_among(ref, specs)
+        asked = await holding_up(ref, specs)
         if any(q.kind == "question" for q in asked) or any(
             q.id not in seen for q in asked[: seen.size]
         ):

@@ -4,7 +4,7 @@ from msgspec import Struct, field
 
 from subagents.domain import session_keys
 from subagents.domain.conclusion import ArchivePolicy, Conclusion, conclude
-from subagents.domain.groups import GroupTerms
+from subagents.domain.groups import GroupTerms, describe_after
 from subagents.domain.lifecycle import Reason, Status
 from subagents.domain.phases import Phase, status_of
 from subagents.domain.runs import (
@@ -19,7 +19,6 @@ from subagents.domain.runs import (
     info_of,
 )
 from subagents.domain.tally import Tally
-from subagents.domain.text import one_line
 from subagents.domain.transcript import Entry
 
 CORRUPT = "its stored record is corrupt, and was set aside in the store's `damaged` table"
@@ -125,7 +124,7 @@ class RunRow(Struct, frozen=True):
         turn = progress.detail or "its turn at a model"
         detail = progress.detail if self.phase is Phase.PARKED else waits_for
         if self.phase is Phase.PARKED and self.spec.after:
-            detail = one_line(f"after {', '.join(self.spec.after)}", 200)
+            detail = describe_after(self.spec)
         return info_of(
             self.spec,
             self._status(),

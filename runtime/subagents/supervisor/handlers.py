@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from subagents import events
 from subagents.domain.conclusion import archive_policy
+from subagents.domain.groups import describe_after
 from subagents.domain.phases import Trigger
 from subagents.domain.runs import TIMED_OUT, RunInfo, RunSpec
 from subagents.errors import StoreError, SubagentsError, SupervisorClosed
@@ -280,6 +281,8 @@ class Handlers:
     def _describe(self, spec: RunSpec) -> RunInfo | str | None:
         """A run in memory, whole; for any other, what holds its lane back."""
         run = self._runs.live.get(spec.run_id)
+        if (group := self._ledger.groups.get(spec.group or "")) and group.is_held:
+            return describe_after(spec)
         return run.info() if run else self._scheduler.waits_for(spec)
 
     def _measure(self) -> Measurement:

@@ -6,7 +6,8 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from subagents.domain.groups import GroupTerms
+from subagents.domain.groups import GroupTerms, dependency_failed
+from subagents.domain.lifecycle import Status
 from subagents.domain.options import SpawnOptions
 from subagents.domain.runs import Admitted, RunSpec
 from subagents.errors import InvalidRequest
@@ -35,7 +36,8 @@ async def spawn_group(
     group = groups.group_spec(caller, options, str(uuid.uuid4()), wall_time())
     if key := group.idempotency_key:
         # The supervisor looks too. This only spares a repeat the work of admission.
-        if first := await ref.read(lambda reader: reader.run_with_key(caller.key, key)):
+        first = await ref.read(lambda reader: reader.run_with_key(caller.key, key))
+        if first:
             if problem := groups.repeat_problem(first.spec, is_group=True):
                 raise problem
             return await ref.ticket(first.spec)
@@ -71,6 +73,11 @@ async def retry_group(ref: SupervisorRef, earlier: RunSpec) -> tuple[RunTicket, 
     terms = replace(terms, size=len(failed))
     # Members that have started already hold the results of what the group came after.
     after = earlier.after if any(member.spec.after for member in failed.values()) else ()
+    for run_id in () if earlier.allow_failures else after:
+        outcome = (await ref.find(run_id)).outcome
+        if outcome and outcome.status is not Status.SUCCESS:
+            why = dependency_failed(outcome.label or run_id, outcome.status).error
+            raise InvalidRequest(f"{why}, so it would fail again; spawn the group anew")
     group = replace(
         earlier, run_id=(group_id := str(uuid.uuid4())), created_at=wall_time(), after=after
     )

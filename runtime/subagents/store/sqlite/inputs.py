@@ -23,7 +23,8 @@ def attach_results(db: Connection, run: Unfinished) -> Unfinished:
     db.executemany(
         "INSERT INTO attachments VALUES (?, ?, ?)", [(session, f.name, f.data) for f in files]
     )
-    opening = replace(opening, text=opening_turn(opening.text, files).text)
+    if not spec.is_function:  # which wants its task as it was written
+        opening = replace(opening, text=opening_turn(opening.text, files).text)
     db.execute(
         "UPDATE steps SET entry = ? "
         "WHERE number = (SELECT min(number) FROM steps WHERE session = ?)",
