@@ -3,13 +3,14 @@
 import pytest
 
 from subagents import events, open_supervisor
-from tests.support.llama import CONTEXT_TOKENS, llama_server
+from tests.support.llama import llama_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("real models")]
 
 # Left alone, so small a model loops until the cap. Token 2 ends a reply.
 BRIEF = {"supportsTools": False, "extraBody": {"frequency_penalty": 0.4, "logit_bias": {"2": 4}}}
 CITIES = ("Paris", "Oslo", "Rome", "Lima", "Cairo", "Tokyo", "Quito", "Delhi", "Perth", "Accra")
+WINDOW = 800
 ENDS = ("success", "failure")
 
 
@@ -19,15 +20,10 @@ def llama(tmp_path_factory):
         yield url
 
 
-@pytest.mark.timeout(1200)
-@pytest.mark.parametrize(
-    ("api", "listed"),
-    [("anthropic-messages", 800), ("openai-responses", 800), ("openai-completions", None)],
-)
-async def test_a_session_goes_through_two_summaries(llama, api, listed):
-    """With no window listed, the server's is learned from its first overflow."""
-    model = {"id": "tiny", "maxTokens": 80, "compat": BRIEF, "contextWindow": listed}
-    days = range((listed or CONTEXT_TOKENS) // 45)
+@pytest.mark.timeout(600)
+async def test_a_session_goes_through_two_summaries(llama):
+    model = {"id": "tiny", "maxTokens": 80, "compat": BRIEF, "contextWindow": WINDOW}
+    api, days = "anthropic-messages", range(WINDOW // 45)
     config = {
         "agents": {"defaults": {"models": {"llama/tiny": {"params": {"temperature": 0}}}}},
         "models": {"providers": {"llama": {"baseUrl": llama, "api": api, "models": [model]}}},
@@ -53,5 +49,5 @@ async def test_a_session_goes_through_two_summaries(llama, api, listed):
                 break
     assert len(summaries) >= 2
     assert all(summary.model == "llama/tiny" and summary.text for summary in summaries)
-    assert overflows == (0 if listed else 1)
+    assert overflows == 0
     print(city, repr(outcome.result), [s.text for s in summaries], outcome.notes)

@@ -10,6 +10,7 @@ import pytest
 import trio
 
 from subagents import events, open_supervisor, tool
+from subagents.domain import kept_results
 from subagents.domain.prompt import asks_for_summary
 from subagents.lead.agent import Brief, open_lead
 from subagents.models import AssistantTurn, ToolResult, Usage
@@ -122,6 +123,52 @@ async def test_a_session_of_many_runs_is_summarised(autojump_clock):
     last = h.model.requests[-1]
     assert (said(last)[0], said(last)[-1][:10]) == ("first", "message 39")
     assert max(sum(len(m.text) for m in r.messages) for r in h.model.requests) < 8000 * 3
+
+
+async def test_a_task_that_begins_like_a_notice_stays_word_for_word(autojump_clock):
+    task = "[Runtime] It crashes on start"
+    async with host(*pages(30), "Done", config=small_window(), tools=[page]) as h:
+        await (await h.me.spawn(task)).wait()
+    assert summaries(h.model) >= 2
+    assert said(h.model.requests[-1])[0] == task
+
+
+async def test_a_held_message_is_not_passed_off_as_work_to_do(autojump_clock):
+    async with host("Sent", *pages(15), "Done", config=small_window(), tools=[page]) as h:
+        run = await h.me.spawn("Email Bob", mode="session")
+        await run.wait()
+        await (await run.send("Read the pages")).wait()
+    first, second, notes = said(h.model.requests[-1])
+    assert (first, second) == ("Email Bob", "Read the pages")
+    assert "Don't do again what is done" in notes
+    asked = next(r for r in h.model.requests if asks_for_summary(r.messages))
+    assert "say which are dealt with" in said(asked)[-1]
+
+
+async def test_a_resumed_lead_waits_again(autojump_clock, tmp_path):
+    def reply(request):
+        if said(request) == ["task"]:
+            return "found it" if results(request) else call("nap", seconds=100)
+        if results(request):
+            return results(request)[-1]
+        return [call("sessions_spawn", task="task"), call("subagents", action="wait")]
+
+    brief = Brief("goal")
+    async with (
+        host(reply, state_dir=tmp_path / "a", sink=False) as h,
+        open_lead(h.supervisor, brief) as lead,
+    ):
+        with trio.move_on_after(10):
+            await lead.run()
+        image = crash_image(tmp_path / "a", tmp_path / "b")
+    async with (
+        host(reply, state_dir=image, sink=False) as h,
+        open_lead(h.supervisor, brief) as lead,
+    ):
+        outcome = await lead.run()
+        assert len(await lead.children()) == 1
+    assert "found it" in outcome.result
+    assert outcome.turns == 2
 
 
 async def test_a_lead_is_summarised(autojump_clock):
@@ -285,3 +332,22 @@ async def test_a_run_with_a_large_turn_budget_may_poll_for_longer(autojump_clock
     async with host(call("nap", seconds=1), config=config) as h:
         outcome = await (await h.me.spawn("task")).wait()
     assert (outcome.reason, outcome.turns) == ("loop", 99)
+
+
+@pytest.mark.parametrize("limit", [("MOST_KEPT_RESULTS", 2), ("MOST_KEPT_BYTES", 1_200_000)])
+async def test_a_session_keeps_only_its_newest_cut_results(tmp_path, monkeypatch, limit):
+    def read_each(request):
+        paths = re.findall(r"is in (\S+) for you", "".join(results(request)))
+        return [call("read", path=path, limit=1) for path in paths]
+
+    monkeypatch.setattr(kept_results, *limit)
+    state, config = tmp_path / "state", {"agents": {"defaults": {"workspace": str(tmp_path)}}}
+    script = *[call("flood")] * 3, read_each, "Done"
+    async with host(*script, state_dir=state, config=config, tools=[flood]) as h:
+        for task in ("one", "two"):
+            await (await h.me.spawn(task)).wait()
+    oldest, *newer = results(h.model.requests[-1])[3:]
+    assert "No such file" in oldest
+    assert [text.split("\n")[0] for text in newer] == ["line 0"] * 2
+    with closing(sqlite3.connect(state / "subagents.db")) as db:
+        assert db.execute("SELECT count(*) FROM kept_results").fetchone() == (4,)

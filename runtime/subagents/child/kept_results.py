@@ -6,10 +6,13 @@ when a call names it, so resuming costs the same however many there are.
 
 import re
 import secrets
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from subagents.child.attachments import AttachmentFolders
 from subagents.child.link import Link
+from subagents.domain import kept_results
 from subagents.domain.runs import File
 from subagents.domain.session_keys import first_run_id
 from subagents.protocol.child_messages import KeepResult
@@ -20,7 +23,7 @@ FOLDER_SUFFIX = ".results"
 
 _NAME = re.compile(r"result-[0-9a-f]{8}\.txt")
 
-_NONE = frozenset[str]()
+_NONE: Mapping[str, int] = {}
 
 
 class KeptResults:
@@ -31,6 +34,7 @@ class KeptResults:
     def __init__(self, session_key: str, link: Link, folders: AttachmentFolders) -> None:
         self._name, self._link, self._folders = first_run_id(session_key), link, folders
         self.folder: Path | None = None
+        # The size of each file in the folder, the earliest written first.
         self._written = _NONE
         self._has_newest = False
 
@@ -51,9 +55,10 @@ class KeptResults:
         if FOLDER_SUFFIX not in arguments or self._name + FOLDER_SUFFIX not in arguments:
             return
         named = set(_NAME.findall(arguments))
-        if named - self._written or not (named or self._has_newest):
-            names = tuple(named - self._written)
-            await self._write(await self._link.fetch_kept_results(names, 4 * MAX_KEPT_BYTES))
+        missing = tuple(named - self._written.keys())
+        if missing or not (named or self._has_newest):
+            most = kept_results.MOST_KEPT_BYTES
+            await self._write(await self._link.fetch_kept_results(missing, most))
             self._has_newest |= not named
 
     async def aclose(self) -> None:
@@ -62,8 +67,25 @@ class KeptResults:
     async def _write(self, files: tuple[File, ...]) -> Path:
         files = tuple(file for file in files if _NAME.fullmatch(file.name))
         self.folder = await self._folders.add(self._name + FOLDER_SUFFIX, self, files)
-        self._written |= {file.name for file in files}
+        self._written = sizes = {**self._written, **{file.name: len(file.data) for file in files}}
+        if excess := _take_excess(sizes):
+            await run_blocking(_remove, self.folder, excess)
         return self.folder
+
+
+def _take_excess(sizes: dict[str, int]) -> list[str]:
+    """Take out the earliest names until the rest are within the limits that the store has too."""
+    names, total = [], sum(sizes.values())
+    while len(sizes) > kept_results.MOST_KEPT_RESULTS or total > kept_results.MOST_KEPT_BYTES:
+        names.append(next(iter(sizes)))
+        total -= sizes.pop(names[-1])
+    return names
+
+
+def _remove(folder: Path, names: list[str]) -> None:
+    for name in names:
+        with suppress(OSError):
+            (folder / name).unlink()
 
 
 def _within_limit(text: str) -> tuple[bytes, bool]:

@@ -11,6 +11,7 @@ from subagents.caching import BoundedCache
 from subagents.child.attachments import AttachmentFolders, open_attachment_folders
 from subagents.config.settings import Config
 from subagents.domain.schemas import ToolSchema
+from subagents.domain.transcript import ToolCall
 from subagents.models.backends import Backends, open_backends
 from subagents.models.protocol import Model
 from subagents.policy.tools import ToolOrigin, ToolPolicy
@@ -23,12 +24,14 @@ class ToolSet:
     """The tools that one child may call, and their schemas. Session tools run in the host.
 
     `approvals` has the tools that may need an approval, each with True or a test of a call.
+    `is_repeatable` picks out the calls that may run twice, of tools that aren't `idempotent`.
     """
 
     tools: Mapping[str, Tool]
     session_tools: tuple[str, ...]
     schemas: tuple[ToolSchema, ...]
     approvals: Mapping[str, bool | Callable[[dict[str, Any]], object]] = {}
+    is_repeatable: Callable[[ToolCall], bool] | None = None
 
 
 NO_TOOLS = ToolSet({}, (), ())

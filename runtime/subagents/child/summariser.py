@@ -137,7 +137,7 @@ class Summariser:
         if not (thought and self._resources.backends.needs_its_reasoning(model)):
             return list(map(without_reasoning, recent))
         # Sent as turns, they would leave this model unable to think for the rest of the run.
-        told = f"{prompt.NOTICE}Your latest turns were:\n\n{retelling.in_full(recent[:end])}"
+        told = f"{prompt.LATEST_TURNS}\n\n{retelling.in_full(recent[:end])}"
         inputs = [m for m in recent[:end] if not isinstance(m, AssistantTurn)]
         images = tuple(image for message in inputs for image in message.images)
         return [*held_among(recent[:end]), UserTurn(told, images), *recent[end:]]

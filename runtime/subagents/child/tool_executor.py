@@ -64,8 +64,10 @@ class ToolExecutor:
 
     def may_repeat(self, call: ToolCall) -> bool:
         """Whether a call that a crash cut short can run again. An approval is good for one run."""
-        tool = self.tool_set.tools.get(call.name)
-        return tool is not None and tool.idempotent and call.id not in self._link.answers
+        tool, is_repeatable = self.tool_set.tools.get(call.name), self.tool_set.is_repeatable
+        if tool is None or call.id in self._link.answers:
+            return False
+        return tool.idempotent or bool(is_repeatable and is_repeatable(call))
 
     def may_need_permission(self, call: ToolCall) -> bool:
         """Whether a call may wait for the hook or for a question, and so starts later."""

@@ -28,7 +28,7 @@ from subagents.config.settings import Config
 from subagents.domain import session_keys
 from subagents.domain.announce import Announce, announce_of, announce_question
 from subagents.domain.lifecycle import Status
-from subagents.domain.prompt import NOTICE
+from subagents.domain.prompt import LEAD_NEWS
 from subagents.domain.runs import (
     LEAD_RUNTIME,
     Outcome,
@@ -37,7 +37,7 @@ from subagents.domain.runs import (
 from subagents.domain.schemas import ToolSchema
 from subagents.domain.spelling import fold
 from subagents.domain.text import one_line, storable
-from subagents.domain.transcript import Entry, UserTurn
+from subagents.domain.transcript import Entry, ToolCall, UserTurn, parse_arguments
 from subagents.errors import InvalidRequest, ToolError
 from subagents.lead.children import Children
 from subagents.models.backends import has_local_engine
@@ -63,14 +63,14 @@ _ROLE = (
     "Your final reply is all that the user sees: merge the results into one complete answer. "
     "The user can't answer questions."
 )
-_UNHEARD = (
-    f"{NOTICE}These sub-agents ended after your last wait. Go on, or give your whole answer again."
-)
+_UNHEARD = f"{LEAD_NEWS}ended after your last wait. Go on, or give your whole answer again."
 _ASKED = (
-    'These sub-agents wait for you. Call subagents with action "answer", the question\'s id as '
+    f'{LEAD_NEWS}wait for you. Call subagents with action "answer", the question\'s id as '
     "questionId, and a message. Then wait for them."
 )
 _MOST_CHILDREN_REPORTED = 10_000
+_LOOKING_TOOLS = ("agents_list", "sessions_list", "sessions_history")
+_LOOKING_ACTIONS = ("wait", "list", "result")
 
 
 class Brief(Struct, frozen=True):
@@ -266,4 +266,13 @@ def _tool_set(me: Requester, children: Children) -> ToolSet:
     tools = {
         s.name: Tool(s, partial(call, s.name), ordered=True, origin="session") for s in schemas
     }
-    return ToolSet(tools, (), schemas)
+    return ToolSet(tools, (), schemas, is_repeatable=_only_looks)
+
+
+def _only_looks(call: ToolCall) -> bool:
+    """Whether a call starts and changes nothing, so that a resumed lead can make it again."""
+    try:
+        action = fold(str(parse_arguments(call.arguments).get("action")))
+    except ToolError:
+        return True  # it will be refused again
+    return call.name in _LOOKING_TOOLS or (call.name == "subagents" and action in _LOOKING_ACTIONS)

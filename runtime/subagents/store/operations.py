@@ -109,7 +109,8 @@ class Append(_Retried, frozen=True):
     """Add steps. A steer among them leaves the unread ones. Gives None, or `Fenced`.
 
     A `Summary` comes with the run's `progress`, as no step before it is loaded again.
-    `kept_result` is the whole of a tool's result that was cut, and lasts as the steps do.
+    `kept_result` is the whole of a tool's result that was cut. It lasts as the steps do, or until
+    newer ones in its session take it past the limits in `domain.kept_results`.
     """
 
     attempt: Attempt

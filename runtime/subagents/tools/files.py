@@ -43,7 +43,7 @@ _ALIASES = {
 _LOCKS = tuple(threading.Lock() for _ in range(64))
 
 
-def result_room(config: Config, context: ToolContext) -> int:
+def result_room(context: ToolContext) -> int:
     """How much a tool can return, with a closing note, and not have its middle cut out."""
     limit = context.max_result_chars
     return max(limit - 200, limit // 2, 4)
@@ -83,7 +83,7 @@ class Files:
             encoding: Only if not UTF-8.
         """
         real = Workspace.of(self.config, context, self.protected).resolve(path)
-        session, room = self.seen.of(context.session_key), result_room(self.config, context)
+        session, room = self.seen.of(context.session_key), result_room(context)
         with (
             explained("read", path),
             session.noting_absence(real),

@@ -121,7 +121,7 @@ class Search:
         walk = _walk(workspace, top, patterns, bool(include_ignored), skipped)
         with explained("list", start), closing(walk):
             names = (workspace.show(found.path) + "/" * found.is_folder for found in walk)
-            room = result_room(self.config, caller)
+            room = result_room(caller)
             return _listing(names, offset or 0, limit or 500, room, skipped)
 
     def grep(
@@ -191,7 +191,7 @@ class Search:
                     skipped.unreadable += [workspace.show(found.path)] * bool(error.errno)
 
         with explained("search", path or "."), closing(lines()) as found_lines:
-            room = result_room(self.config, caller)
+            room = result_room(caller)
             return _listing(found_lines, offset or 0, limit or 200, room, skipped, codec)
 
 

@@ -75,7 +75,7 @@ class Shell:
         ceiling = agent.restrictions.exec_seconds or self.config.document.tools.exec.timeout_sec
         seconds = min(timeout or ceiling, ceiling)
         explain = partial(_explain, seconds, seconds == ceiling)
-        room = result_room(self.config, context)
+        room = result_room(context)
         with explained("run the command in", workdir or "the workspace"):
             if background:
                 if not tool_policy(self.config, agent, None).permits("process", "builtin"):
@@ -116,7 +116,7 @@ class Shell:
             offset: log: first line, from 1. Default: the last lines.
             timeout: poll: seconds to wait for it to exit.
         """
-        running, room = await self._background(context), result_room(self.config, context)
+        running, room = await self._background(context), result_room(context)
         if action == "list":
             return running.listing()
         command = running.find(sessionId)

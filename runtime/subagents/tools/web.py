@@ -102,7 +102,7 @@ class Web:
         text, start = self.config.redact(text, SHORTEST_REAL_SECRET), offset or 0
         if start and start >= len(text):
             raise ToolError(f"The offset is past the page's end, which is at {len(text)}.")
-        room = result_room(self.config, context)
+        room = result_room(context)
         heading = f"[Fetched {one_line(page.url, max(room // 4, 2))}]"
         most = self.settings.max_chars
         end = start + min(max_chars or most, most, max(room - len(heading), 1))

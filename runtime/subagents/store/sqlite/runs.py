@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from msgspec.json import encode
 from msgspec.structs import replace
 
-from subagents.domain.runs import Ending
+from subagents.domain import kept_results
+from subagents.domain.runs import Ending, File
 from subagents.domain.text import folded
 from subagents.domain.transcript import AssistantTurn, Entry, Summary, UserTurn
 from subagents.store import operations as op
@@ -64,11 +65,21 @@ def append(db: Connection, write: op.Append) -> op.Fenced | None:
     else:
         _add_steps(db, write.attempt, write.steps)
     if file := write.kept_result:
-        values = (write.attempt.session, file.name, file.data)
-        db.execute("INSERT INTO kept_results VALUES (NULL, ?, ?, ?)", values)
+        _keep_result(db, write.attempt.session, file)
     if write.clears_crashes:
         db.execute("UPDATE runs SET crashes = 0 WHERE number = ?", (write.attempt.row,))
     return None
+
+
+def _keep_result(db: Connection, session: int, file: File) -> None:
+    db.execute("INSERT INTO kept_results VALUES (NULL, ?, ?, ?)", (session, file.name, file.data))
+    db.execute(
+        "DELETE FROM kept_results WHERE number IN (SELECT number FROM (SELECT number, "
+        "count(*) OVER newer AS files, sum(size) OVER newer AS bytes FROM "
+        "(SELECT number, length(data) AS size FROM kept_results WHERE session = ?) "
+        "WINDOW newer AS (ORDER BY number DESC)) WHERE files > ? OR bytes > ?)",
+        (session, kept_results.MOST_KEPT_RESULTS, kept_results.MOST_KEPT_BYTES),
+    )
 
 
 def requeue(db: Connection, write: op.Requeue) -> op.Left | op.Fenced:
