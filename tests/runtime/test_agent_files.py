@@ -69,6 +69,15 @@ async def test_a_definition_is_an_agent_that_the_parent_can_choose_and_spawn(fol
         ("tools: Read, Write, Bash\npermissionMode: plan", {"read"}),
         ("tools: Read, Write\npermission:\n  edit: deny", {"read"}),
         ("tools: Read, Bash\nhooks:\n  PreToolUse:\n    - matcher: Bash", {"read"}),
+        ("tools: All tools except Bash, Write and mcp__my.wiki", FILE_TOOLS - {"write"}),
+        ("tools: Read, Grep but not Bash", {"read", "grep"}),
+        ("tools:\n  '*': false\n  read: true\n  bash: true", {"read", "exec"}),
+        ("tools:\n  '*': false", set()),
+        ("permission: deny", set()),
+        ("permission:\n  read: allow\n  '*': deny\n  edit: ask", {"write", "edit"}),
+        ("tools: Read, Grep\npermission:\n  '*': deny\n  read: allow\n  bash: allow", {"read"}),
+        ("tools: Read, Bash\npermissions:\n- {action: shell, effect: deny}", {"read"}),
+        ("tools: Read, Write\ndescription: Use it: now\nPermissionMode: plan", {"read"}),
         ('description: Use it: when\nuser: "asks"\n<example>\ntools: Read', {"read"}),
     ],
 )
@@ -94,6 +103,7 @@ def test_what_cannot_be_had_is_a_warning(folder):
         (">-\n  Two\n  lines", "Two lines"),
         ("[PROACTIVE] Use it.\\n\\nuser: hi", "[PROACTIVE] Use it. user: hi"),
         ("Use: it\nSteps: two\ncategory: review", "Use: it Steps: two"),
+        ("So: <example>\nerror: one\n</example>", "So: <example> error: one </example>"),
         ("Examples:\n\nContext: one\nuser: 'two'", "Examples: Context: one user: 'two'"),
     ],
 )
@@ -193,3 +203,10 @@ def test_a_bad_server_is_refused_with_its_file_and_key(folder):
     Path(".mcp.json").write_text('{"mcpServers": {"s": {"command": ["x"]}}}')
     with pytest.raises(ConfigError, match=r"\.mcp\.json: mcpServers\.s\.command"):
         load_config({"mcp": {"files": [".mcp.json"]}})
+
+
+def test_a_servers_list_of_tools_limits_it_and_a_comment_is_no_server(folder):
+    servers = {"_comment": "Ask Sam for a key", "s": {"command": "x", "tools": ["recall"]}}
+    Path(".mcp.json").write_text(json.dumps({"mcpServers": servers}))
+    (server,) = load_config({"mcp": {"files": [".mcp.json"]}}).document.mcp.servers.values()
+    assert server.tool_filter.include == ("recall",)

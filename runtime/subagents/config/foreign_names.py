@@ -15,7 +15,7 @@ OTHER_TOOL_NAMES = {
     "glob": ("ls", "list", "listdirectory", "listdir", "filesearch"),
     "grep": ("grepsearch", "searchfilecontent", "grepfiles", "textsearch"),
     "web_fetch": ("webfetch", "fetch", "group:openclaw"),
-    "sessions_spawn": ("task", "agent", "spawnagent"),
+    "sessions_spawn": ("task", "agent", "subagent", "spawnagent"),
 }
 # Copilot's sets of tools.
 _TOOL_SETS = {

@@ -33,7 +33,8 @@ def split_front_matter(text: str, known: frozenset[str]) -> tuple[dict[str, Any]
     key = ""
     for line in block.split("\n"):
         match = _KEY.match(line if is_yaml or key != "name" else line.lstrip())
-        if match and (is_yaml or key != "description" or not _is_prose(match[1])):
+        in_prose = not is_yaml and key == "description"
+        if match and not (in_prose and _is_prose(match[1], written[key], known)):
             key = folded_key(match[1])
             if key in written and key in known:
                 raise ValueError(f"{match[1]} is given twice")
@@ -44,9 +45,15 @@ def split_front_matter(text: str, known: frozenset[str]) -> tuple[dict[str, Any]
     return fields, text[closing.end() :].strip()
 
 
-def _is_prose(word: str) -> bool:
+def _is_prose(word: str, before: list[str], known: frozenset[str]) -> bool:
     """A description that isn't YAML may hold examples, with lines like `Context:` and `user:`."""
-    return word in ("user", "assistant") or (word[0].isupper() and "tools" not in word.lower())
+    if folded_key(word) in known:
+        # A key that restricts the agent mustn't be lost in its description, however it is spelled.
+        return word[0].isupper() and folded_key(word) in ("name", "description")
+    so_far = "".join(before)
+    in_example = so_far.count("<example>") > so_far.count("</example>")
+    is_capitalised = word[0].isupper() and "tools" not in word.lower()
+    return in_example or is_capitalised or word in ("user", "assistant")
 
 
 def _value(key: str, text: str) -> Any:

@@ -14,10 +14,15 @@ from subagents.config.schema import Document, McpServer
 
 _ADDRESS_KEYS = ("command", "url", "httpUrl", "serverUrl")
 _VARIABLE = re.compile(r"\$\{(?:(env|input):)?(\w[\w.-]*)(?::-((?:\$\{[^{}]*\}|[^}])*))?\}")
+# JSON has no comments, so people write them as keys.
+_NOT_SERVERS = ("$", "_", "//")
 _PROJECT_VARIABLES = ("workspaceFolder", "CLAUDE_PROJECT_DIR", "CLAUDE_PLUGIN_ROOT")
 # A file in one of these belongs to the project above it.
 _SETTINGS_FOLDERS = (".vscode", ".cursor", ".gemini", ".claude", ".roo")
-_FILTERS = {"includeTools": "include", "excludeTools": "exclude", "disabledTools": "exclude"}
+_FILTERS = {
+    **dict.fromkeys(("includeTools", "tools"), "include"),
+    **dict.fromkeys(("excludeTools", "disabledTools"), "exclude"),
+}
 
 
 def take_servers(raw: dict[str, Any]) -> Any:
@@ -78,7 +83,7 @@ class ServerImporter:
         known = dict.fromkeys(_PROJECT_VARIABLES, str(project)) | {"userHome": str(user_path("~"))}
         servers = {}
         for name, server in written.items():
-            if name == "$schema":
+            if name.startswith(_NOT_SERVERS) and isinstance(server, str):
                 continue
             if not isinstance(server, dict):
                 raise report.error(f"mcpServers.{name}", "expected an object")
