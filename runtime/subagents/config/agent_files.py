@@ -206,7 +206,8 @@ def _add_permissions(block: Block, lists: dict[str, list[str]]) -> None:
         rules[each.action] = (earlier if isinstance(earlier, dict) else {}) | {
             each.resource: each.effect
         }
-    permitted, denies_the_rest = [], False
+    permitted: list[str] = []
+    denies_the_rest = False
     for name, rule in rules.items():
         verdicts = list(rule.values()) if isinstance(rule, dict) else [rule]
         tools = ["write", "edit"] if name == "edit" else our_tools(name)
