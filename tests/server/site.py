@@ -23,6 +23,8 @@ USAGE = Usage(input=1000, output=200)
 class Puppet:
     """Obeys the latest message: `say X`, `big N`, `hold NAME`, `look X` or `fail`.
 
+    `call TOOL JSON` calls any tool.
+
     `hold` streams whatever is put in `voices[NAME]`, until None or an exception is.
     """
 
@@ -42,6 +44,9 @@ class Puppet:
             raise ModelError(rest or "no")
         if verb == "look":
             return AssistantTurn(calls=(call("look", what=rest),), usage=USAGE)
+        if verb == "call":
+            name, _, arguments = rest.partition(" ")
+            return AssistantTurn(calls=(call(name, **json.loads(arguments)),), usage=USAGE)
         if verb == "hold":
             pieces = []
             while (piece := await self.voices[rest][1].receive()) is not None:
@@ -111,9 +116,12 @@ class Events:
 
 
 @asynccontextmanager
-async def open_site(*, state_dir=None, server=None, listen=None, tools=None, **subagents):
+async def open_site(
+    *, state_dir=None, server=None, listen=None, tools=None, more_models=None, **subagents
+):
     puppet, cost = Puppet(), {"input": 10, "output": 50}
     models = {"lab/puppet": {"cost": cost}, "lab/limited": {"fallbacks": ["lab/puppet"]}}
+    models |= more_models or {}
     defaults = {"model": "lab/puppet", "models": models, "subagents": subagents}
     config = {"agents": {"defaults": defaults}, "server": server or {}, "tools": tools or {}}
     async with (

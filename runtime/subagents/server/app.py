@@ -18,6 +18,7 @@ from subagents.server import listener
 from subagents.server.address import Address, choose_token, published
 from subagents.server.calls import status_of
 from subagents.server.guard import Guard, host_names
+from subagents.server.markdown import markdown_route
 from subagents.server.mcp_http import McpEndpoint
 from subagents.server.metrics import Metrics
 from subagents.server.replies import over_http, refusal
@@ -49,7 +50,7 @@ async def run(
         stream = stack.enter_context(supervisor.events(buffer=100_000, text=False))
         async with open_plain_nursery() as nursery:
             mcp = McpEndpoint(supervisor, nursery, settings.max_request_bytes)
-            routes = [*Api(supervisor, nursery).routes(), metrics.route()]
+            routes = [*Api(supervisor, nursery).routes(), metrics.route(), markdown_route()]
             app = Starlette(
                 routes=[*map(over_http, routes), Route("/mcp", mcp), *pages],
                 exception_handlers={SubagentsError: _explain, HTTPException: _explain},

@@ -1,22 +1,32 @@
-// The selected run: its facts, its transcript, and steer and kill.
+// The selected run: following its stream, its facts, and killing it.
 
+import { confirmKill, explain, notify } from "./actions.js";
+import { go, link } from "./address.js";
+import { offer, openComposer } from "./composer.js";
+import { clearOutcome, showOutcome } from "./outcome.js";
+import { showQuestions } from "./questions.js";
 import { isLive, nameOf, now, runs, runtimeOf } from "./runs.js";
-import { follow, post } from "./server.js";
-import { byId, count, dollars, duration, element, write } from "./text.js";
+import { followAgain } from "./scrolling.js";
+import { pathOf, post } from "./server.js";
+import { follow } from "./streams.js";
+import { byId, count, date, dotted, duration, element, price, write } from "./text.js";
 import * as transcript from "./transcript.js";
 
 // Holding an arrow key down shouldn't open a stream for every row that it passes.
 const SETTLE_MS = 60;
+const RUN_ID = /([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})/;
 const FACTS = {
   Model: (run) => run.model ?? "none",
   Time: (run) => duration(runtimeOf(run)),
   Tokens: ({ usage }) => (usage ? `${count(usage.input)} in, ${count(usage.output)} out` : "unknown"),
-  Cost: (run) => (run.cost === null ? "unknown" : dollars(run.cost)),
-  Requester: (run) => run.requester,
+  Cost: (run) => price(run.cost),
+  Spawned: (run) => date(run.created_at),
+  Requester: (run) => dotted(run.tenant, run.requester),
 };
 
-const message = byId("message");
-const unsent = new Map();
+const isGroup = (run) => run.session_key.includes(":group:");
+
+let selectedId;
 let run = null;
 let watching = new AbortController();
 
@@ -27,100 +37,119 @@ const cells = Object.entries(FACTS).map(([name, value]) => {
 });
 
 export function select(id) {
-  if (id === run?.run_id) return;
-  if (run) unsent.set(run.run_id, message.value);
-  run = runs.get(id);
-  message.value = unsent.get(id) ?? "";
-  byId("selected").hidden = false;
-  byId("nothing-selected").hidden = true;
-  notify("");
+  if (id === selectedId) return;
+  [selectedId, run] = [id, null];
+  watching.abort();
+  document.body.classList.toggle("reading", Boolean(id));
+  [byId("selected").hidden, byId("nothing-selected").hidden] = [!id, Boolean(id)];
   transcript.clear();
-  showFacts();
-  watch();
+  clearOutcome();
+  showQuestions(byId("run-questions"), []);
+  if (!id) return widen(false);
+  openComposer(id);
+  write(byId("run-id"), id.slice(0, 8));
+  showPlaceholder("Loading…");
+  if (runs.has(id)) update(runs.get(id));
+  followAgain();
+  watch(id);
 }
 
-export const unwatch = () => watching.abort();
+function showPlaceholder(text) {
+  write(byId("name"), text);
+  for (const node of [byId("state"), byId("why")]) write(node, "");
+  byId("facts").hidden = byId("kill").hidden = byId("state").hidden = true;
+}
 
-export function watch() {
-  unwatch();
-  if (!run) return;
+function watch(id) {
   const { signal } = (watching = new AbortController());
-  const path = `runs/${run.run_id}/transcript?follow=true`;
+  let [after, arrived, isErased] = [0, [], false];
+  const path = () => pathOf("runs", id, `transcript?follow=true&after=${after}`);
+  // Entries count only once their cursor has come, or a broken connection would repeat them.
+  const keep = (entry) => arrived.push(entry);
+  const showArrived = () => arrived.splice(0).forEach(transcript.add);
   const handlers = {
-    open: transcript.clear,
-    message: transcript.addMessage,
-    text: (piece) => transcript.addText(piece, run.model),
+    open() {
+      arrived = [];
+      transcript.markGap();
+    },
+    message: keep,
+    entry: keep,
+    cursor(cursor) {
+      showArrived();
+      after = cursor.after;
+    },
+    text: (piece) => transcript.addText(piece, run?.model),
     discard: transcript.discardDraft,
+    facts({ outcome, steers, questions, erased }) {
+      showArrived();
+      isErased = erased;
+      transcript.showUnread(steers);
+      showQuestions(byId("run-questions"), questions);
+      if (!outcome) return;
+      transcript.giveWayTo(outcome.result);
+      showOutcome(outcome, erased);
+    },
     run(info) {
-      run = { ...info, seenAt: now() };
-      showFacts();
-      if (isLive(run)) return;
-      byId("transcript").querySelector(".draft")?.classList.remove("draft");
-      unwatch();
+      update({ ...info, seenAt: now() });
+      if (isLive(info)) return;
+      offer(isErased || isGroup(info) ? null : "Continue");
+      watching.abort();
     },
   };
-  setTimeout(() => follow(path, signal, handlers).catch(complain), SETTLE_MS);
+  const refused = (error) => {
+    if (signal.aborted) return;
+    run = null;
+    offer(null);
+    showPlaceholder(`It can't be shown: ${error.message}`);
+  };
+  setTimeout(() => follow({ path, caughtUpAt: "run", signal }, handlers).catch(refused), SETTLE_MS);
+}
+
+function update(info) {
+  const before = run;
+  run = info;
+  byId("selected").dataset.status = run.status;
+  byId("facts").hidden = byId("state").hidden = false;
+  write(byId("name"), nameOf(run));
+  write(byId("state"), run.status);
+  if (before?.detail !== run.detail) byId("why").replaceChildren(...explanation(run));
+  if (isLive(run) && !isGroup(run)) offer("Steer");
+  if (!isLive(run) && document.activeElement === byId("kill")) byId("runs").focus();
+  byId("kill").hidden = !isLive(run);
+  showFacts();
+}
+
+// What a run waits for, or why it failed, with a link to each run that it comes after.
+function explanation({ detail }) {
+  if (!detail) return [];
+  if (!detail.startsWith("after ")) return [detail];
+  const named = (id) => link({ run: id }, "", runs.has(id) ? nameOf(runs.get(id)) : id.slice(0, 8));
+  return detail.split(RUN_ID).map((part, index) => (index % 2 ? named(part) : part));
 }
 
 export function showFacts() {
-  if (!run) return;
-  byId("selected").dataset.status = run.status;
-  write(byId("name"), nameOf(run));
-  write(byId("state"), run.status);
-  write(byId("run-id"), run.run_id.slice(0, 8));
-  write(byId("why"), run.detail ?? "");
-  for (const [cell, value] of cells) write(cell, value(run));
-  for (const control of [byId("steer"), byId("kill")]) {
-    // Whatever is being typed stays, so that its next letters aren't taken for shortcuts.
-    const typing = control.contains(message) && document.activeElement === message;
-    if (!isLive(run) && !typing && control.contains(document.activeElement)) byId("runs").focus();
-    control.hidden = !isLive(run) && !typing;
-  }
+  if (run) for (const [cell, value] of cells) write(cell, value(run));
 }
-
-function notify(text, isProblem = false) {
-  write(byId("notice"), text);
-  byId("notice").classList.toggle("problem", isProblem);
-}
-
-const complain = (error) => notify(error.message, true);
-
-message.onkeydown = (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  byId("steer").requestSubmit();
-};
-
-byId("steer").onsubmit = async (event) => {
-  event.preventDefault();
-  const [{ run_id: id }, text, interrupt] = [run, message.value, byId("interrupt").checked];
-  if (!text.trim()) return;
-  message.value = "";
-  try {
-    const { steered } = await post(`runs/${id}/steer`, { message: text, interrupt });
-    if (!steered) throw new Error("the run had already ended.");
-    if (id === run.run_id) notify(interrupt ? "Sent." : "Sent. It is read after the current step.");
-  } catch (error) {
-    if (id === run.run_id) message.value = text + message.value;
-    else unsent.set(id, text);
-    notify(`Not sent: ${error.message}`, true);
-  }
-};
 
 export function askToKill() {
   if (!run || !isLive(run)) return;
-  write(byId("doomed"), nameOf(run));
-  byId("confirm").showModal();
+  const id = run.run_id;
+  const tell = (text, isProblem) => id === selectedId && notify(byId("notice"), text, isProblem);
+  confirmKill("run", nameOf(run), async () => {
+    tell("Killing…");
+    try {
+      const { killed } = await post(pathOf("runs", id, "kill"));
+      tell(killed ? "" : "It had already ended.");
+    } catch (error) {
+      tell(explain(error), true);
+    }
+  });
+}
+
+function widen(isWide) {
+  byId("widen").ariaPressed = document.body.classList.toggle("wide", isWide);
 }
 
 byId("kill").onclick = askToKill;
-byId("spare").onclick = () => byId("confirm").close();
-byId("confirmed").onclick = async () => {
-  byId("confirm").close();
-  try {
-    const { killed } = await post(`runs/${run.run_id}/kill`);
-    notify(killed ? "" : "It had already ended.");
-  } catch (error) {
-    notify(`Not killed: ${error.message}`, true);
-  }
-};
+byId("back").onclick = () => go({ run: null });
+byId("widen").onclick = () => selectedId && widen(!document.body.classList.contains("wide"));

@@ -6,11 +6,10 @@ let skew = 0;
 let stoppedAt = null;
 
 export const now = () => stoppedAt ?? performance.now() / 1000 + skew;
-export const isWorking = (run) => run.status === "running" || run.status === "waiting";
-export const isLive = (run) => isWorking(run) || run.status === "queued";
+export const isLive = (run) => ["queued", "running", "waiting"].includes(run.status);
 export const nameOf = (run) => run.label ?? run.task;
 export const endOf = (run) => (isLive(run) ? now() : run.last_activity);
-export const runtimeOf = (run) => run.runtime + (isWorking(run) ? now() - run.seenAt : 0);
+export const runtimeOf = (run) => run.runtime + (run.status === "running" ? now() - run.seenAt : 0);
 
 export function apply(update) {
   skew = update.now - performance.now() / 1000;

@@ -1,7 +1,6 @@
-// The token comes in the URL's fragment, which no request or referrer carries, and leaves only in
-// a header. EventSource can't send one, so streams are read with fetch.
+// Requests. The token leaves the page only in a header.
 
-const RETRY_MS = 1000;
+const PATIENCE_MS = 10_000;
 
 export class Refusal extends Error {
   constructor(status, message) {
@@ -11,61 +10,39 @@ export class Refusal extends Error {
 }
 
 export const hasToken = () => Boolean(sessionStorage.getItem("token"));
-export const keepToken = (token) => sessionStorage.setItem("token", token.trim());
+export const keepToken = (token) => sessionStorage.setItem("token", token.replace(/[^!-~]/g, ""));
+export const whySignedOut = () => sessionStorage.getItem("why") ?? "";
 
-export function takeTokenFromUrl() {
-  const token = new URLSearchParams(location.hash.slice(1)).get("token");
-  if (token === null) return;
-  keepToken(token.replace(/[^!-~]/g, ""));
-  history.replaceState(null, "", location.pathname);
+// Reloading is the one sure way to leave nothing of any run in the page.
+export function signOut(why = "") {
+  if (!hasToken()) return;
+  sessionStorage.removeItem("token");
+  sessionStorage.setItem("why", why);
+  location.reload();
 }
 
-async function request(path, options) {
+export async function request(path, options) {
   const headers = { authorization: `Bearer ${sessionStorage.getItem("token")}` };
   const response = await fetch(path, { headers, ...options });
   if (response.ok) return response;
-  throw new Refusal(response.status, (await response.json()).error.message);
+  // A proxy's refusal isn't ours, and may not be JSON.
+  const body = await response.json().catch(() => null);
+  const message = body?.error?.message ?? `the server answered with status ${response.status}`;
+  if (response.status === 401) signOut(`Refused: ${message}`);
+  throw new Refusal(response.status, message);
 }
 
-export async function post(path, body = {}) {
-  return (await request(path, { method: "POST", body: JSON.stringify(body) })).json();
-}
-
-// Calls `on[name](data)` for each event, until `signal` aborts. Each connection begins with
-// `on.open()` and the whole state again. Rejects if the server refuses.
-export async function follow(path, signal, on) {
-  while (!signal.aborted) {
-    let response;
-    try {
-      response = await request(path, { signal });
-    } catch (error) {
-      if (error instanceof Refusal && error.status < 500) throw error;
-    }
-    if (response && !signal.aborted) {
-      on.open();
-      for await (const [name, data] of events(response)) {
-        if (!signal.aborted) on[name](data);
-      }
-    }
-    if (signal.aborted) return;
-    on.lost?.();
-    await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
+async function call(path, options) {
+  try {
+    return await (await request(path, { signal: AbortSignal.timeout(PATIENCE_MS), ...options })).json();
+  } catch (error) {
+    throw error instanceof Refusal ? error : new Error("the server didn't answer");
   }
 }
 
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let name;
-  let rest = "";
-  for (;;) {
-    const { value, done } = await reader.read().catch(() => ({ done: true }));
-    if (done) return;
-    const lines = value.split("\n");
-    lines[0] = rest + lines[0];
-    rest = lines.pop();
-    for (const line of lines) {
-      if (line.startsWith("event: ")) name = line.slice("event: ".length);
-      if (line.startsWith("data: ")) yield [name, JSON.parse(line.slice("data: ".length))];
-    }
-  }
+export function get(path, query = {}) {
+  return call(`${path}?${new URLSearchParams(Object.entries(query).filter(([, value]) => value))}`);
 }
+
+export const post = (path, body = {}) => call(path, { method: "POST", body: JSON.stringify(body) });
+export const pathOf = (kind, id, action) => `${kind}/${encodeURIComponent(id)}/${action}`;

@@ -1,7 +1,8 @@
 // The supervisor's load.
 
-import { isLive, runs } from "./runs.js";
-import { byId, dollars, duration, element, write } from "./text.js";
+import { runs } from "./runs.js";
+import { get } from "./server.js";
+import { byId, dollars, duration, element, sum, write } from "./text.js";
 
 const TREND_SECONDS = 120;
 
@@ -10,13 +11,11 @@ let samples = [];
 export function showLoad(load, now) {
   const all = [...runs.values()];
   const oldest = all.reduce((at, r) => (r.status === "queued" ? Math.min(at, r.created_at) : at), now);
-  const unpriced = all.filter((run) => run.cost === null && run.usage && !isLive(run)).length;
   write(byId("running"), load.running);
   write(byId("slots"), `of ${load.max_concurrent} slots`);
   write(byId("queued"), load.queued);
   write(byId("oldest"), oldest < now ? `for up to ${duration(now - oldest)}` : "");
-  write(byId("spend"), dollars(Object.values(load.spent_today).reduce((a, b) => a + b, 0)));
-  write(byId("unpriced"), unpriced ? `and ${unpriced} of unknown cost` : "");
+  write(byId("spend"), dollars(sum(Object.values(load.spent_today))));
   write(byId("pending"), `Uncollected results: ${load.pending_announces}`);
   byId("cooling").replaceChildren(
     ...Object.entries(load.cooling).map(([name, left]) =>
@@ -28,6 +27,12 @@ export function showLoad(load, now) {
   samples = [...samples.filter((sample) => sample.now > now - TREND_SECONDS), { ...load, now }];
   drawTrend("running", load.max_concurrent, now);
   drawTrend("queued", Math.max(1, ...samples.map((sample) => sample.queued)), now);
+}
+
+export async function showUnpriced() {
+  const { usage } = await get("usage", { days: 1 });
+  const unpriced = sum(usage.map((row) => row.unknown_cost));
+  write(byId("unpriced"), unpriced ? `and ${unpriced} of unknown cost` : "");
 }
 
 function drawTrend(key, top, now) {

@@ -1,22 +1,27 @@
 // The list of runs, newest first. Only the rows in view exist, so its length costs nothing.
 
-import { endOf, isLive, isWorking, nameOf, now, runs, runtimeOf } from "./runs.js";
-import { byId, dollars, duration, element, write } from "./text.js";
+import { address, go, onAddress } from "./address.js";
+import { endOf, nameOf, now, runs, runtimeOf } from "./runs.js";
+import { byId, dollars, dotted, duration, element, fromTemplate, showEach, write } from "./text.js";
 
-const ROW_PX = 42;
+const ROW_PX = 44;
 const SPARE_ROWS = 4;
 const TICK_PX = 60;
 const TICK_SECONDS = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 86400];
+// Less time than this without running is only the cost of starting and ending.
+const PAUSE_SECONDS = 1;
+const having = (...statuses) => (run) => statuses.includes(run.status);
 const VIEWS = {
   All: () => true,
-  Running: isWorking,
-  Queued: (run) => run.status === "queued",
-  Done: (run) => run.status === "success",
-  Failed: (run) => !isLive(run) && run.status !== "success",
+  Running: having("running"),
+  Waiting: having("waiting"),
+  Queued: having("queued"),
+  Done: having("success"),
+  Failed: having("failure", "timeout"),
+  Killed: having("killed"),
 };
 
 const list = byId("runs");
-const rows = new Map();
 let view = "All";
 let shown = [];
 let selected = null;
@@ -33,6 +38,11 @@ const buttons = Object.keys(VIEWS).map((name) => {
 byId("views").append(...buttons);
 byId("filter").oninput = refilter;
 byId("span").onchange = list.onscroll = redraw;
+byId("search-all").onclick = () => go({ view: "history", text: byId("filter").value });
+onAddress(({ run }) => {
+  selected = run;
+  redraw();
+});
 new ResizeObserver(redraw).observe(list);
 
 export const chooseView = (index) => buttons[index].click();
@@ -53,7 +63,8 @@ export function refresh() {
     buttons[index].ariaPressed = name === view;
     write(buttons[index].lastChild, matching.filter(belongs).length);
   });
-  const blank = runs.size ? "No run matches." : 'No runs yet. Try: subagents spawn "your task"';
+  const blank = runs.size ? "No recent run matches." : 'No recent runs. Try: subagents spawn "your task"';
+  byId("search-all").hidden = !words.length;
   write(byId("no-runs"), shown.length ? "" : blank);
   redraw();
 }
@@ -67,11 +78,8 @@ export function moveSelection(by) {
   select(shown[index].run_id);
 }
 
-function select(id) {
-  selected = id;
-  list.dispatchEvent(new CustomEvent("chosen", { detail: id }));
-  redraw();
-}
+// Back returns to the list, without passing each run that was looked at.
+const select = (id) => go({ run: id }, { replace: Boolean(address().run) });
 
 function refilter() {
   list.scrollTop = 0;
@@ -81,7 +89,7 @@ function refilter() {
 const indexOf = (id) => shown.findIndex((run) => run.run_id === id);
 
 function matches(run, word) {
-  const fields = [run.label, run.task, run.run_id, run.model, run.requester, run.status];
+  const fields = [run.label, run.task, run.run_id, run.model, run.requester, run.tenant, run.status, run.detail];
   return fields.some((field) => field?.toLowerCase().includes(word));
 }
 
@@ -100,21 +108,9 @@ function draw() {
   const scale = drawAxis(shown.slice(top, bottom));
   const first = Math.max(0, top - SPARE_ROWS);
   const near = shown.slice(first, bottom + SPARE_ROWS);
-  const wanted = new Set(near.map((run) => run.run_id));
-  for (const [id, row] of rows) {
-    if (!wanted.has(id)) {
-      row.remove();
-      rows.delete(id);
-    }
-  }
-  let next = byId("rows").firstChild;
-  near.forEach((run, offset) => {
-    const row = rows.get(run.run_id) ?? makeRow(run);
-    if (row === next) next = next.nextSibling;
-    else byId("rows").insertBefore(row, next);
-    fillRow(row, run, first + offset, scale);
-  });
-  if (wanted.has(selected)) list.setAttribute("aria-activedescendant", `run-${selected}`);
+  const idOf = (run) => run.run_id;
+  showEach(byId("rows"), near, idOf, makeRow, (row, run, n) => fillRow(row, run, first + n, scale));
+  if (near.map(idOf).includes(selected)) list.setAttribute("aria-activedescendant", `run-${selected}`);
   else list.removeAttribute("aria-activedescendant");
 }
 
@@ -141,10 +137,9 @@ function drawAxis(inView) {
 }
 
 function makeRow(run) {
-  const row = byId("row").content.firstElementChild.cloneNode(true);
+  const row = fromTemplate("row");
   row.id = `run-${run.run_id}`;
   row.onclick = () => select(run.run_id);
-  rows.set(run.run_id, row);
   return row;
 }
 
@@ -157,12 +152,16 @@ function fillRow(row, run, index, scale) {
   row.ariaPosInSet = index + 1;
   row.ariaSetSize = shown.length;
   write(part("name"), nameOf(run));
-  write(part("doing"), run.detail ?? [run.model, run.tool].filter(Boolean).join(" · "));
+  write(part("doing"), run.detail ?? dotted(run.tenant, run.model, run.tool));
   write(part("state"), run.status);
   write(part("time"), run.status === "queued" ? "" : duration(runtime));
   write(part("cost"), run.cost ? dollars(run.cost) : "");
-  place(part("wait"), scale(run.created_at), scale(end - runtime));
-  place(part("work"), scale(end - runtime), scale(end));
+  // A run that was stored without its start may have been running at any time in its life.
+  const start = run.started_at ?? (runtime ? run.created_at : end);
+  place(part("wait"), scale(run.created_at), scale(start));
+  place(part("work"), scale(start), scale(end));
+  part("work").hidden = start === end && !runtime;
+  part("work").classList.toggle("paused", end - start - runtime > PAUSE_SECONDS);
 }
 
 function place(bar, from, to) {

@@ -1,52 +1,75 @@
-// One run's messages, and the reply in flight.
+// A session's messages and notes, the reply in flight, and the steers that wait to be read.
 
-import { byId, element } from "./text.js";
+import { clipped, markdown, stopRendering } from "./prose.js";
+import { byId, element, showEach } from "./text.js";
 
-const FIRST_CHARS = 20_000;
 const PREVIEW_CHARS = 200;
-
-const log = byId("transcript");
-const calls = new Map();
-let draft = null;
-let pinned = true;
-let lastTop = 0;
-let scrolling = false;
-
-// Follow the end unless the reader has scrolled up from it.
-log.onscroll = () => {
-  if (log.scrollHeight - log.scrollTop - log.clientHeight < 24) pinned = true;
-  else if (log.scrollTop < lastTop) pinned = false;
-  lastTop = log.scrollTop;
+// What to show of each entry that isn't a message. Other roles are the runtime's bookkeeping.
+const ASIDES = {
+  note: ({ text }) => element("p", "aside", text),
+  answer: ({ verdict, text }) => element("p", "aside", `The question was ${verdict}${text ? `: ${text}` : "."}`),
+  summary: ({ turns, text }) =>
+    element("details", "", element("summary", "", `Summary of ${turns} turns`), clipped("div", text)),
 };
 
+const turns = byId("turns");
+const calls = new Map();
+let draft = null;
+let hasGap = false;
+let lastReply = null;
+
 export function clear() {
-  log.replaceChildren();
+  stopRendering();
+  turns.replaceChildren();
+  showUnread([]);
   calls.clear();
-  [draft, pinned, lastTop] = [null, true, 0];
+  [draft, lastReply] = [null, null];
 }
 
-export function addMessage(message) {
-  if (message.role === "tool") {
-    const call = calls.get(message.call_id);
-    call.dataset.status = message.is_error ? "failure" : "success";
-    if (message.is_error) call.querySelector("b").append(" failed");
-    call.append(clipped("pre", message.text));
-  } else if (message.role === "user") {
-    const speaker = message.steer ? "Steer" : log.firstChild ? "Message" : "Task";
-    log.append(turn(message.steer ? "user steer" : "user", speaker, message.text));
-  } else {
-    discardDraft();
-    const made = turn("assistant", message.model, message.text ?? "");
-    made.append(...(message.calls ?? []).map(toolCall));
-    log.append(made);
-  }
-  followEnd();
+export function add(entry) {
+  if (entry.role === "tool") addResult(entry);
+  else if (entry.role === "user") addUserTurn(entry);
+  else if (entry.role === "assistant") addReply(entry);
+  else if (entry.role in ASIDES) turns.insertBefore(ASIDES[entry.role](entry), draft);
 }
+
+function addUserTurn({ steer, text }) {
+  const speaker = steer ? "Steer" : turns.querySelector(".user") ? "Message" : "Task";
+  turns.insertBefore(turn(steer ? "user steer" : "user", speaker, clipped("div", text)), draft);
+  lastReply = null;
+}
+
+function addReply({ model = "", text = "", calls: made = [] }) {
+  discardDraft();
+  const node = turns.appendChild(turn("assistant", model, markdown(text), ...made.map(toolCall)));
+  lastReply = made.length ? null : { node, text };
+}
+
+function addResult({ call_id: id, is_error: failed, text }) {
+  const call = calls.get(id);
+  if (!call) return;
+  // A later result replaces the one that stood in for it.
+  call.children[2]?.remove();
+  call.dataset.status = failed ? "failure" : "success";
+  call.querySelector("i").textContent = failed ? " failed" : "";
+  call.append(clipped("pre", text));
+}
+
+// The outcome shows the result, so the reply that became it would only repeat it.
+export function giveWayTo(result) {
+  discardDraft();
+  if (lastReply?.text.trim() === result.trim()) lastReply.node.remove();
+}
+
+// Text may have been missed between two connections.
+export const markGap = () => (hasGap = true);
 
 export function addText({ text, whole }, model) {
-  draft ??= log.appendChild(turn(whole ? "draft" : "draft midway", model, ""));
+  if (hasGap && whole) discardDraft();
+  if (hasGap) draft?.lastChild.append(" … ");
+  hasGap = false;
+  draft ??= turns.appendChild(turn(whole ? "draft" : "draft midway", model ?? "", element("div", "words")));
   draft.lastChild.append(text);
-  followEnd();
 }
 
 export function discardDraft() {
@@ -54,37 +77,20 @@ export function discardDraft() {
   draft = null;
 }
 
-function turn(className, speaker, text) {
-  return element("div", className, element("div", "speaker", speaker), clipped("div", text));
+export function showUnread(steers) {
+  const make = ([, { text }]) => turn("user", "Steer, not read yet", clipped("div", text));
+  showEach(byId("unread"), [...steers.entries()], ([index, { text }]) => `${index} ${text}`, make);
 }
 
-function toolCall({ id, name, arguments: given }) {
-  const summary = element("summary", "", element("b", "", name), given.slice(0, PREVIEW_CHARS));
+function turn(className, speaker, ...content) {
+  return element("div", className, element("div", "speaker", speaker), ...content);
+}
+
+function toolCall({ id, name, arguments: given = "{}" }) {
+  const title = element("b", "", name, element("i", ""));
+  const summary = element("summary", "", title, given.slice(0, PREVIEW_CHARS));
   const call = element("details", "", summary, clipped("pre", given));
   call.dataset.status = "running";
   calls.set(id, call);
   return call;
-}
-
-// Laying out megabytes of text would freeze the page, so the rest waits until it is asked for.
-function clipped(tag, text) {
-  const words = element(tag, "words", text.slice(0, FIRST_CHARS));
-  if (text.length > FIRST_CHARS) {
-    const more = element("button", "", `Show all ${text.length.toLocaleString("en")} characters`);
-    more.onclick = () => {
-      words.replaceChildren(text);
-      log.focus();
-    };
-    words.append("\n", more);
-  }
-  return words;
-}
-
-function followEnd() {
-  if (scrolling) return;
-  scrolling = true;
-  requestAnimationFrame(() => {
-    scrolling = false;
-    if (pinned) log.scrollTop = log.scrollHeight;
-  });
 }

@@ -1,62 +1,14 @@
+"""Watching, steering and killing live runs."""
+
 import re
 
-import pytest
 from playwright.sync_api import expect
 
 from subagents.models import Failure, ModelError
-from tests.server.browser import CHROMIUM, open_browser
+from tests.server.dashboard.pages import IN_CHROMIUM, MARKUP, press, rows, spawn, visit
 from tests.server.site import site_in_thread
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")]
-
-MARKUP = '<img src=x onerror="document.title=1"><b id=made>bold</b></div>&amp;'
-
-
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=30_000)
-    with open_browser() as browser:
-        yield browser
-
-
-@pytest.fixture
-def site():
-    with site_in_thread(maxConcurrent=2, maxChildrenPerAgent=2000) as site:
-        yield site
-
-
-@pytest.fixture
-def page(browser):
-    """It fails the test on a script error, a breach of the CSP, or a token outside its header."""
-    with browser.new_context(color_scheme="light") as context:
-        page, faults, requests = context.new_page(), [], []
-        page.on("pageerror", faults.append)
-        page.on("console", lambda m: "Failed to load" in m.text or faults.append(m.text))
-        page.on("request", lambda r: requests.append((r.url, r.headers.get("referer"))))
-        yield page
-    assert faults == []
-    for url, referrer in requests:
-        assert url.startswith("http://127.0.0.1:")
-        assert "token" not in url
-        assert not referrer
-
-
-def visit(page, site):
-    page.goto(f"{site.address.url}/#token={site.address.token}")
-    expect(page.get_by_role("listbox")).to_be_focused()
-
-
-def spawn(site, task, **options):
-    return site.do(site.me.spawn, task, **options)
-
-
-def rows(page):
-    return page.get_by_role("listbox").get_by_role("option")
-
-
-def press(page, *keys):
-    for key in keys:
-        page.keyboard.press(key)
+pytestmark = IN_CHROMIUM
 
 
 def test_it_asks_for_the_token_and_keeps_it_out_of_the_address(page, site):
@@ -79,7 +31,7 @@ def test_it_asks_for_the_token_and_keeps_it_out_of_the_address(page, site):
 
 def test_the_load_and_the_timeline_are_live(page, site):
     visit(page, site)
-    expect(page.get_by_text("No runs yet")).to_be_visible()
+    expect(page.get_by_text("No recent runs")).to_be_visible()
     site.do(spawn(site, "say hi", label="first", model="lab/limited").wait)
     site.do(spawn(site, "fail out of luck", label="second").wait)
     for name in "abc":
@@ -96,7 +48,7 @@ def test_the_load_and_the_timeline_are_live(page, site):
 
     site.do(site.puppet.speak, "a", None)
     expect(page.locator(".tile b")).to_have_text(["2", "0", "$0.04"])
-    press(page, "5")
+    press(page, "6")
     expect(rows(page)).to_have_text([re.compile("second")])
     press(page, "1", "/")
     page.keyboard.type("HOLD running")
@@ -134,7 +86,7 @@ def test_watching_steering_and_killing_by_keyboard_alone(page, site):
     assert site.do(run.info).status == "running"
     press(page, "x", "Tab", "Enter")
     expect(page.locator("#state")).to_have_text("killed")
-    expect(page.get_by_role("button", name="Kill")).to_be_hidden()
+    expect(page.get_by_role("button", name="Kill", exact=True)).to_be_hidden()
     assert [site.do(each.info).status for each in (run, other)] == ["killed", "running"]
     press(page, "k")
     expect(page.get_by_role("textbox", name="Steer")).to_have_value("meant for the other")
@@ -149,7 +101,8 @@ def test_a_steer_that_comes_too_late_keeps_its_text(page, site):
     expect(page.locator("#state")).to_have_text("killed")
     page.keyboard.type("late\n")
     expect(page.locator("#notice")).to_contain_text("already ended")
-    expect(page.get_by_role("textbox", name="Steer")).to_have_value("too late")
+    expect(page.get_by_role("textbox", name="Continue")).to_have_value("too late")
+    assert len(site.do(site.supervisor.runs)) == 1
 
 
 def test_what_a_child_says_stays_text(page, site):
@@ -157,7 +110,7 @@ def test_what_a_child_says_stays_text(page, site):
     spawn(site, f"look hold {MARKUP}", label=MARKUP)
     visit(page, site)
     press(page, "j")
-    expect(page.locator("pre").last).to_have_text(f"hold {MARKUP}")
+    expect(page.locator("#turns pre").last).to_have_text(f"hold {MARKUP}")
     site.do(site.puppet.speak, MARKUP, MARKUP)
     expect(page.locator(".draft .words")).to_have_text(MARKUP)
     expect(page.locator("#name")).to_have_text(MARKUP)
@@ -166,11 +119,11 @@ def test_what_a_child_says_stays_text(page, site):
 
 
 def test_a_huge_reply_is_shown_in_part_until_asked_for(page, site):
-    site.do(spawn(site, "big 60000").wait)
+    site.do(spawn(site, "big 260000").wait)
     visit(page, site)
     press(page, "Enter")
-    page.get_by_role("button", name="Show all 60,000 characters").press("Enter")
-    expect(page.locator(".assistant .words")).to_have_text("x" * 60_000)
+    page.get_by_role("button", name="Show all 260,000 characters").press("Enter")
+    expect(page.locator("#outcome .words")).to_have_text("x" * 260_000)
 
 
 def test_a_thousand_runs_make_few_rows_and_new_ones_move_nothing(page, site):
@@ -216,4 +169,5 @@ def test_it_picks_up_again_after_a_restart(page, tmp_path):
     with site_in_thread(state_dir=tmp_path, listen={"port": port}) as site:
         site.do(site.puppet.speak, "a", "back again", None)
         expect(page.locator("#connection")).to_have_text("Live")
-        expect(page.locator(".words")).to_have_text(["hold a", "back again"])
+        expect(page.locator(".words, .markdown")).to_have_text(["hold a", "back again"])
+        expect(page.locator("#turns .aside")).to_have_text("Resumed after a restart")

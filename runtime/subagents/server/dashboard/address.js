@@ -1,0 +1,32 @@
+// What the page shows is in its URL's fragment, so it can be reloaded, shared and gone back to.
+
+import { element } from "./text.js";
+
+const listeners = [];
+
+export const address = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
+export const onAddress = (listener) => listeners.push(listener);
+export const announceAddress = () => listeners.forEach((listener) => listener(address()));
+
+function urlWith(changes) {
+  const parts = Object.entries({ ...address(), ...changes }).filter(([, value]) => value);
+  return parts.length ? `#${new URLSearchParams(parts)}` : location.pathname;
+}
+
+export function go(changes, { replace = false } = {}) {
+  history[replace ? "replaceState" : "pushState"](null, "", urlWith(changes));
+  announceAddress();
+}
+
+export function link(changes, className, ...children) {
+  const made = element("a", className, ...children);
+  made.href = urlWith(changes);
+  made.onclick = (event) => {
+    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    go(changes);
+  };
+  return made;
+}
+
+window.onhashchange = announceAddress;

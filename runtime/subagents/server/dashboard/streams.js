@@ -1,0 +1,60 @@
+// Server-sent events. EventSource can't send the token in a header, so they are read with fetch.
+
+import { Refusal, request } from "./server.js";
+import { mayStream } from "./windows.js";
+
+const RETRY_MS = 1000;
+const POLL_MS = 2000;
+// The server writes to each stream about once a second.
+const SILENCE_MS = 8000;
+
+const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+// Calls `on[name](data)` for each event until `signal` aborts, `on.open()` for each connection, and
+// `on.lost()` when one fails. A window that may not stream hangs up once it has caught up, which
+// the event `caughtUpAt` marks, and comes back later. Rejects if the server refuses.
+export async function follow({ path, caughtUpAt, signal }, on) {
+  while (!signal.aborted) {
+    let isPolling = false;
+    for await (const [name, data] of events(path(), signal)) {
+      if (signal.aborted) return;
+      on[name]?.(data);
+      if ((isPolling = name === caughtUpAt && !mayStream())) break;
+    }
+    if (signal.aborted) return;
+    if (!isPolling) on.lost?.();
+    do await pause(isPolling ? POLL_MS : RETRY_MS);
+    while (document.hidden && !mayStream());
+  }
+}
+
+// Ends when the connection does, or falls silent.
+async function* events(path, signal) {
+  const connection = new AbortController();
+  const within = async (promise) => {
+    const timer = setTimeout(() => connection.abort(), SILENCE_MS);
+    return promise.finally(() => clearTimeout(timer));
+  };
+  try {
+    const response = await within(request(path, { signal: AbortSignal.any([signal, connection.signal]) }));
+    yield ["open"];
+    const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+    let name;
+    let rest = "";
+    for (;;) {
+      const { value, done } = await within(reader.read());
+      if (done) return;
+      const lines = value.split("\n");
+      lines[0] = rest + lines[0];
+      rest = lines.pop();
+      for (const line of lines) {
+        if (line.startsWith("event: ")) name = line.slice("event: ".length);
+        if (line.startsWith("data: ")) yield [name, JSON.parse(line.slice("data: ".length))];
+      }
+    }
+  } catch (error) {
+    if (error instanceof Refusal && error.status < 500) throw error;
+  } finally {
+    connection.abort();
+  }
+}

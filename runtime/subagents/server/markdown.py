@@ -1,0 +1,85 @@
+"""Markdown for the dashboard, as a tree. The page builds elements from it and never parses HTML."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import trio
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
+from msgspec import Meta
+
+from subagents.server.calls import Arguments, Reply, Route
+
+# Text, or an element as [tag, attributes, *children].
+Node = str | list[Any]
+
+_MAX_CHARS = 200_000
+_MAX_DEPTH = 40
+_LINK_SCHEMES = ("http://", "https://", "mailto:")
+
+
+class _Source(Arguments, frozen=True):
+    text: Annotated[str, Meta(max_length=_MAX_CHARS)]
+
+
+def markdown_route() -> Route:
+    """It parses one text at a time, in a thread, so that a long one doesn't hold up the runs."""
+    one_at_a_time = trio.CapacityLimiter(1)
+
+    async def render(source: _Source) -> Reply:
+        nodes = await trio.to_thread.run_sync(
+            _tree, source.text, limiter=one_at_a_time, abandon_on_cancel=True
+        )
+        return {"nodes": nodes}
+
+    return Route("POST", "/dashboard/markdown", render, _Source)
+
+
+def _tree(text: str) -> list[Node]:
+    root: list[Node] = []
+    parents = [root]
+    for token in _tokens(text):
+        if token.nesting < 0:
+            parents.pop()
+        elif token.nesting == 0:
+            parents[-1].append(_leaf(token))
+        elif token.hidden or len(parents) > _MAX_DEPTH:
+            parents.append(parents[-1])
+        else:
+            element: list[Any] = [token.tag, _attributes(token)]
+            parents[-1].append(element)
+            parents.append(element)
+    return root
+
+
+def _tokens(text: str) -> Iterator[Token]:
+    # This preset has tables, and leaves raw HTML as text.
+    for block in MarkdownIt("js-default").parse(text):
+        yield from (block.children or ()) if block.type == "inline" else (block,)
+
+
+def _leaf(token: Token) -> Node:
+    match token.type:
+        case "fence" | "code_block":
+            return ["pre", {}, token.content]
+        case "code_inline":
+            return ["code", {}, token.content]
+        case "softbreak" | "hardbreak" | "hr":
+            return [token.tag, {}]
+        case "image":
+            return ["a", _link(token.attrs["src"]), f"[image: {token.content}]"]
+    return token.content
+
+
+def _attributes(token: Token) -> dict[str, object]:
+    if token.tag == "a":
+        return _link(token.attrs["href"])
+    if style := token.attrs.get("style"):
+        return {"class": str(style).removeprefix("text-align:")}
+    return {"start": token.attrs["start"]} if "start" in token.attrs else {}
+
+
+def _link(target: object) -> dict[str, object]:
+    if not str(target).lower().startswith(_LINK_SCHEMES):
+        return {"title": target}
+    return {"href": target, "title": target, "target": "_blank", "rel": "noopener noreferrer"}
