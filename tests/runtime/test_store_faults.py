@@ -14,7 +14,7 @@ from subagents import InvalidRequest, StoreError, Usage, open_supervisor, tool
 from subagents.lead.agent import Brief, open_lead
 from subagents.models import AssistantTurn, ToolResult
 from subagents.store.operations import Operation
-from subagents.store.sqlite.writes import WRITERS
+from subagents.store.sql.writes import WRITERS
 from subagents.testing import ScriptedModel, call, hang
 from tests.runtime.test_store import full_disk, sql
 from tests.support.host import crash_image, host, limits, said, settle

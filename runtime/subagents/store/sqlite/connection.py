@@ -1,48 +1,32 @@
-"""Opening the database file: its lock, its privacy, its settings, and records that won't decode."""
+"""Opening the database file: its lock, its privacy and its settings."""
 
 import fcntl
-import logging
 import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
-
-import msgspec
 
 from subagents.errors import StateDirInUse, StoreError
+from subagents.store.sql.connection import Connection
 from subagents.store.sqlite.migrations import MIGRATIONS, migrate, stored_version
-
-T = TypeVar("T")
 
 DATABASE_NAME = "subagents.db"
 _LOCK_NAME = "subagents.lock"
 # A kill or a suspend can sit through three commits, and must still answer within five seconds.
 _BUSY_MILLISECONDS = 1500
 
-log = logging.getLogger("subagents.store")
 
-
-class Connection(sqlite3.Connection):
-    """A connection that knows its name, and what to do with a corrupt record."""
+class SqliteConnection(sqlite3.Connection, Connection):
+    """A connection that runs the shared statements as they are."""
 
     name = "the in-memory store"
     writable = True
 
-    def decode(self, decoder: msgspec.json.Decoder[T], record: bytes, place: str) -> T | None:
-        """A stored record, or None if it is corrupt; then a copy is set aside and reported."""
-        try:
-            return decoder.decode(record)
-        except (msgspec.DecodeError, UnicodeDecodeError, TypeError) as error:
-            self.set_aside(place, str(error), record)
-            return None
-
-    def set_aside(self, place: str, problem: str, record: object) -> None:
-        log.error("%s: %s is corrupt, and is set aside: %s", self.name, place, problem)
-        if self.writable:
-            self.execute("INSERT OR IGNORE INTO damaged VALUES (?, ?, ?)", (place, problem, record))
+    def field(self, column: str, path: str) -> str:
+        text = f"CAST({column} AS TEXT)"
+        return f"iif(json_valid({text}), json_extract({text}, '$.{path}'), NULL)"
 
 
 def explain(name: str, error: sqlite3.Error) -> str:
@@ -62,7 +46,7 @@ def is_damage(error: sqlite3.Error) -> bool:
 
 
 @contextmanager
-def open_for_writing(state_dir: Path | None) -> Iterator[Connection]:
+def open_for_writing(state_dir: Path | None) -> Iterator[SqliteConnection]:
     """The one writable connection to a state directory, or to a database in memory."""
     with ExitStack() as stack:
         with explained(state_dir):
@@ -72,7 +56,7 @@ def open_for_writing(state_dir: Path | None) -> Iterator[Connection]:
                 migrate(connection, 0)
             else:
                 state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-                stack.enter_context(_locked(state_dir))
+                stack.enter_context(locked(state_dir))
                 path = state_dir / DATABASE_NAME
                 # SQLite gives its WAL files the database's permissions.
                 if not path.exists():
@@ -92,7 +76,7 @@ def open_for_writing(state_dir: Path | None) -> Iterator[Connection]:
 
 
 @contextmanager
-def open_read_only(state_dir: Path) -> Iterator[Connection]:
+def open_read_only(state_dir: Path) -> Iterator[SqliteConnection]:
     """A connection that takes no lock and changes nothing.
 
     An older format is copied to a temporary database and migrated there, as an older release may
@@ -111,9 +95,9 @@ def open_read_only(state_dir: Path) -> Iterator[Connection]:
         yield connection
 
 
-def _connect(uri: str) -> closing[Connection]:
+def _connect(uri: str) -> closing[SqliteConnection]:
     connection = sqlite3.connect(
-        uri, uri=True, isolation_level=None, check_same_thread=False, factory=Connection
+        uri, uri=True, isolation_level=None, check_same_thread=False, factory=SqliteConnection
     )
     # One bad byte must not fail a whole query.
     connection.text_factory = partial(str, encoding="utf-8", errors="replace")
@@ -132,7 +116,7 @@ def explained(state_dir: Path | None) -> Iterator[None]:
 
 
 @contextmanager
-def _locked(state_dir: Path) -> Iterator[None]:
+def locked(state_dir: Path) -> Iterator[None]:
     """The kernel drops this lock when the process dies, so there is never a stale one."""
     descriptor = os.open(state_dir / _LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o600)
     try:

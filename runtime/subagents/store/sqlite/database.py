@@ -11,9 +11,11 @@ from typing import Any
 from subagents.errors import StoreError, describe
 from subagents.store.operations import OnFailure, Operation
 from subagents.store.reader import Reader
+from subagents.store.sql.reads import SqlReader
+from subagents.store.sql.writes import apply
 from subagents.store.sqlite.connection import (
     DATABASE_NAME,
-    Connection,
+    SqliteConnection,
     explain,
     explained,
     is_damage,
@@ -21,8 +23,6 @@ from subagents.store.sqlite.connection import (
     open_read_only,
     primary_code,
 )
-from subagents.store.sqlite.reads import SqliteReader
-from subagents.store.sqlite.writes import apply
 from subagents.store.store import Query, Unavailable
 
 # These say that a statement or its values are wrong. Any other code is about the file or the disk.
@@ -39,7 +39,7 @@ _FAULTS_OF_A_JOB = (
 class SqliteDatabase:
     """The database of a state directory, or one in memory."""
 
-    def __init__(self, connection: Connection, path: Path | None) -> None:
+    def __init__(self, connection: SqliteConnection, path: Path | None) -> None:
         self.connection = connection
         self.blocks = path is not None
         self._files = [str(path), f"{path}-wal"] if path else []
@@ -83,7 +83,7 @@ class SqliteDatabase:
 
     def _do(self, job: Operation | Query) -> Any:
         if isinstance(job, Query):
-            return job.read(SqliteReader(self.connection, job.now))
+            return job.read(SqlReader(self.connection, job.now))
         return apply(self.connection, job)
 
     def _do_alone(self, job: Operation | Query) -> Any:
@@ -135,7 +135,7 @@ def open_database(state_dir: Path | None) -> Iterator[SqliteDatabase]:
 def open_reader(state_dir: Path) -> Iterator[Reader]:
     """Look at a state directory, in use or not, without changing it. Raises `StoreError`."""
     with open_read_only(state_dir) as connection:
-        yield SqliteReader(connection, time.time())
+        yield SqlReader(connection, time.time())
 
 
 def has_database(state_dir: Path) -> bool:

@@ -131,7 +131,7 @@ MIGRATIONS = [
     ALTER TABLE runs ADD COLUMN ended_nth INTEGER;      -- the order in which a group's members end
     CREATE INDEX runs_ended_in_group ON runs (group_number, ended_nth) WHERE ended_nth IS NOT NULL;
     CREATE INDEX runs_set_aside ON runs (group_number)
-        WHERE group_number IS NOT NULL AND (parked OR lane = 'suspects');
+        WHERE group_number IS NOT NULL AND (parked IS NOT NULL OR lane = 'suspects');
     CREATE TABLE groups (
         number INTEGER PRIMARY KEY,  -- that of its own run; its members have the next `size`
         size INTEGER NOT NULL,

@@ -10,8 +10,8 @@ from subagents.domain.lifecycle import Status
 from subagents.domain.runs import Admitted, Ending
 from subagents.domain.transcript import UserTurn
 from subagents.store.records import OpenGroup, RunRow
-from subagents.store.sqlite.connection import Connection
-from subagents.store.sqlite.rows import (
+from subagents.store.sql.connection import Connection
+from subagents.store.sql.rows import (
     ENTRY,
     RUNNING,
     attachments_of,
@@ -46,8 +46,9 @@ def open_groups(db: Connection) -> list[OpenGroup]:
         "SELECT number, id, requester, usd, "
         "EXISTS (SELECT 1 FROM dependencies WHERE dependent = groups.number AND NOT met), "
         "(SELECT count(*) FROM runs AS member INDEXED BY runs_set_aside "
-        "WHERE member.group_number = groups.number AND (parked OR lane = 'suspects')) "
-        "FROM groups JOIN runs USING (number) WHERE unfinished > 0"
+        "WHERE member.group_number = groups.number AND "
+        "(parked IS NOT NULL OR lane = 'suspects')) "
+        "FROM groups JOIN runs USING (number) WHERE unfinished > 0 ORDER BY number"
     ).fetchall()
     return [
         OpenGroup(row[1], row[2], terms_of(db, row[0]), row[3], bool(row[4]), row[5])
@@ -80,7 +81,7 @@ def info(db: Connection, group: RunRow) -> GroupInfo:
 
 
 def members(
-    db: Connection, group: int, start: int, limit: int, where: str = "1", **values: Any
+    db: Connection, group: int, start: int, limit: int, where: str = "TRUE", **values: Any
 ) -> list[RunRow]:
     """In task order, from the member whose index is `start`."""
     span = {"group": group + start, "size": terms_of(db, group).size - start}

@@ -2,8 +2,8 @@
 
 from subagents.store.operations import Sweep
 from subagents.store.records import day_of
-from subagents.store.sqlite.connection import Connection
-from subagents.store.sqlite.rows import HAS_PENDING_ANNOUNCE, ON_ANY_SHELF
+from subagents.store.sql.connection import Connection
+from subagents.store.sql.rows import HAS_PENDING_ANNOUNCE, ON_ANY_SHELF
 
 _CHUNK = 200
 # A member outlasts its group's own run, and a run or a group outlasts all that come after it.
@@ -36,7 +36,7 @@ def sweep(db: Connection, write: Sweep) -> float | None:
         oldest = f"SELECT min(ended_at) + ? FROM runs WHERE {ON_ANY_SHELF} AND ended_at > ?"
         times.append(db.execute(oldest, (retain_seconds, cutoff)).fetchone()[0])
     shelved = db.execute(
-        "UPDATE runs SET shelved = 1 WHERE number IN (SELECT number FROM runs "
+        "UPDATE runs SET shelved = TRUE WHERE number IN (SELECT number FROM runs "
         f"WHERE archive_at <= ? AND NOT shelved AND NOT {HAS_PENDING_ANNOUNCE} LIMIT ?)",
         (now, _CHUNK),
     ).rowcount
@@ -60,4 +60,4 @@ def erase_once_announced(db: Connection, session: int) -> None:
 def _erase(db: Connection, session: int) -> None:
     for table in ("steps", "attachments", "kept_results", "questions"):
         db.execute(f"DELETE FROM {table} WHERE session = ?", (session,))
-    db.execute("UPDATE runs SET erased = 1, erase_at = NULL WHERE session = ?", (session,))
+    db.execute("UPDATE runs SET erased = TRUE, erase_at = NULL WHERE session = ?", (session,))

@@ -4,9 +4,9 @@ from msgspec.structs import replace
 
 from subagents.store.operations import Claim, ClaimLead, Fenced, Left
 from subagents.store.records import Attempt, Unfinished, lane_of, waits_for_host
-from subagents.store.sqlite.connection import Connection
-from subagents.store.sqlite.inputs import attach_results
-from subagents.store.sqlite.rows import FOR_ANSWER, RUNNING, run_numbered, unfinished
+from subagents.store.sql.connection import Connection
+from subagents.store.sql.inputs import attach_results
+from subagents.store.sql.rows import FOR_ANSWER, RUNNING, run_numbered, unfinished
 
 # Assignments that take a run out of the queue. Its `position` stays, for when it comes back.
 OUT_OF_QUEUE = "lane = NULL, queued_at = NULL, delayed = NULL, parked = NULL, after_restart = NULL"
@@ -15,10 +15,10 @@ OUT_OF_QUEUE = "lane = NULL, queued_at = NULL, delayed = NULL, parked = NULL, af
 def fenced(db: Connection, attempt: Attempt) -> Fenced | None:
     """None if the run is running this attempt."""
     query = f"SELECT attempt FROM runs WHERE number = ? AND {RUNNING}"
-    row = db.execute(query, (attempt.row,)).fetchone()
-    if row and row[0] == attempt.number:
+    rows = db.expect(query, (attempt.row,), likely=(current := [(attempt.number,)]))
+    if rows == current:
         return None
-    return Fenced(row and Attempt(attempt.run_id, attempt.row, attempt.session, row[0]))
+    return Fenced(replace(attempt, number=rows[0][0]) if rows else None)
 
 
 def claim(db: Connection, op: Claim) -> Unfinished | None:
@@ -26,13 +26,15 @@ def claim(db: Connection, op: Claim) -> Unfinished | None:
         "SELECT position, number FROM runs WHERE requester = ? AND lane = ? "
         "AND +ended_at IS NULL ORDER BY position LIMIT 1"
     )
-    heads = [db.execute(query, (lane.requester, lane.name)).fetchone() for lane in op.lanes]
-    first = min(filter(None, heads), default=None)
+    heads = [db.execute(query, (lane.requester, lane.name)) for lane in op.lanes]
+    first = min((row for head in heads for row in head), default=None)
     return begin_attempt(db, first[1]) if first else None
 
 
 def claim_lead(db: Connection, op: ClaimLead) -> Unfinished | None:
-    row = db.execute("SELECT number FROM runs WHERE id = ? AND parked", (op.run_id,)).fetchone()
+    row = db.execute(
+        "SELECT number FROM runs WHERE id = ? AND parked IS NOT NULL", (op.run_id,)
+    ).fetchone()
     if row is None:
         return None
     run = begin_attempt(db, row[0])
@@ -91,7 +93,7 @@ def set_parked(db: Connection, number: int) -> Left:
 
 def wake(db: Connection, number: int, now: float) -> Left | None:
     """Queue a run if it is parked."""
-    query = "SELECT requester, crashes FROM runs WHERE number = ? AND parked"
+    query = "SELECT requester, crashes FROM runs WHERE number = ? AND parked IS NOT NULL"
     if (row := db.execute(query, (number,)).fetchone()) is None:
         return None
     count_parked(db, row[0], -1)
@@ -101,7 +103,7 @@ def wake(db: Connection, number: int, now: float) -> Left | None:
 def count_parked(db: Connection, requester: str, change: int) -> None:
     db.execute(
         "INSERT INTO parked_counts VALUES (?, ?) "
-        "ON CONFLICT DO UPDATE SET runs = runs + excluded.runs",
+        "ON CONFLICT (requester) DO UPDATE SET runs = parked_counts.runs + excluded.runs",
         (requester, change),
     )
     if change < 0:

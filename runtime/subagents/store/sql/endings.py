@@ -17,10 +17,10 @@ from subagents.domain.tally import Tally
 from subagents.domain.transcript import EndDecided
 from subagents.store import operations as op
 from subagents.store.records import Attempt, Lane
-from subagents.store.sqlite import groups, outbox, questions, queue, retention
-from subagents.store.sqlite.connection import Connection
-from subagents.store.sqlite.groups import MEMBERS
-from subagents.store.sqlite.rows import FOR_MEMBERS, RUNNING, run_numbered, unfinished
+from subagents.store.sql import groups, outbox, questions, queue, retention
+from subagents.store.sql.connection import Connection
+from subagents.store.sql.groups import MEMBERS
+from subagents.store.sql.rows import FOR_MEMBERS, RUNNING, run_numbered, unfinished
 
 _NEVER_STARTED = (
     f"{MEMBERS} AND lane IS NOT NULL AND attempt = 0 AND number NOT IN (SELECT run FROM steers)"
@@ -37,16 +37,22 @@ class Endings:
         self._groups_to_close: deque[int] = deque()
         self._dependents: deque[int] = deque()
 
-    def store(self, attempt: Attempt, end: Conclusion) -> tuple[str, ...]:
-        """Store an outcome and its announce. Gives the ids of the questions that it closes."""
+    def store(self, attempt: Attempt, end: Conclusion, is_alone: bool = False) -> tuple[str, ...]:
+        """Store an outcome and its announce. Gives the ids of the questions that it closes.
+
+        `is_alone` is a guess that nothing else is tied to the run.
+        """
         db, outcome, erases_at_once = self._db, end.outcome, end.erase_at == end.ended_at
         # Apart from the update, as `RETURNING` builds a temporary table each time.
-        group, has_leftovers, has_dependencies = db.execute(
+        group, has_leftovers, has_dependencies = db.expect(
             "SELECT group_number, EXISTS (SELECT 1 FROM steers WHERE run = runs.number) "
             "OR EXISTS (SELECT 1 FROM questions WHERE session = runs.session), "
-            "EXISTS (SELECT 1 FROM dependencies) FROM runs WHERE number = ?",
+            "EXISTS (SELECT 1 FROM dependencies WHERE dependent = runs.number) "
+            "OR EXISTS (SELECT 1 FROM dependencies WHERE dependency = runs.number) "
+            "FROM runs WHERE number = ?",
             (attempt.row,),
-        ).fetchone()
+            likely=[(None, False, False)] if is_alone else None,
+        )[0]
         db.execute(
             "UPDATE runs SET state = ?, ended_at = ?, archive_at = ?, erase_at = ?, outcome = ?, "
             f"result = ?, progress = NULL, {queue.OUT_OF_QUEUE} WHERE number = ?",
@@ -74,7 +80,7 @@ class Endings:
             db.execute("UPDATE runs SET ended_nth = ? WHERE number = ?", (nth, attempt.row))
         if has_dependencies:
             db.execute("DELETE FROM dependencies WHERE dependent = ?", (attempt.row,))
-            query = "UPDATE dependencies SET met = 1 WHERE dependency = ? RETURNING dependent"
+            query = "UPDATE dependencies SET met = TRUE WHERE dependency = ? RETURNING dependent"
             self._dependents.extend(sorted(row[0] for row in db.execute(query, (attempt.row,))))
         return closed
 
@@ -141,13 +147,13 @@ class Endings:
         """Count ended members, and give the last of the `places` that they take in its order."""
         left, last_nth, is_stopped = self._db.execute(
             "UPDATE groups SET unfinished = unfinished - :count, last_nth = last_nth + :places, "
-            "succeeded = succeeded + :count * (:status = 'success'), "
-            "killed = killed + :count * (:status = 'killed'), "
+            "succeeded = succeeded + :succeeded, killed = killed + :killed, "
             "is_unpriced = is_unpriced OR :is_unpriced WHERE number = :group "
             "RETURNING unfinished, last_nth, stopped_by IS NOT NULL",
             {
                 "group": group,
-                "status": status.value,
+                "succeeded": count * (status is Status.SUCCESS),
+                "killed": count * (status is Status.KILLED),
                 "count": count,
                 "places": places,
                 "is_unpriced": is_unpriced,
@@ -178,7 +184,7 @@ class Endings:
             last = self._count_members(number, ending.status, sum(lanes.values()), span["size"])
             ended = db.execute(
                 "UPDATE runs SET state = :state, ended_at = :now, archive_at = :archive_at, "
-                "erase_at = iif(instr(spec, :deletes), :now, NULL), outcome = :outcome, "
+                "erase_at = CASE WHEN instr(spec, :deletes) > 0 THEN :now END, outcome = :outcome, "
                 "result = :result, ended_nth = :last - :size + number - :group, "
                 f"{queue.OUT_OF_QUEUE} WHERE {_NEVER_STARTED} RETURNING id",
                 {
@@ -194,13 +200,14 @@ class Endings:
             )
             ids = frozenset(row[0] for row in ended)
             query = (
-                "UPDATE dependencies SET met = 1 WHERE NOT met "
+                "UPDATE dependencies SET met = TRUE WHERE NOT met "
                 "AND dependency BETWEEN :group + 1 AND :group + :size "
-                "AND (SELECT ended_at FROM runs WHERE number = dependency) RETURNING dependent"
+                "AND (SELECT ended_at FROM runs WHERE number = dependency) IS NOT NULL "
+                "RETURNING dependent"
             )
             self._dependents.extend(sorted(row[0] for row in db.execute(query, span)))
         query = f"SELECT number, id, {RUNNING} FROM runs WHERE {MEMBERS} AND +ended_at IS NULL"
-        rest = db.execute(query, span).fetchall()
+        rest = sorted(db.execute(query, span))
         running = tuple(run_id for _, run_id, is_running in rest if is_running)
         self._consequences.append(op.MembersEnded(group.run_id, ending, lanes, ids, running))
         for member, _, is_running in rest:
@@ -226,7 +233,7 @@ class Endings:
         db = self._db
         waits = db.execute(
             "SELECT met, state, coalesce(label, id) FROM dependencies "
-            "JOIN runs ON number = dependency WHERE dependent = ?",
+            "JOIN runs ON number = dependency WHERE dependent = ? ORDER BY dependency",
             (number,),
         ).fetchall()
         parked = db.execute("SELECT parked FROM runs WHERE number = ?", (number,)).fetchone()[0]

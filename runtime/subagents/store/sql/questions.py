@@ -8,8 +8,8 @@ from subagents.domain.tenants import joined
 from subagents.domain.transcript import Answer, Verdict
 from subagents.store import operations as op
 from subagents.store.records import Attempt
-from subagents.store.sqlite import outbox, queue
-from subagents.store.sqlite.connection import Connection
+from subagents.store.sql import outbox, queue
+from subagents.store.sql.connection import Connection
 
 _EXPIRY_CHUNK = 200
 _KIND_OF = {"approved": "approval", "denied": "approval", "answered": "question"}
@@ -20,7 +20,7 @@ def add(db: Connection, write: op.AddQuestion) -> bool | op.Fenced:
     if fenced := queue.fenced(db, attempt):
         return fenced
     is_new = db.execute(
-        "INSERT OR IGNORE INTO questions VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
+        "INSERT INTO questions VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING",
         (
             question.id,
             attempt.session,
@@ -55,8 +55,8 @@ def settle(db: Connection, write: op.SettleQuestion) -> op.Settled | op.NotSettl
 
 
 def expire(db: Connection, write: op.ExpireQuestions) -> op.Expired:
-    query = f"SELECT number FROM questions WHERE expires_at <= ? LIMIT {_EXPIRY_CHUNK}"
-    due = db.execute(query, (write.due,)).fetchall()
+    query = "SELECT number FROM questions WHERE expires_at <= ? ORDER BY expires_at, number LIMIT ?"
+    due = db.execute(query, (write.due, _EXPIRY_CHUNK)).fetchall()
     settled = [_answer(db, number, write.verdict, write.text, write.now) for (number,) in due]
     return op.Expired(settled, next_expiry(db))
 

@@ -1,7 +1,6 @@
-"""The `Reader`, on SQLite."""
+"""The `Reader`, in SQL."""
 
 from collections.abc import Sequence
-from contextlib import closing
 from itertools import islice
 from typing import Any
 
@@ -16,13 +15,14 @@ from subagents.domain.text import folded
 from subagents.domain.transcript import Entry, Message, ToolResult
 from subagents.store.reader import NO_LIMIT
 from subagents.store.records import RunRow, stand_in_outcome, stand_in_spec
-from subagents.store.sqlite import groups
-from subagents.store.sqlite.browsing import SqliteBrowsing
-from subagents.store.sqlite.rows import (
+from subagents.store.sql import groups
+from subagents.store.sql.browsing import SqlBrowsing
+from subagents.store.sql.rows import (
     ARCHIVED,
     ENTRY,
     NOT_A_GROUP,
     ON_ANY_SHELF,
+    paged_steps,
     select_runs,
     whole_outcome,
 )
@@ -31,11 +31,11 @@ _ANNOUNCE = Decoder(Announce)
 _QUESTION = Decoder(Question)
 
 
-class SqliteReader(SqliteBrowsing):
+class SqlReader(SqlBrowsing):
     """Reads as of `now`, which decides what is archived. `Reader` says what each method gives."""
 
-    def within(self, tenant: str | None) -> "SqliteReader":
-        return SqliteReader(self._db, self._now, tenant or "")
+    def within(self, tenant: str | None) -> "SqlReader":
+        return SqlReader(self._db, self._now, tenant or "")
 
     def run(self, run_id: str) -> RunRow | None:
         return self._first("id = :id", id=run_id)
@@ -54,25 +54,27 @@ class SqliteReader(SqliteBrowsing):
 
     def runs_with_label(self, requester: str, label: str, limit: int) -> list[RunRow]:
         where = (
-            "requester = :requester AND label = :label AND shelved = 0 "
+            "requester = :requester AND label = :label AND shelved = FALSE "
             f"AND NOT superseded AND NOT {ARCHIVED}"
         )
         return self._select(where, limit, requester=requester, label=folded(label))
 
     def runs_with_prefix(self, requester: str | None, prefix: str, limit: int) -> list[RunRow]:
-        where = "id >= :id AND id < :id || '~' AND (:requester IS NULL OR +requester = :requester)"
+        where = "id >= :id AND id < :id || '~' AND +requester = coalesce(:requester, requester)"
         return self._select(where, limit, requester=requester, id=prefix)
 
     def newest_run(self, requester: str) -> RunRow | None:
-        last = "SELECT max(number) FROM runs WHERE requester = :requester AND shelved = 0"
+        last = "SELECT max(number) FROM runs WHERE requester = :requester AND shelved = FALSE"
         return self._first(f"number = ({last}) AND NOT {ARCHIVED}", requester=requester)
 
     def unfinished_runs(self, requester: str | None = None, *, limit: int) -> list[RunRow]:
-        where = f"{self._whose(requester)}shelved = 0 AND ended_at IS NULL AND {NOT_A_GROUP}"
+        where = f"{self._whose(requester)}shelved = FALSE AND ended_at IS NULL AND {NOT_A_GROUP}"
         return self._select(where, limit, requester=requester)
 
     def unfinished_spawns(self, requester: str | None) -> list[RunRow]:
-        where = f"{self._whose(requester)}shelved = 0 AND ended_at IS NULL AND group_number IS NULL"
+        where = (
+            f"{self._whose(requester)}shelved = FALSE AND ended_at IS NULL AND group_number IS NULL"
+        )
         return self._select(where, NO_LIMIT, "number", requester=requester)
 
     def list_runs(
@@ -84,7 +86,9 @@ class SqliteReader(SqliteBrowsing):
         include_archived: bool = False,
     ) -> list[RunRow]:
         shown = (
-            ON_ANY_SHELF if include_archived else f"shelved = 0 AND NOT erased AND NOT {ARCHIVED}"
+            ON_ANY_SHELF
+            if include_archived
+            else f"shelved = FALSE AND NOT erased AND NOT {ARCHIVED}"
         )
         where = f"{self._whose(requester)}ended_at >= :since AND {shown} AND {NOT_A_GROUP}"
         ended = self._select(where, limit, "ended_at DESC", requester=requester, since=ended_since)
@@ -117,7 +121,7 @@ class SqliteReader(SqliteBrowsing):
 
     def list_groups(self, requester: str | None = None, *, limit: int) -> list[GroupInfo]:
         where = (
-            "number IN (SELECT number FROM groups) AND +requester = ifnull(:requester, requester)"
+            "number IN (SELECT number FROM groups) AND +requester = coalesce(:requester, requester)"
         )
         return [
             groups.info(self._db, row) for row in self._select(where, limit, requester=requester)
@@ -156,20 +160,22 @@ class SqliteReader(SqliteBrowsing):
             "SELECT name, CAST(data AS BLOB) FROM kept_results WHERE number IN (SELECT number FROM "
             "(SELECT number, sum(length(data)) OVER (ORDER BY number DESC) AS bytes "
             "FROM kept_results WHERE session = ? "
-            "AND (? OR name IN (SELECT value FROM json_each(?)))) WHERE bytes <= ?)",
+            "AND (? OR name IN (SELECT value FROM json_each(?)))) "
+            "AS newest WHERE bytes <= ?) ORDER BY number",
             (session, not names, encode(names).decode(), most_bytes),
         )
         return [File(*row) for row in rows]
 
     def newest_messages(self, session: int, limit: int, with_tools: bool) -> list[Message]:
-        query = "SELECT number, entry FROM steps WHERE session = ? ORDER BY number DESC"
-        with closing(self._db.execute(query, (session,))) as rows:
-            entries = (self._db.decode(ENTRY, record, f"step {step}") for step, record in rows)
-            messages = (entry for entry in entries if isinstance(entry, Message))
-            wanted = (
-                m for m in messages if with_tools or (m.text and not isinstance(m, ToolResult))
-            )
-            return list(islice(wanted, limit))
+        query = (
+            "SELECT number, entry FROM steps WHERE session = ? AND number < ? "
+            "ORDER BY number DESC LIMIT ?"
+        )
+        rows = paged_steps(self._db, query, session, NO_LIMIT, max(limit, 8))
+        entries = (self._db.decode(ENTRY, record, f"step {step}") for step, record in rows)
+        messages = (entry for entry in entries if isinstance(entry, Message))
+        wanted = (m for m in messages if with_tools or (m.text and not isinstance(m, ToolResult)))
+        return list(islice(wanted, limit))
 
     def open_questions(
         self, requester: str | None = None, *, run_id: str | None = None, limit: int

@@ -4,8 +4,8 @@ from msgspec.json import encode
 
 from subagents.domain.announce import Announce, recipient_of
 from subagents.store.operations import Acknowledge, Post
-from subagents.store.sqlite import retention
-from subagents.store.sqlite.connection import Connection
+from subagents.store.sql import retention
+from subagents.store.sql.connection import Connection
 
 
 def insert(db: Connection, announce: Announce, erases: int | None = None) -> None:
@@ -21,9 +21,9 @@ def post(db: Connection, write: Post) -> None:
 
 
 def acknowledge(db: Connection, write: Acknowledge) -> None:
-    query = "SELECT number, erases FROM outbox WHERE id = ? AND requester = ?"
+    query = "SELECT erases FROM outbox WHERE id = ? AND +requester = ?"
     for announce_id in write.ids:
-        for number, erases in db.execute(query, (announce_id, write.requester)).fetchall():
-            db.execute("DELETE FROM outbox WHERE number = ?", (number,))
+        for (erases,) in db.expect(query, (announce_id, write.requester), likely=[(None,)]):
+            db.execute("DELETE FROM outbox WHERE id = ?", (announce_id,))
             if erases is not None:
                 retention.erase_once_announced(db, erases)

@@ -5,30 +5,31 @@ from msgspec.structs import astuple
 from subagents.domain.tenants import joined, tenant_of
 from subagents.domain.transcript import Entry
 from subagents.store.operations import EraseTenant, Steps, TenantErased
-from subagents.store.sqlite.connection import Connection
+from subagents.store.sql.connection import Connection
 from subagents.store.usage import billed_call
 
 # The second part is always true of a tenant, and lets SQLite use the indexes that leave out ''.
 OF_TENANT = "tenant = :tenant AND tenant != ''"
 
 _CHUNK = 500
+_TOTALS = ("calls", "unpriced_calls", "usd", "input", "output", "cache_read", "cache_write")
+_ADD_USAGE = (
+    "INSERT INTO usage VALUES (?, ?, ?, 1, ?, ?, ?, ?, ?, ?) ON CONFLICT (tenant, day, model) "
+    f"DO UPDATE SET {', '.join(f'{name} = usage.{name} + excluded.{name}' for name in _TOTALS)}"
+)
 
 
 def add_usage(db: Connection, steps: Steps, entry: Entry) -> None:
     if call := billed_call(entry):
         model, usage, cost = call
         db.execute(
-            "INSERT INTO usage VALUES (?, ?, ?, 1, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET "
-            "calls = calls + 1, unpriced_calls = unpriced_calls + excluded.unpriced_calls, "
-            "usd = usd + excluded.usd, input = input + excluded.input, "
-            "output = output + excluded.output, cache_read = cache_read + excluded.cache_read, "
-            "cache_write = cache_write + excluded.cache_write",
+            _ADD_USAGE,
             (
                 tenant_of(steps.payer) or "",
                 steps.day,
                 model,
-                cost is None,
-                cost or 0,
+                int(cost is None),
+                cost or 0.0,
                 *astuple(usage),
             ),
         )
@@ -36,7 +37,7 @@ def add_usage(db: Connection, steps: Steps, entry: Entry) -> None:
 
 def erase(db: Connection, write: EraseTenant) -> TenantErased:
     whose = {"tenant": write.tenant}
-    query = f"SELECT 1 FROM runs WHERE {OF_TENANT} AND shelved = 0 AND ended_at IS NULL LIMIT 1"
+    query = f"SELECT 1 FROM runs WHERE {OF_TENANT} AND shelved = FALSE AND ended_at IS NULL LIMIT 1"
     if db.execute(query, whose).fetchall():
         return TenantErased((), is_done=False)
     announces = db.execute(f"DELETE FROM outbox WHERE {OF_TENANT} RETURNING id", whose).fetchall()
@@ -62,6 +63,6 @@ def _erase_damaged(db: Connection, sessions: list[tuple[int]], announces: list[t
         "UNION ALL SELECT 'attachment ' || rowid FROM attachments WHERE session = :session "
         "UNION ALL SELECT 'question ' || id FROM questions WHERE session = :session) "
         "OR EXISTS (SELECT 1 FROM runs WHERE session = :session "
-        "AND (instr(place, id) OR place = 'the progress of run ' || number))",
+        "AND (instr(place, id) > 0 OR place = 'the progress of run ' || number))",
         [{"session": session} for (session,) in sessions],
     )

@@ -8,8 +8,8 @@ from subagents.domain.groups import results_file
 from subagents.domain.runs import RunSpec
 from subagents.domain.transcript import UserTurn
 from subagents.store.records import Unfinished
-from subagents.store.sqlite import groups
-from subagents.store.sqlite.connection import Connection
+from subagents.store.sql import groups
+from subagents.store.sql.connection import Connection
 
 
 def attach_results(db: Connection, run: Unfinished) -> Unfinished:

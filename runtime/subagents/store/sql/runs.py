@@ -13,10 +13,10 @@ from subagents.domain.transcript import AssistantTurn, Entry, Summary, UserTurn
 from subagents.store import operations as op
 from subagents.store.overdue import ending_or_deadline
 from subagents.store.records import Attempt, Progress, lane_of
-from subagents.store.sqlite import questions, queue, tenants
-from subagents.store.sqlite.connection import Connection
-from subagents.store.sqlite.endings import Endings
-from subagents.store.sqlite.rows import NOT_A_GROUP, RUNNING, run_numbered
+from subagents.store.sql import questions, queue, tenants
+from subagents.store.sql.connection import Connection
+from subagents.store.sql.endings import Endings
+from subagents.store.sql.rows import NOT_A_GROUP, RUNNING, run_numbered
 
 _OVERDUE_CHUNK = 200
 
@@ -25,7 +25,7 @@ def accept(db: Connection, new: op.Accept) -> int | None:
     spec, session = new.spec, new.number
     if new.follows:
         rows = db.execute(
-            "UPDATE runs SET superseded = 1, erase_at = NULL WHERE id = ? "
+            "UPDATE runs SET superseded = TRUE, erase_at = NULL WHERE id = ? "
             "AND ended_at IS NOT NULL AND NOT superseded AND NOT erased RETURNING session",
             (new.follows,),
         ).fetchall()
@@ -76,8 +76,8 @@ def _keep_result(db: Connection, session: int, file: File) -> None:
     db.execute(
         "DELETE FROM kept_results WHERE number IN (SELECT number FROM (SELECT number, "
         "count(*) OVER newer AS files, sum(size) OVER newer AS bytes FROM "
-        "(SELECT number, length(data) AS size FROM kept_results WHERE session = ?) "
-        "WINDOW newer AS (ORDER BY number DESC)) WHERE files > ? OR bytes > ?)",
+        "(SELECT number, length(data) AS size FROM kept_results WHERE session = ?) AS kept "
+        "WINDOW newer AS (ORDER BY number DESC)) AS counted WHERE files > ? OR bytes > ?)",
         (session, kept_results.MOST_KEPT_RESULTS, kept_results.MOST_KEPT_BYTES),
     )
 
@@ -112,7 +112,7 @@ def finish(db: Connection, write: op.Finish) -> op.Ended | op.Fenced:
         return fenced
     _add_steps(db, write.attempt, write.steps)
     endings = Endings(db, write.archive, write.conclusion.ended_at)
-    closed = endings.store(write.attempt, write.conclusion)
+    closed = endings.store(write.attempt, write.conclusion, is_alone=not write.steps.group)
     return op.Ended(None, write.conclusion, questions=closed, then=endings.consequences())
 
 
@@ -177,25 +177,31 @@ def _insert_entries(
     db: Connection, session: int, run: int, elapsed: float, entries: Iterable[Entry]
 ) -> None:
     for entry in entries:
-        step = db.execute(
+        db.execute(
             "INSERT INTO steps VALUES (NULL, ?, ?, ?, ?)", (session, run, elapsed, encode(entry))
-        ).lastrowid
+        )
         if isinstance(entry, Summary):
-            db.execute("UPDATE runs SET summary_step = ? WHERE number = ?", (step, session))
+            db.execute(
+                "UPDATE runs SET summary_step = "
+                "(SELECT max(number) FROM steps WHERE session = runs.number) WHERE number = ?",
+                (session,),
+            )
 
 
 def _add_steps(db: Connection, attempt: Attempt, steps: op.Steps) -> None:
     _insert_entries(db, attempt.session, attempt.row, steps.elapsed, steps.entries)
     for entry in steps.entries:
         if isinstance(entry, AssistantTurn):
-            db.execute("INSERT OR IGNORE INTO models_that_answered VALUES (?)", (entry.model,))
+            db.execute(
+                "INSERT INTO models_that_answered VALUES (?) ON CONFLICT DO NOTHING", (entry.model,)
+            )
         elif isinstance(entry, UserTurn) and entry.steer is not None:
             db.execute("DELETE FROM steers WHERE number = ?", (entry.steer,))
         tenants.add_usage(db, steps, entry)
         if cost := getattr(entry, "cost", None):
             db.execute(
                 "INSERT INTO spend VALUES (?, ?, ?) "
-                "ON CONFLICT DO UPDATE SET usd = usd + excluded.usd",
+                "ON CONFLICT (day, requester) DO UPDATE SET usd = spend.usd + excluded.usd",
                 (steps.day, steps.payer, cost),
             )
             if steps.group:

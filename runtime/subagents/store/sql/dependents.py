@@ -10,10 +10,10 @@ from subagents.domain.runs import Admitted
 from subagents.domain.text import folded
 from subagents.store import operations as op
 from subagents.store.records import Lane, lane_of
-from subagents.store.sqlite import queue
-from subagents.store.sqlite.connection import Connection
-from subagents.store.sqlite.endings import Endings
-from subagents.store.sqlite.rows import FOR_MEMBERS, FOR_OTHER_RUNS
+from subagents.store.sql import queue
+from subagents.store.sql.connection import Connection
+from subagents.store.sql.endings import Endings
+from subagents.store.sql.rows import FOR_MEMBERS, FOR_OTHER_RUNS
 
 
 def accept_parked(db: Connection, new: op.AcceptParked) -> op.Consequences | op.UnknownRun:

@@ -1,5 +1,6 @@
 """Turning rows into records. A corrupt one is set aside, and comes back as a stand-in."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec.json import Decoder
@@ -19,7 +20,7 @@ from subagents.store.records import (
     stand_in_outcome,
     stand_in_spec,
 )
-from subagents.store.sqlite.connection import Connection
+from subagents.store.sql.connection import Connection, Rows
 
 HAS_PENDING_ANNOUNCE = (
     "EXISTS (SELECT 1 FROM runs AS sibling JOIN outbox ON outbox.id = sibling.id "
@@ -27,13 +28,16 @@ HAS_PENDING_ANNOUNCE = (
 )
 # Archiving is this predicate and no timer, so it holds across restarts. The sweep later marks such
 # runs `shelved`, only so that an index can pass over them.
-ARCHIVED = f"(ifnull(archive_at <= :now, 0) AND NOT {HAS_PENDING_ANNOUNCE})"
+ARCHIVED = f"(coalesce(archive_at <= :now, FALSE) AND NOT {HAS_PENDING_ANNOUNCE})"
 # Always true. It lets SQLite use the indexes that have `shelved` ahead of `ended_at`.
-ON_ANY_SHELF = "shelved IN (0, 1)"
+ON_ANY_SHELF = "shelved IN (FALSE, TRUE)"
 RUNNING = "ended_at IS NULL AND lane IS NULL AND parked IS NULL"
 # What `parked` holds. A lead that waits for its host is stored as waiting for an answer.
 FOR_ANSWER, FOR_OTHER_RUNS, FOR_MEMBERS = 1, 2, 3
 NOT_A_GROUP = "NOT EXISTS (SELECT 1 FROM groups WHERE groups.number = runs.number)"
+
+_STEERS = "SELECT number, text, interrupts FROM steers WHERE run = ? ORDER BY number"
+_FILES = "SELECT rowid, CAST(name AS BLOB), data FROM attachments WHERE session = ? ORDER BY rowid"
 
 _RESULT = Decoder(tuple[str, Any])
 ENTRY: Decoder[Entry] = Decoder(Entry)
@@ -58,6 +62,20 @@ def select_runs(
 
 def run_numbered(db: Connection, number: int) -> RunRow:
     return select_runs(db, "number = :number", 1, number=number)[0]
+
+
+def last_number(db: Connection) -> int:
+    query = "SELECT max(number) FROM runs UNION ALL SELECT max(number) FROM steers"
+    return int(max(number or 0 for (number,) in db.execute(query)))
+
+
+def paged_steps(db: Connection, query: str, session: int, start: int, size: int) -> Iterator[Any]:
+    """The rows of a query that takes a session, the last step's number, and a limit."""
+    while page := db.execute(query, (session, start, size)).fetchall():
+        yield from page
+        if len(page) < size:
+            return
+        start = page[-1][0]
 
 
 def _run_row(db: Connection, row: tuple[Any, ...]) -> RunRow:
@@ -103,15 +121,15 @@ def unfinished(db: Connection, number: int, *, next_attempt: bool = False) -> Un
     """A run with its session's history from the last summary on, as the row has it now."""
     row = db.execute(
         "SELECT id, requester, agent, spec, session, attempt, state, crashes, elapsed, lane, "
-        "iif(delayed, queued_at, NULL), after_restart, abandoned, progress, progress_step, "
-        "queued_at FROM runs WHERE number = ?",
+        "CASE WHEN delayed THEN queued_at END, after_restart, abandoned, progress, progress_step, "
+        "queued_at, (SELECT summary_step FROM runs AS opener WHERE opener.number = runs.session) "
+        "FROM runs WHERE number = ?",
         (number,),
     ).fetchone()
     spec, requester = _spec(db, *row[:4]), row[1]
     session, attempt, state, crashes, elapsed, lane, delayed_since, after_restart = row[4:12]
     abandoned, progress, counted = row[12], _progress(db, row[13], number), row[14]
-    query = "SELECT ifnull(summary_step, 0) FROM runs WHERE number = ?"
-    first_step = (db.execute(query, (session,)).fetchone() or [0])[0]
+    first_step = row[16] or 0
     if progress is None:
         # If it was stored and is corrupt, the steps before the summary must be counted again.
         progress, counted, first_step = Progress(), 0, 0 if counted else first_step
@@ -128,7 +146,10 @@ def unfinished(db: Connection, number: int, *, next_attempt: bool = False) -> Un
         "SELECT number, run, elapsed, entry FROM steps WHERE session = ? AND number >= ? "
         "ORDER BY number"
     )
-    for step, run, at, record in db.execute(query, (session, first_step)).fetchall():
+    # All three are asked for before any is looked at, so that they share a round trip.
+    step_rows = db.execute(query, (session, first_step))
+    steer_rows, file_rows = db.execute(_STEERS, (number,)), db.execute(_FILES, (session,))
+    for step, run, at, record in step_rows.fetchall():
         if (entry := db.decode(ENTRY, record, f"step {step}")) is None:
             intact = False
             continue
@@ -136,7 +157,7 @@ def unfinished(db: Connection, number: int, *, next_attempt: bool = False) -> Un
         if run == number and step > counted:
             progress.tally.add(entry)
             elapsed = max(elapsed, at) if _are_numbers(at) else elapsed
-    steers, files = _steers(db, number), attachments_of(db, session)
+    steers, files = _steers(db, steer_rows), _files(db, file_rows)
     problem = "the host was away for over 24 hours" if abandoned else None
     if not (intact and history) or None in steers.values() or None in files:
         problem = CORRUPT
@@ -163,21 +184,21 @@ def _are_numbers(*values: object) -> bool:
     return all(isinstance(value, int | float) for value in values)
 
 
-def _steers(db: Connection, run: int) -> dict[int, StoredSteer | None]:
-    query = "SELECT number, text, interrupts FROM steers WHERE run = ? ORDER BY number"
+def _steers(db: Connection, rows: Rows) -> dict[int, StoredSteer | None]:
     steers: dict[int, StoredSteer | None] = {}
-    for number, record, interrupts in db.execute(query, (run,)).fetchall():
+    for number, record, interrupts in rows.fetchall():
         text = db.decode(_TEXT, record, f"steer {number}")
         steers[number] = None if text is None else StoredSteer(text, bool(interrupts))
     return steers
 
 
 def attachments_of(db: Connection, session: int) -> list[File | None]:
-    query = (
-        "SELECT rowid, CAST(name AS BLOB), data FROM attachments WHERE session = ? ORDER BY rowid"
-    )
+    return _files(db, db.execute(_FILES, (session,)))
+
+
+def _files(db: Connection, rows: Rows) -> list[File | None]:
     files: list[File | None] = []
-    for number, name, data in db.execute(query, (session,)).fetchall():
+    for number, name, data in rows.fetchall():
         text = name.decode(errors="replace")
         if text.encode() == name and "/" not in text and isinstance(data, bytes):
             files.append(File(text, data))

@@ -5,10 +5,10 @@ from msgspec.structs import replace
 
 from subagents.store.operations import MarkSeen, Recover, Recovered, SaveOutages
 from subagents.store.records import Lane, Outage, day_of
-from subagents.store.sqlite import groups, questions, queue
-from subagents.store.sqlite.connection import Connection
-from subagents.store.sqlite.endings import Endings
-from subagents.store.sqlite.rows import RUNNING
+from subagents.store.sql import groups, questions, queue
+from subagents.store.sql.connection import Connection
+from subagents.store.sql.endings import Endings
+from subagents.store.sql.rows import RUNNING, last_number
 
 _OUTAGES = Decoder(list[Outage])
 
@@ -23,14 +23,17 @@ def recover(db: Connection, write: Recover) -> Recovered:
     save_outages(db, SaveOutages(tuple(outages)))
     index, column = ("runs_queued", "lane") if outages else ("runs_delayed", "delayed")
     db.execute(
-        f"UPDATE runs INDEXED BY {index} SET queued_at = min(queued_at + ?, ?) "
+        f"UPDATE runs INDEXED BY {index} SET queued_at = "
+        "CASE WHEN queued_at + :away < :now THEN queued_at + :away ELSE :now END "
         f"WHERE {column} IS NOT NULL",
-        (away, now),
+        {"away": away, "now": now},
     )
 
     caught = db.execute(
-        "UPDATE runs INDEXED BY runs_running SET crashes = crashes + 1, after_restart = 1 "
-        f"WHERE {RUNNING} RETURNING number, crashes"
+        "UPDATE runs INDEXED BY runs_running SET after_restart = TRUE, "
+        "crashes = crashes + CASE WHEN attempt >= ? THEN 1 ELSE 0 END "
+        f"WHERE {RUNNING} RETURNING number, crashes",
+        (db.first_blamed_attempt,),
     ).fetchall()
     for number, crashes in caught:
         queue.enqueue(db, number, crashes, now)
@@ -42,18 +45,14 @@ def recover(db: Connection, write: Recover) -> Recovered:
     if away > write.longest_absence:
         # A run that has asked something is exempt: its answer may have taken days to come.
         db.execute(
-            "UPDATE runs SET abandoned = 1 WHERE lane IS NOT NULL AND NOT EXISTS "
+            "UPDATE runs SET abandoned = TRUE WHERE lane IS NOT NULL AND NOT EXISTS "
             "(SELECT 1 FROM questions WHERE session = runs.session AND run = runs.number) "
             "AND NOT EXISTS (SELECT 1 FROM dependencies WHERE dependent = group_number AND NOT met)"
         )
     mark_seen(db, MarkSeen(now))
 
-    last_number = db.execute(
-        "SELECT max((SELECT ifnull(max(number), 0) FROM runs), "
-        "(SELECT ifnull(max(number), 0) FROM steers))"
-    ).fetchone()[0]
     return Recovered(
-        last_number,
+        last_number(db),
         _lanes(db),
         dict(db.execute("SELECT requester, runs FROM parked_counts")),
         dict(db.execute("SELECT requester, usd FROM spend WHERE day = ?", (day_of(now),))),

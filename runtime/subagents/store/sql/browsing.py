@@ -1,6 +1,6 @@
-"""`Browsing`, on SQLite."""
+"""`Browsing`, in SQL."""
 
-from contextlib import closing
+from datetime import date, timedelta
 from itertools import islice
 
 from msgspec.json import Decoder
@@ -11,12 +11,20 @@ from subagents.domain.text import folded
 from subagents.domain.transcript import Usage
 from subagents.store.browsing import EndedUsage, RunSearch, StoredStep, Waits
 from subagents.store.records import RunRow, StoredSteer
-from subagents.store.sqlite import questions
-from subagents.store.sqlite.connection import Connection
-from subagents.store.sqlite.rows import ENTRY, ON_ANY_SHELF, RUNNING, select_runs
-from subagents.store.sqlite.tenants import OF_TENANT
+from subagents.store.sql import questions
+from subagents.store.sql.connection import Connection
+from subagents.store.sql.rows import (
+    ENTRY,
+    ON_ANY_SHELF,
+    RUNNING,
+    last_number,
+    paged_steps,
+    select_runs,
+)
+from subagents.store.sql.tenants import OF_TENANT
 from subagents.store.usage import DailyUsage
 
+_FIRST_DAY = date(1970, 1, 1)
 _TEXT = Decoder(str)
 _UNFINISHED = {
     Status.QUEUED: "(lane IS NOT NULL AND delayed IS NULL) OR parked = 2",
@@ -25,19 +33,13 @@ _UNFINISHED = {
 }
 
 
-def _field(column: str, path: str) -> str:
-    """SQL for one field of a stored record. It is null in a corrupt one."""
-    text = f"CAST({column} AS TEXT)"
-    return f"iif(json_valid({text}), json_extract({text}, '$.{path}'), NULL)"
-
-
-class SqliteBrowsing:
+class SqlBrowsing:
     """Reads as of `now`, which decides what is archived. A `tenant` of None sees every row."""
 
     def __init__(self, db: Connection, now: float, tenant: str | None = None) -> None:
         self._db, self._now, self._tenant = db, now, tenant
         # SQL for the rows that it may see: as a mere filter, and as a way to find them.
-        self._is_visible = "1" if tenant is None else "+tenant = :tenant"
+        self._is_visible = "TRUE" if tenant is None else "+tenant = :tenant"
         self._all_visible = OF_TENANT if tenant else self._is_visible
 
     def search_runs(self, search: RunSearch, limit: int) -> list[RunRow]:
@@ -52,13 +54,13 @@ class SqliteBrowsing:
             "before": search.before,
         }
         conditions = {
-            "text": "instr(id, :text) = 1 OR instr(label, :text) "
-            f"OR instr(lower({_field('spec', 'summary')}), :text)",
+            "text": "instr(id, :text) = 1 OR instr(label, :text) > 0 "
+            f"OR instr(lower({self._db.field('spec', 'summary')}), :text) > 0",
             "id": "id >= :id AND id < :id || '~'",
             "label": "label = :label",
             "first": "session = (SELECT session FROM runs WHERE id = :first)",
             "requester": "requester = :requester",
-            "reason": f"state = 'failure' AND {_field('outcome', 'reason')} = :reason",
+            "reason": f"state = 'failure' AND {self._db.field('outcome', 'reason')} = :reason",
             "before": "number < :before",
         }
         wanted = [conditions[name] for name, value in values.items() if value is not None]
@@ -76,15 +78,16 @@ class SqliteBrowsing:
         query = (
             "SELECT steps.number, id, steps.elapsed, entry FROM steps CROSS JOIN runs "
             "ON runs.number = run WHERE steps.session = ? AND steps.number > ? "
-            "ORDER BY steps.number"
+            "ORDER BY steps.number LIMIT ?"
         )
-        with closing(self._db.execute(query, (session, after))) as rows:
-            steps = (
-                StoredStep(number, run_id, elapsed, entry)
-                for number, run_id, elapsed, record in rows
-                if (entry := self._db.decode(ENTRY, record, f"step {number}"))
+        steps = (
+            StoredStep(number, run_id, elapsed, entry)
+            for number, run_id, elapsed, record in paged_steps(
+                self._db, query, session, after, limit
             )
-            return list(islice(steps, limit))
+            if (entry := self._db.decode(ENTRY, record, f"step {number}"))
+        )
+        return list(islice(steps, limit))
 
     def unread_steers(self, run: int) -> list[StoredSteer]:
         query = "SELECT number, text, interrupts FROM steers WHERE run = ? ORDER BY number"
@@ -107,10 +110,13 @@ class SqliteBrowsing:
         return Waits(delayed, dict(kinds), questions.next_expiry(db))
 
     def ended_usage(self, since: float) -> list[EndedUsage]:
-        tokens = (f"total({_field('outcome', f'usage.{n}')})" for n in Usage.__struct_fields__)
-        cost = _field("outcome", "cost")
+        tokens = (
+            f"total({self._db.field('outcome', f'usage.{n}')})" for n in Usage.__struct_fields__
+        )
+        cost = self._db.field("outcome", "cost")
         rows = self._db.execute(
-            f"SELECT date(ended_at, 'unixepoch') AS day, {_field('outcome', 'model')} AS model, "
+            "SELECT date(ended_at, 'unixepoch') AS day, "
+            f"{self._db.field('outcome', 'model')} AS model, "
             f"count(*), total({cost}), count(*) - count({cost}), {', '.join(tokens)} FROM runs "
             f"WHERE {ON_ANY_SHELF} AND ended_at >= ? AND model IS NOT NULL "
             "GROUP BY day, model ORDER BY day, model",
@@ -123,17 +129,23 @@ class SqliteBrowsing:
 
     def daily_usage(self, first_day: int) -> list[DailyUsage]:
         rows = self._db.execute(
-            "SELECT date(day * 86400, 'unixepoch'), model, sum(calls), total(usd), "
-            "sum(unpriced_calls), total(input), total(output), total(cache_read), "
-            f"total(cache_write) FROM usage WHERE day >= :day AND {self._all_visible} "
+            "SELECT day, model, sum(calls), sum(usd), sum(unpriced_calls), "
+            "sum(1.0 * input), sum(1.0 * output), sum(1.0 * cache_read), "
+            f"sum(1.0 * cache_write) FROM usage WHERE day >= :day AND {self._all_visible} "
             "GROUP BY day, model ORDER BY day, model",
             {"day": first_day, "tenant": self._tenant},
         )
         return [
-            DailyUsage(day, model, calls, Usage(*map(int, tokens)), usd, unknown)
+            DailyUsage(
+                str(_FIRST_DAY + timedelta(day)),
+                model,
+                calls,
+                Usage(*map(int, tokens)),
+                usd,
+                unknown,
+            )
             for day, model, calls, usd, unknown, *tokens in rows
         ]
 
     def last_number(self) -> int:
-        query = "SELECT max(number) FROM runs UNION ALL SELECT max(number) FROM steers"
-        return int(max(number or 0 for (number,) in self._db.execute(query)))
+        return last_number(self._db)

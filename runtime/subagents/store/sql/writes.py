@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from subagents.store import operations as op
-from subagents.store.sqlite import (
+from subagents.store.sql import (
     dependents,
     outbox,
     questions,
@@ -14,7 +14,7 @@ from subagents.store.sqlite import (
     startup,
     tenants,
 )
-from subagents.store.sqlite.connection import Connection
+from subagents.store.sql.connection import Connection
 
 WRITERS: dict[type[op.Operation], Callable[[Connection, Any], Any]] = {
     op.Recover: startup.recover,
