@@ -21,7 +21,7 @@ def site():
 @pytest.fixture
 def page(browser):
     """It fails the test on a script error, a breach of the CSP, or a token outside its header."""
-    with browser.new_context(color_scheme="light") as context:
+    with browser.new_context(color_scheme="light", ignore_https_errors=True) as context:
         page, faults, requests = context.new_page(), [], []
         page.on("pageerror", faults.append)
         page.on("console", lambda m: "Failed to load" in m.text or faults.append(m.text))
@@ -29,6 +29,6 @@ def page(browser):
         yield page
     assert faults == []
     for url, referrer in requests:
-        assert url.startswith("http://127.0.0.1:")
+        assert url.startswith(("http://127.0.0.1:", "https://127.0.0.1:"))
         assert "token" not in url
         assert not referrer

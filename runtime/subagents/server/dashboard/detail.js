@@ -5,7 +5,7 @@ import { go, link } from "./address.js";
 import { offer, openComposer } from "./composer.js";
 import { clearOutcome, showOutcome } from "./outcome.js";
 import { showQuestions } from "./questions.js";
-import { isLive, nameOf, now, runs, runtimeOf } from "./runs.js";
+import { RUN_IDS, comesAfter, isLive, nameFor, nameOf, now, runs, runtimeOf } from "./runs.js";
 import { followAgain } from "./scrolling.js";
 import { pathOf, post } from "./server.js";
 import { follow } from "./streams.js";
@@ -14,7 +14,6 @@ import * as transcript from "./transcript.js";
 
 // Holding an arrow key down shouldn't open a stream for every row that it passes.
 const SETTLE_MS = 60;
-const RUN_ID = /([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})/;
 const FACTS = {
   Model: (run) => run.model ?? "none",
   Time: (run) => duration(runtimeOf(run)),
@@ -120,11 +119,9 @@ function update(info) {
 }
 
 // What a run waits for, or why it failed, with a link to each run that it comes after.
-function explanation({ detail }) {
-  if (!detail) return [];
-  if (!detail.startsWith("after ")) return [detail];
-  const named = (id) => link({ run: id }, "", runs.has(id) ? nameOf(runs.get(id)) : id.slice(0, 8));
-  return detail.split(RUN_ID).map((part, index) => (index % 2 ? named(part) : part));
+function explanation(info) {
+  if (!comesAfter(info)) return info.detail ? [info.detail] : [];
+  return info.detail.split(RUN_IDS).map((part, n) => (n % 2 ? link({ run: part }, "", nameFor(part)) : part));
 }
 
 export function showFacts() {

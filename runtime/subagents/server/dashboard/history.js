@@ -1,7 +1,7 @@
 // Searching all stored runs, a page at a time.
 
 import { address, go, link } from "./address.js";
-import { nameOf } from "./runs.js";
+import { detailOf, nameOf } from "./runs.js";
 import { get } from "./server.js";
 import { byId, date, dollars, dotted, duration, element, showEach, write } from "./text.js";
 
@@ -56,5 +56,5 @@ function fillItem(item, run) {
   item.dataset.status = run.status;
   item.ariaCurrent = run.run_id === address().run;
   write(item.querySelector(".state"), run.status);
-  write(item.querySelector(".doing"), dotted(date(run.created_at), run.tenant, ...figures, run.detail));
+  write(item.querySelector(".doing"), dotted(date(run.created_at), run.tenant, ...figures, detailOf(run)));
 }

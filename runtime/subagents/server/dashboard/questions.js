@@ -2,7 +2,7 @@
 
 import { act } from "./actions.js";
 import { link } from "./address.js";
-import { nameOf, runs } from "./runs.js";
+import { nameFor } from "./runs.js";
 import { get, pathOf, post } from "./server.js";
 import { button, byId, date, dotted, element, showEach } from "./text.js";
 
@@ -47,12 +47,10 @@ function makeCard(question, withRun) {
     else settle("answer", { text: field.value });
   };
   const about = element("p", "small", dotted(question.tenant, `Expires ${date(question.expires_at)}`));
-  if (withRun) about.prepend(runLink(question.run_id), " · ");
+  if (withRun) about.prepend(link({ run: question.run_id }, "", nameFor(question.run_id)), " · ");
   card.append(about, controls, Object.assign(element("p", "notice"), { role: "status" }));
   return card;
 }
-
-const runLink = (id) => link({ run: id }, "", runs.has(id) ? nameOf(runs.get(id)) : id);
 
 // What is approved must be what is seen, so characters that hide or reorder text are spelled out.
 function argumentsOf(question) {

@@ -9,6 +9,9 @@ import { byId, element, write } from "./text.js";
 import { showUnpriced } from "./tiles.js";
 
 const REFRESH_MS = 2000;
+// Reads that are slow are made less often, so a large store spends little of its time on them.
+const REST_PER_READ = 5;
+const LONGEST_REST_MS = 15_000;
 // A view's `load` reads what it needs, and gives the function that draws it.
 const VIEWS = {
   timeline: { title: "Recent" },
@@ -53,9 +56,11 @@ async function loadView(place) {
 export async function keepFresh() {
   if (document.hidden || performance.now() < nextRefresh) return;
   nextRefresh = Infinity;
+  const began = performance.now();
   // One at a time, to leave a connection free. The header tells of a server that doesn't answer.
   await loadQuestions().then((open) => write(badge, open), () => {});
   await showUnpriced().catch(() => {});
   await loadView(address());
-  nextRefresh = performance.now() + REFRESH_MS;
+  const rest = Math.min(LONGEST_REST_MS, REST_PER_READ * (performance.now() - began));
+  nextRefresh = performance.now() + Math.max(REFRESH_MS, rest);
 }

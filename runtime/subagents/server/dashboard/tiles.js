@@ -1,6 +1,6 @@
 // The supervisor's load.
 
-import { runs } from "./runs.js";
+import { comesAfter, runs } from "./runs.js";
 import { get } from "./server.js";
 import { byId, dollars, duration, element, sum, write } from "./text.js";
 
@@ -10,11 +10,11 @@ let samples = [];
 
 export function showLoad(load, now) {
   const all = [...runs.values()];
-  const oldest = all.reduce((at, r) => (r.status === "queued" ? Math.min(at, r.created_at) : at), now);
+  const oldest = all.reduce((at, r) => (r.status === "queued" && !comesAfter(r) ? Math.min(at, r.created_at) : at), now);
   write(byId("running"), load.running);
   write(byId("slots"), `of ${load.max_concurrent} slots`);
   write(byId("queued"), load.queued);
-  write(byId("oldest"), oldest < now ? `for up to ${duration(now - oldest)}` : "");
+  write(byId("oldest"), load.queued && oldest < now ? `for up to ${duration(now - oldest)}` : "");
   write(byId("spend"), dollars(sum(Object.values(load.spent_today))));
   write(byId("pending"), `Uncollected results: ${load.pending_announces}`);
   byId("cooling").replaceChildren(

@@ -1,7 +1,7 @@
 // The list of runs, newest first. Only the rows in view exist, so its length costs nothing.
 
 import { address, go, onAddress } from "./address.js";
-import { endOf, nameOf, now, runs, runtimeOf } from "./runs.js";
+import { detailOf, endOf, nameOf, now, runs, runtimeOf } from "./runs.js";
 import { byId, dollars, dotted, duration, element, fromTemplate, showEach, write } from "./text.js";
 
 const ROW_PX = 44;
@@ -152,7 +152,7 @@ function fillRow(row, run, index, scale) {
   row.ariaPosInSet = index + 1;
   row.ariaSetSize = shown.length;
   write(part("name"), nameOf(run));
-  write(part("doing"), run.detail ?? dotted(run.tenant, run.model, run.tool));
+  write(part("doing"), detailOf(run) ?? dotted(run.tenant, run.model, run.tool));
   write(part("state"), run.status);
   write(part("time"), run.status === "queued" ? "" : duration(runtime));
   write(part("cost"), run.cost ? dollars(run.cost) : "");
