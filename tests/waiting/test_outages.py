@@ -409,3 +409,9 @@ async def test_quick_failures_cool_nothing_while_other_calls_are_in_flight(autoj
     async with hosting(Timed(flaky), other, fallback=True, maxConcurrent=60) as h:
         assert await statuses(h, await spawn(h, 60)) == {Status.SUCCESS: 60}
     assert not other.requests
+
+
+async def test_runs_that_never_wait_still_retry_through_a_blip(autojump_clock):
+    (model := Timed()).fail_for(0.2)
+    async with hosting(model, maxConcurrent=40, maxWaitMinutes=0) as h:
+        assert await statuses(h, await spawn(h, 40)) == {Status.SUCCESS: 40}

@@ -178,6 +178,8 @@ class ModelPermits:
         model = failure.model
         if failure.kind is not Failure.UNAVAILABLE or self._is_requests_own(run, failure):
             return False
+        if not self.max_wait(run.spec.agent_id):
+            return False  # its retries are all the patience that it has
         self._failures_in_a_row[model] = failures = self._failures_in_a_row.get(model, 0) + 1
         return failures >= _OUTAGE_FAILURES and not any(
             call.model == model for caller, call in self._calls.items() if caller is not run
