@@ -116,3 +116,49 @@ async def test_tools_are_marked_by_what_children_can_do(connect, config, hints):
     assert reading == {"sessions_list", "sessions_history", "agents_list"}
     for name in marks.keys() - reading:
         assert (marks[name].destructive_hint, marks[name].open_world_hint) == hints
+
+
+async def in_parts(client, reply):
+    """The text of the announce whose first part is in `reply`, put together again."""
+    text = ""
+    while True:
+        [part] = reply["announces"]
+        assert part["offset"] == len(text) and part["text"].startswith("[Continued.]\n> ") == bool(
+            text
+        )
+        text += re.sub(r"\A\[Continued\.\]\n> |\n\[It goes on .*\]\Z", "", part["text"])
+        if "moreAnnounces" not in reply:
+            return text
+        reply = await small(client, "agents_list")
+
+
+@pytest.mark.parametrize("kind", ["message", "question", "group"])
+async def test_another_long_announce_comes_in_parts_and_is_then_settled(connect, kind):  # noqa: F811
+    async def child(job):
+        return await job.ask(LONG, ["はい" * 90] * 3) if kind == "question" else LONG
+
+    config = {"tools": {"sessions": {"visibility": "all"}}}
+    async with (
+        open_supervisor(config, runtimes={"child": child}) as supervisor,
+        open_plain_nursery() as nursery,
+    ):
+        address = await nursery.start(partial(serve, supervisor, port=0))
+        me = supervisor.requester("mcp")
+        if kind == "group":
+            await me.spawn_many(["a"], runtime="child")
+        else:
+            run = await me.spawn("a", runtime="child", announce="never")
+        if kind == "message":
+            message = {"sessionKey": me.key, "message": LONG, "timeoutSeconds": 0}
+            await supervisor.requester("other").call_tool("sessions_send", message)
+        [announce] = await me.announcements(timeout=30)
+        async with connect(SimpleNamespace(address=address)) as client:
+            if kind == "question":
+                reply = await small(client, "subagents", action="wait", target=run.run_id)
+                assert reply["truncated"] and reply["questions"][0]["id"] == announce.id
+            else:
+                reply = await small(client, "agents_list")
+            assert announce.kind == kind and await in_parts(client, reply) == announce.text
+            assert "announces" not in await small(client, "agents_list")
+        await supervisor.suspend()
+        nursery.cancel_scope.cancel()

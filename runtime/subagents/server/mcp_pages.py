@@ -6,8 +6,8 @@ we cut it ourselves, and say how to get the rest. Sizes are bytes of JSON, as cl
 
 import re
 from bisect import bisect_right
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -21,10 +21,19 @@ MAX_ANNOUNCES = 20
 _MORE_ANNOUNCES = {"moreAnnounces": "More are pending. They come with your next call."}
 _PAGE_HINT = 'For the rest of a result, call subagents, action "result", with its nextOffset.'
 _MORE_ENDED = " More have ended: wait for those that are pending."
+_QUESTION_HINT = "A question that is cut here comes whole among the announces."
+_GOES_ON = "\n[It goes on in the reply to your next call. Any tool will do.]"
 _SHORTEST_PAGE = 200
 _QUOTED_RESULT = re.compile(r"\A(>.*\n)+(\[Cut from .*\n)?")
 # The lists that can lose rows, each with the end that matters least.
-_LISTS = {"messages": 0, "sessions": -1, "recent": -1, "active": -1, "questions": -1}
+_LISTS = {"messages": 0, "sessions": -1, "recent": -1, "active": -1}
+
+
+class Carried(NamedTuple):
+    """The announces that a reply completes, and how far it gets with one that goes in parts."""
+
+    ids: list[str]
+    offsets: dict[str, int]
 
 
 def fit_reply(reply: Reply, offset: int, limit: int) -> list[str]:
@@ -32,6 +41,7 @@ def fit_reply(reply: Reply, offset: int, limit: int) -> list[str]:
     limit -= _size(_MORE_ANNOUNCES)
     if _size(reply) <= limit:
         return []
+    _fit_questions(reply, limit // 3)
     left_out = _fit_results(reply, offset, limit)
     _cut_texts(reply, reply.get("agents", ()), "description", limit)
     for key, least in _LISTS.items():
@@ -42,24 +52,50 @@ def fit_reply(reply: Reply, offset: int, limit: int) -> list[str]:
     return left_out
 
 
-def add_announces(reply: Reply, pending: list[Announce], limit: int) -> list[str]:
-    """Add as many as there is room for, the oldest first. Returns their ids."""
+def add_announces(
+    reply: Reply, pending: list[Announce], limit: int, offsets: Mapping[str, int]
+) -> Carried:
+    """Add as many as there is room for, the oldest first.
+
+    `offsets` says, by id, how many characters of an announce earlier replies have carried.
+    """
     room = limit - _size(reply | _MORE_ANNOUNCES | {"announces": []})
     rows: list[Reply] = []
+    carried = Carried([], {})
     for announce in pending[:MAX_ANNOUNCES]:
-        row = _row(announce, announce.text)
+        start = offsets.get(announce.id, 0)
+        row = _part(announce, start, len(announce.text))
         if _size(row) >= room:
             # One that can't fit any reply goes alone, with a short one, or it would never go.
             if rows or room < limit // 2:
                 break
+            if announce.kind != "result":  # only a run's result can be read again
+                end = carried.offsets[announce.id] = _end_of_part(announce, start, room)
+                rows.append(_part(announce, start, end))
+                break
             row = _shortened(announce, room)
         rows.append(row)
+        carried.ids.append(announce.id)
         room -= _size(row) + 1
     if rows:
         reply["announces"] = rows
-    if len(rows) < len(pending):
+    if len(carried.ids) < len(pending):
         reply |= _MORE_ANNOUNCES
-    return [row["id"] for row in rows]
+    return carried
+
+
+def _fit_questions(reply: Reply, room: int) -> None:
+    """Their announces say the same, so the rest of the reply is left for those and for results."""
+    rows = reply.get("questions", [])
+    if _size(rows) <= room:
+        return
+    reply.setdefault("questionCount", len(rows))
+    reply |= {"truncated": True, "note": f"{reply['note']} {_QUESTION_HINT}"}
+    del rows[room // (2 * _SHORTEST_PAGE) :]
+    for row in rows:
+        if _size(row.get("choices")) > room // (2 * len(rows)):
+            del row["choices"]
+    _cut_texts({"questions": rows}, rows, "text", room)
 
 
 def _fit_results(reply: Reply, offset: int, limit: int) -> list[str]:
@@ -83,16 +119,18 @@ def _fit_results(reply: Reply, offset: int, limit: int) -> list[str]:
                 row["nextOffset"] = offset + chars
         return _size(reply)
 
-    reply["note"] = _PAGE_HINT
+    about_questions = f"{reply['note']} " if "questions" in reply else ""
+    reply["note"] = about_questions + _PAGE_HINT
     left_out: list[str] = []
     while len(rows) > 1 and size_with(_SHORTEST_PAGE) > limit:
         reply["completed"].remove(row := rows.pop())
-        reply["note"] = _PAGE_HINT + _MORE_ENDED
+        reply["note"] = about_questions + _PAGE_HINT + _MORE_ENDED
         reply["pending"].insert(0, row["runId"])
         left_out.append(row["runId"])
     size_with(_most(max(len(row[key]) for row in whole), size_with, limit))
     if not left_out and not any("nextOffset" in row for row in rows):
         del reply["note"]
+        reply |= {"note": about_questions.strip()} if about_questions else {}
     return left_out
 
 
@@ -111,9 +149,7 @@ def _cut_texts(reply: Reply, rows: list[Reply], key: str, limit: int) -> None:
 
 
 def _shortened(announce: Announce, room: int) -> Reply:
-    """Only a run's result can be read again, so any other announce stays whole."""
-    if announce.kind != "result":
-        return _row(announce, announce.text)
+    """A run's announce with the start of its result, and where to read on."""
     head, _, body = announce.text.partition("\nResult:\n")
     tail = head_and_tail(_QUOTED_RESULT.sub("", body), room // 8)
 
@@ -125,6 +161,22 @@ def _shortened(announce: Announce, room: int) -> Reply:
         return _row(announce, f"{head}\nResult:\n{quote(announce.result[:chars])}\n{rest}{tail}")
 
     return row_with(_most(MAX_RESULT_CHARS, lambda chars: _size(row_with(chars)), room))
+
+
+def _part(announce: Announce, start: int, end: int) -> Reply:
+    text = announce.text
+    if (start, end) == (0, len(text)):
+        return _row(announce, text)
+    # The rest of a quoted line is marked again, or it could pass for words of ours.
+    line = text.rfind("\n", 0, start) + 1
+    mark = "> " * (line < start and text[line] == ">")
+    shown = "[Continued.]\n" * bool(start) + mark + text[start:end] + _GOES_ON * (end < len(text))
+    return _row(announce, shown) | {"offset": start, "totalChars": len(text)}
+
+
+def _end_of_part(announce: Announce, start: int, room: int) -> int:
+    longest = min(room, len(announce.text) - start - 1)
+    return start + _most(longest, lambda n: _size(_part(announce, start, start + n)), room)
 
 
 def _row(announce: Announce, text: str) -> Reply:

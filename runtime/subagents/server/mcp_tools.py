@@ -15,6 +15,7 @@ from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 
 from subagents.api.requester import Requester
+from subagents.caching import BoundedCache
 from subagents.errors import SubagentsError
 from subagents.runloop import open_plain_nursery
 from subagents.server.mcp_hints import INSTRUCTIONS, SERVER_NAME, listed_tools
@@ -91,10 +92,14 @@ class _Courier:
 
     Of calls that overlap, only the last to finish carries announces, since another may be a wait
     that returns the same results. No call starts until the replies before it are settled.
+
+    `offsets` has how much was sent of each announce that goes in parts. It outlasts a courier.
     """
 
-    def __init__(self, requester: Requester, nursery: trio.Nursery) -> None:
-        self._requester, self._nursery = requester, nursery
+    def __init__(
+        self, requester: Requester, nursery: trio.Nursery, offsets: dict[str, int]
+    ) -> None:
+        self._requester, self._nursery, self._offsets = requester, nursery, offsets
         self._limit = requester._ref.config.document.server.max_mcp_reply_bytes
         self._calls = 0
         self._unsettled: list[trio.Event] = []
@@ -113,36 +118,43 @@ class _Courier:
             HANDOVER.reset(token)
             self._calls -= 1
         self._unsettled.append(settled := trio.Event())
+        offsets: dict[str, int] = {}
         try:
             left_out = fit_reply(reply, _offset_of(name, arguments), self._limit)
             handover.taken[:] = [taken for taken in handover.taken if taken not in left_out]
             if not self._calls:
-                await self._add_announces(reply, handover)
+                offsets = await self._add_announces(reply, handover)
         except BaseException:
             handover.taken.clear()
             raise
         finally:
-            self._nursery.start_soon(self._settle, handover, listener, settled)
+            self._nursery.start_soon(self._settle, handover, offsets, listener, settled)
         return reply
 
     async def _until_settled(self) -> None:
         while self._unsettled:
             await self._unsettled[0].wait()
 
-    async def _add_announces(self, reply: dict[str, Any], handover: Handover) -> None:
+    async def _add_announces(self, reply: dict[str, Any], handover: Handover) -> dict[str, int]:
         try:
             pending = await self._requester.announcements(limit=MAX_ANNOUNCES + 1)
         except SubagentsError as error:
             log.warning("announces can't be read, and stay pending: %s", error)
-            return
-        handover.taken += add_announces(reply, pending, self._limit)
+            return {}
+        carried = add_announces(reply, pending, self._limit, self._offsets)
+        handover.taken += carried.ids
+        return carried.offsets
 
-    async def _settle(self, handover: Handover, listener: Listener, settled: trio.Event) -> None:
+    async def _settle(
+        self, handover: Handover, offsets: dict[str, int], listener: Listener, settled: trio.Event
+    ) -> None:
         try:
-            if handover.taken:
+            if handover.taken or offsets:
                 with trio.move_on_after(_SENDING_SECONDS):
                     await listener.is_over.wait()
         finally:
+            if listener.has_reply:
+                self._offsets.update(offsets)
             # Also when cancelled: a client may leave as soon as it has read the reply.
             if handover.taken and listener.has_reply:
                 with trio.move_on_after(_SENDING_SECONDS, shield=True), suppress(SubagentsError):
@@ -178,6 +190,7 @@ def mcp_server(
 ) -> Server[Any]:
     """The transport keeps each request's `Listener` up to date."""
     couriers: WeakValueDictionary[str, _Courier] = WeakValueDictionary()
+    offsets = BoundedCache[str, int]()
 
     async def list_tools(context: Context, _: object) -> types.ListToolsResult:
         tools = [types.Tool.model_validate(each) for each in listed_tools(requester_of(context))]
@@ -187,7 +200,7 @@ def mcp_server(
         context: Context, call: types.CallToolRequestParams
     ) -> types.CallToolResult:
         requester = requester_of(context)
-        courier = couriers.setdefault(requester.key, _Courier(requester, nursery))
+        courier = couriers.setdefault(requester.key, _Courier(requester, nursery, offsets))
         listener = listener_of(context)
         reply: dict[str, Any] = {"status": "error", "error": "the client cancelled this call"}
         with listener.scope:
