@@ -430,3 +430,16 @@ async def test_only_a_child_with_file_or_shell_tools_is_told_where_and_when_it_i
     today = datetime.fromtimestamp(created, UTC).date()
     assert f"Workspace: {repo}/src. Date: {today}. Platform: " in told
     assert "Workspace" not in untold
+
+
+@pytest.mark.parametrize(
+    "setup", ["branch subagents", "config core.ignoreStat true", "sparse-checkout set other"]
+)
+async def test_no_change_is_lost_to_how_the_repository_is_set_up(repo, setup):
+    (repo / "src/unchanged").touch()
+    for command in ("add .", "commit -qm Second", setup):
+        git(repo, *command.split())
+    async with open_desk(CODING, workspace=repo) as desk:
+        outcome = await outcome_of(desk, sh("mkdir -p new src; echo x | tee a new/c src/b"))
+    assert (outcome.changed_files, outcome.notes) == (("a", "new/c", "src/b"), ())
+    assert git(repo, "show", f"{outcome.branch}:src/b") == "x" and worktrees(repo) == []

@@ -42,6 +42,7 @@ class WorktreeSpec(Struct, frozen=True, gc=False):
     git_dir: str
     base: str
     subfolder: str = "."
+    branch_prefix: str = "subagents/"
 
 
 class Location(Struct, frozen=True):

@@ -13,6 +13,7 @@ _SECONDS = 600
 _SETTINGS = (
     "core.hooksPath=/dev/null",
     "core.fsmonitor=false",
+    "core.ignoreStat=false",  # or no change to a tracked file would be noticed
     "core.untrackedCache=false",
     "core.safecrlf=false",
     "commit.gpgSign=false",

@@ -84,7 +84,9 @@ def _worktree(agent: Agent, workspace: str, folder: str, base_ref: str | None) -
         raise InvalidRequest(
             f"cwd {folder} is not a folder in {name}, so no worktree would have it"
         )
-    return WorktreeSpec(checkout, git_dir, base, subfolder)
+    # Git can't have both a branch and a folder of branches by one name.
+    prefix = "subagents-" if git.find("refs/heads/subagents") else "subagents/"
+    return WorktreeSpec(checkout, git_dir, base, subfolder, prefix)
 
 
 def _belongs_to(checkout: str, own_dir: str, git_dir: str) -> bool:

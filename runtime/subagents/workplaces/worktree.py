@@ -122,7 +122,11 @@ class Worktree:
             inner += [path.removesuffix("/") for path in untracked if path.endswith("/")]
             # Git would look into each of them under its own config, which the child wrote.
             paths = "\0".join([".", *(f":(exclude,literal){path}" for path in inner)])
-            git("add", "--all", "--pathspec-from-file=-", "--pathspec-file-nul", given=paths)
+            # A worktree is as sparse as its checkout, and a child may write outside that part.
+            flags = ["--sparse"] * (self._record / "info/sparse-checkout").exists()
+            git(
+                "add", "--all", *flags, "--pathspec-from-file=-", "--pathspec-file-nul", given=paths
+            )
             return git("write-tree"), [path for path in inner if _has_content(self.root / path)]
 
     def _ignored(self, git: Git, written: Sequence[str]) -> list[Note]:

@@ -76,7 +76,7 @@ class Worktrees:
         # The session's id makes the name ours alone, and its label makes it easy to tell apart.
         session = first_run_id(spec.session_key)
         words = "-".join(re.findall(r"[a-z0-9]+", (spec.label or "").lower()))[:40].strip("-")
-        branch = f"subagents/{words}{'-' * bool(words)}{session[:8]}"
+        branch = f"{spec.worktree.branch_prefix}{words}{'-' * bool(words)}{session[:8]}"
         return Worktree(spec.worktree, scratch.worktree(self._root, session), branch)
 
     def _submit(self, spec: RunSpec, work: Callable[[], T]) -> futures.Future[T]:
