@@ -8,12 +8,11 @@ import trio
 
 from subagents import events
 from subagents.api.supervisor import Supervisor
-from subagents.domain.runs import RunInfo
 from subagents.domain.transcript import AssistantTurn, Entry, Message
 from subagents.runloop import wall_time
 from subagents.server.audience import Audience, Heard
 from subagents.server.calls import Feed, event
-from subagents.server.store_routes import Records, story_of
+from subagents.server.store_routes import ListedRun, Records, story_of
 from subagents.server.transcripts import GrowingTranscript
 from subagents.store.records import RunRow
 
@@ -75,7 +74,7 @@ class RunsFollower:
         supervisor: Supervisor,
         audience: Audience,
         query: Hashable,
-        read: Callable[[], Awaitable[list[RunInfo]]],
+        read: Callable[[], Awaitable[list[ListedRun]]],
     ) -> None:
         self._supervisor, self._audience = supervisor, audience
         self._query, self._read = query, read
@@ -106,9 +105,9 @@ class RunsFollower:
         self._changed.set()
 
 
-def _facts(run: RunInfo) -> object:
+def _facts(run: ListedRun) -> object:
     """A row without its clocks, which a reader can keep going by itself."""
-    return run.status, run.detail, run.model, run.tool, run.usage, run.cost
+    return run.status, run.detail, run.model, run.tool, run.usage, run.cost, run.started_at
 
 
 class _Draft:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Protocol, TypeVar
 import attrs
 import msgspec
 from msgspec import Meta
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from subagents.domain.lifecycle import Reason, Status
 from subagents.domain.runs import GROUP_RUNTIME, RunInfo
@@ -21,6 +21,8 @@ from subagents.store.reader import Reader
 from subagents.store.records import RunRow, day_of
 
 T = TypeVar("T")
+
+_TENANTS = 200
 
 Limit = Annotated[int, Meta(ge=1, le=MAX_ROWS)]
 Cursor = Annotated[int, Meta(ge=0, le=2**62)]
@@ -52,6 +54,12 @@ class Listing(Arguments, frozen=True):
     recent_minutes: Annotated[float, Meta(ge=0)] = 30
     archived: bool = False
     limit: Limit = 1000
+
+
+class ListedRun(RunInfo, frozen=True, kw_only=True):
+    """A run on a timeline. `started_at` is when it first ran, if it has and that is known."""
+
+    started_at: float | None = None
 
 
 class _Search(Arguments, frozen=True):
@@ -109,6 +117,7 @@ class StoreRoutes:
         return [
             Route("GET", "/search", self.search, _Search),
             Route("GET", "/usage", self.usage, _Usage),
+            Route("GET", "/dashboard/spend", self.spend, _Usage),
             Route("GET", "/runs/{id}", self.run),
             Route("GET", "/runs/{id}/steps", self.steps, _Steps),
             Route("POST", "/runs/{id}/steer", self.steer, _Steer),
@@ -123,7 +132,7 @@ class StoreRoutes:
             Route("POST", "/groups/{id}/kill", self.kill_group),
         ]
 
-    async def listed(self, asked: Listing) -> list[RunInfo]:
+    async def listed(self, asked: Listing) -> list[ListedRun]:
         whose = self._requester(asked.session_key)
         since = self._records.now() - asked.recent_minutes * 60
         rows = await self._records.read(
@@ -131,7 +140,10 @@ class StoreRoutes:
                 whose, limit=asked.limit, ended_since=since, include_archived=asked.archived
             )
         )
-        return await self._records.infos(rows)
+        return [
+            ListedRun(**asdict(info), started_at=row.started_at)
+            for row, info in zip(rows, await self._records.infos(rows), strict=True)
+        ]
 
     async def search(self, asked: _Search) -> Reply:
         search = RunSearch(
@@ -153,6 +165,12 @@ class StoreRoutes:
     async def usage(self, asked: _Usage) -> Reply:
         since = (day_of(self._records.now()) - asked.days + 1) * 86400
         return {"usage": await self._records.read(lambda reader: reader.ended_usage(since))}
+
+    async def spend(self, asked: _Usage) -> Reply:
+        first = day_of(self._records.now()) - asked.days + 1
+        return await self._records.read(
+            lambda r: {"days": r.daily_usage(first), "tenants": r.tenant_usage(first, _TENANTS)}
+        )
 
     async def run(self, run_id: str) -> Reply:
         row, facts = await self._records.read(lambda reader: story_of(reader, run_id))

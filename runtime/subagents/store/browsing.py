@@ -7,7 +7,7 @@ from msgspec import Struct
 from subagents.domain.lifecycle import Reason, Status
 from subagents.domain.transcript import Entry, Usage
 from subagents.store.records import RunRow, StoredSteer
-from subagents.store.usage import DailyUsage
+from subagents.store.usage import DailyUsage, TenantUsage
 
 
 class RunSearch(Struct, frozen=True, kw_only=True):
@@ -78,6 +78,9 @@ class Browsing(Protocol):
 
     def daily_usage(self, first_day: int) -> list[DailyUsage]:
         """By day, and then by model."""
+
+    def tenant_usage(self, first_day: int, limit: int) -> list[TenantUsage]:
+        """Those that spent most come first."""
 
     def last_number(self) -> int:
         """The highest number of a run or a steer."""

@@ -6,7 +6,7 @@ A docstring says what its operation gives. Any may give a `StoreError` instead.
 from enum import Enum, auto
 from typing import ClassVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from subagents.domain.announce import Announce
 from subagents.domain.conclusion import ArchivePolicy, Conclusion
@@ -14,6 +14,7 @@ from subagents.domain.groups import GroupTerms
 from subagents.domain.questions import Question
 from subagents.domain.runs import Admitted, Ending, File, RunSpec
 from subagents.domain.transcript import Answer, Entry, Verdict
+from subagents.runloop import wall_time
 from subagents.store.records import (
     Attempt,
     Lane,
@@ -87,12 +88,14 @@ class Claim(_Reported, frozen=True):
 
     ticket: int
     lanes: tuple[Lane, ...]
+    now: float = field(default_factory=wall_time)
 
 
 class ClaimLead(_Reported, frozen=True):
     """Begin the next attempt of a lead's run. Gives `Unfinished`, or None if it isn't parked."""
 
     run_id: str
+    now: float = field(default_factory=wall_time)
 
 
 class Steps(Struct, frozen=True):

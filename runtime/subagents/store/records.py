@@ -106,6 +106,7 @@ class RunRow(Struct, frozen=True):
     ended_at: float | None = None
     archived: bool = False
     erased: bool = False
+    started_at: float | None = None
 
     def info(self, waits_for: str | None = None) -> RunInfo:
         """`waits_for` is what holds its lane back, which only a running supervisor knows."""

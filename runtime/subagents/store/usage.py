@@ -22,6 +22,16 @@ class DailyUsage(Struct, frozen=True):
     unknown_cost: int
 
 
+class TenantUsage(Struct, frozen=True):
+    """One tenant's calls over some days, as in `DailyUsage`. The host's own have the tenant ""."""
+
+    tenant: str
+    calls: int
+    usage: Usage
+    cost: float
+    unknown_cost: int
+
+
 def billed_call(entry: Entry) -> tuple[str, Usage, float | None] | None:
     """The model, tokens and cost of the call that an entry records, if it records one."""
     model, usage = getattr(entry, "model", None), getattr(entry, "usage", None)

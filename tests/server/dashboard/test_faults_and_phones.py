@@ -75,7 +75,21 @@ def test_time_lost_to_a_restart_is_not_drawn_as_queueing(page, tmp_path):
         assert wait < work / 2
 
 
-def test_the_spend_tile_is_exact_and_counts_every_run_of_unknown_cost(page):
+def test_time_in_the_queue_is_a_thin_line(page, site):
+    for name in "abc":
+        spawn(site, f"hold {name}")
+    visit(page, site)
+    last = rows(page).first
+    expect(last.locator(".state")).to_have_text("queued")
+    time.sleep(2)
+    site.do(site.puppet.speak, "c", None)
+    site.do(site.puppet.speak, "a", None)
+    expect(last.locator(".state")).to_have_text("success")
+    wait, work = (last.locator(name).bounding_box()["width"] for name in (".wait", ".work"))
+    assert wait > work
+
+
+def test_the_spend_tile_is_exact_and_counts_every_call_of_unknown_cost(page):
     models = {"lab/unpriced": {}, "lab/cheap": {"cost": {"input": 12.2, "output": 0}}}
     with site_in_thread(more_models=models, archiveAfterMinutes=1e-9) as site:
         ended(site, "say hi", model="lab/cheap")
@@ -83,7 +97,7 @@ def test_the_spend_tile_is_exact_and_counts_every_run_of_unknown_cost(page):
             ended(site, "say hi", model="lab/unpriced")
         visit(page, site)
         expect(page.locator("#spend")).to_have_text("$0.0122")
-        expect(page.locator("#unpriced")).to_contain_text("and 21 ")
+        expect(page.locator("#unpriced")).to_have_text("and 21 unpriced calls")
         open_tab(page, "Spend")
         expect(page.get_by_role("row", name="lab/cheap")).to_contain_text("$0.0122")
 

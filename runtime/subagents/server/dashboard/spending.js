@@ -5,16 +5,25 @@ import { byId, count, dollars, element } from "./text.js";
 
 const DAYS = 30;
 const FIGURES = {
-  Runs: (row) => row.runs,
+  Calls: (row) => row.calls,
   Tokens: (row) => count(row.usage.input + row.usage.output),
   Cost: (row) => dollars(row.cost),
-  "Of unknown cost": (row) => row.unknown_cost,
+  "Unpriced calls": (row) => row.unknown_cost,
 };
+const BY_DAY = { Day: (row) => row.day, Model: (row) => row.model };
+const BY_TENANT = { Tenant: (row) => row.tenant || "(no tenant)" };
 
 export async function loadSpending() {
-  const { usage } = await get("usage", { days: DAYS });
-  const names = { Day: (row) => row.day, Model: (row) => row.model };
-  return () => show([table(`Ended runs of the last ${DAYS} days (UTC)`, names, FIGURES, usage.toReversed())]);
+  const today = await get("dashboard/spend", { days: 1 });
+  const { days, tenants } = await get("dashboard/spend", { days: DAYS });
+  const tables = [table(`By day and model, last ${DAYS} days (UTC)`, BY_DAY, days.toReversed())];
+  if (tenants.some((row) => row.tenant)) {
+    tables.unshift(
+      table("By tenant, today (UTC)", BY_TENANT, today.tenants),
+      table(`By tenant, last ${DAYS} days`, BY_TENANT, tenants),
+    );
+  }
+  return () => show(tables);
 }
 
 // Leaves equal tables alone, which keeps the user's selection.
@@ -23,10 +32,10 @@ function show(tables) {
   if (shown.textContent !== tables.map((each) => each.textContent).join("")) shown.replaceChildren(...tables);
 }
 
-function table(caption, names, figures, rows) {
-  const columns = Object.entries({ ...names, ...figures });
+function table(caption, names, rows) {
+  const columns = Object.entries({ ...names, ...FIGURES });
   const line = (tag, textOf) =>
-    element("tr", "", ...columns.map(([title, value]) => element(tag, title in figures ? "number" : "", textOf(title, value))));
+    element("tr", "", ...columns.map(([title, value]) => element(tag, title in FIGURES ? "number" : "", textOf(title, value))));
   const body = rows.map((row) => line("td", (_, value) => value(row)));
   return element("table", "", element("caption", "", caption), line("th", (title) => title), ...body);
 }

@@ -6,7 +6,7 @@ import { loadHistory } from "./history.js";
 import { loadQuestions } from "./questions.js";
 import { loadSpending } from "./spending.js";
 import { byId, element, write } from "./text.js";
-import { showUnpriced } from "./tiles.js";
+import { showSpend } from "./tiles.js";
 
 const REFRESH_MS = 2000;
 // Reads that are slow are made less often, so a large store spends little of its time on them.
@@ -59,7 +59,7 @@ export async function keepFresh() {
   const began = performance.now();
   // One at a time, to leave a connection free. The header tells of a server that doesn't answer.
   await loadQuestions().then((open) => write(badge, open), () => {});
-  await showUnpriced().catch(() => {});
+  await showSpend().catch(() => {});
   await loadView(address());
   const rest = Math.min(LONGEST_REST_MS, REST_PER_READ * (performance.now() - began));
   nextRefresh = performance.now() + Math.max(REFRESH_MS, rest);

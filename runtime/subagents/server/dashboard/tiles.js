@@ -15,7 +15,6 @@ export function showLoad(load, now) {
   write(byId("slots"), `of ${load.max_concurrent} slots`);
   write(byId("queued"), load.queued);
   write(byId("oldest"), load.queued && oldest < now ? `for up to ${duration(now - oldest)}` : "");
-  write(byId("spend"), dollars(sum(Object.values(load.spent_today))));
   write(byId("pending"), `Uncollected results: ${load.pending_announces}`);
   byId("cooling").replaceChildren(
     ...Object.entries(load.cooling).map(([name, left]) =>
@@ -29,10 +28,11 @@ export function showLoad(load, now) {
   drawTrend("queued", Math.max(1, ...samples.map((sample) => sample.queued)), now);
 }
 
-export async function showUnpriced() {
-  const { usage } = await get("usage", { days: 1 });
-  const unpriced = sum(usage.map((row) => row.unknown_cost));
-  write(byId("unpriced"), unpriced ? `and ${unpriced} of unknown cost` : "");
+export async function showSpend() {
+  const { days } = await get("dashboard/spend", { days: 1 });
+  const unpriced = sum(days.map((row) => row.unknown_cost));
+  write(byId("spend"), dollars(sum(days.map((row) => row.cost))));
+  write(byId("unpriced"), unpriced ? `and ${unpriced} unpriced ${unpriced === 1 ? "call" : "calls"}` : "");
 }
 
 function drawTrend(key, top, now) {

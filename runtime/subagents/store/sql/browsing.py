@@ -22,9 +22,13 @@ from subagents.store.sql.rows import (
     select_runs,
 )
 from subagents.store.sql.tenants import OF_TENANT
-from subagents.store.usage import DailyUsage
+from subagents.store.usage import DailyUsage, TenantUsage
 
 _FIRST_DAY = date(1970, 1, 1)
+_USAGE_SUMS = (
+    "sum(calls), sum(usd), sum(unpriced_calls), "
+    "sum(1.0 * input), sum(1.0 * output), sum(1.0 * cache_read), sum(1.0 * cache_write)"
+)
 _TEXT = Decoder(str)
 _UNFINISHED = {
     Status.QUEUED: "(lane IS NOT NULL AND delayed IS NULL) OR parked = 2",
@@ -127,12 +131,21 @@ class SqlBrowsing:
             for day, model, runs, usd, unknown, *counts in rows
         ]
 
+    def tenant_usage(self, first_day: int, limit: int) -> list[TenantUsage]:
+        rows = self._db.execute(
+            f"SELECT tenant, {_USAGE_SUMS} FROM usage WHERE day >= :day AND {self._all_visible} "
+            "GROUP BY tenant ORDER BY sum(usd) DESC, tenant LIMIT :limit",
+            {"day": first_day, "tenant": self._tenant, "limit": limit},
+        )
+        return [
+            TenantUsage(tenant, calls, Usage(*map(int, tokens)), usd, unknown)
+            for tenant, calls, usd, unknown, *tokens in rows
+        ]
+
     def daily_usage(self, first_day: int) -> list[DailyUsage]:
         rows = self._db.execute(
-            "SELECT day, model, sum(calls), sum(usd), sum(unpriced_calls), "
-            "sum(1.0 * input), sum(1.0 * output), sum(1.0 * cache_read), "
-            f"sum(1.0 * cache_write) FROM usage WHERE day >= :day AND {self._all_visible} "
-            "GROUP BY day, model ORDER BY day, model",
+            f"SELECT day, model, {_USAGE_SUMS} FROM usage "
+            f"WHERE day >= :day AND {self._all_visible} GROUP BY day, model ORDER BY day, model",
             {"day": first_day, "tenant": self._tenant},
         )
         return [

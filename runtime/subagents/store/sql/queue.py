@@ -28,7 +28,7 @@ def claim(db: Connection, op: Claim) -> Unfinished | None:
     )
     heads = [db.execute(query, (lane.requester, lane.name)) for lane in op.lanes]
     first = min((row for head in heads for row in head), default=None)
-    return begin_attempt(db, first[1]) if first else None
+    return begin_attempt(db, first[1], op.now) if first else None
 
 
 def claim_lead(db: Connection, op: ClaimLead) -> Unfinished | None:
@@ -37,17 +37,21 @@ def claim_lead(db: Connection, op: ClaimLead) -> Unfinished | None:
     ).fetchone()
     if row is None:
         return None
-    run = begin_attempt(db, row[0])
+    run = begin_attempt(db, row[0], op.now)
     count_parked(db, run.requester, -1)
     return run
 
 
-def begin_attempt(db: Connection, number: int) -> Unfinished:
-    """The attempt is counted before it can do any harm, so that one which crashes the host is."""
+def begin_attempt(db: Connection, number: int, now: float | None = None) -> Unfinished:
+    """The attempt is counted before it can do any harm, so that one which crashes the host is.
+
+    `now` is None for an attempt that only ends the run.
+    """
     run = unfinished(db, number, next_attempt=True)
     db.execute(
-        f"UPDATE runs SET state = 'running', attempt = ?, {OUT_OF_QUEUE} WHERE number = ?",
-        (run.attempt.number, number),
+        f"UPDATE runs SET state = 'running', attempt = ?, {OUT_OF_QUEUE}, "
+        "started_at = coalesce(started_at, ?) WHERE number = ?",
+        (run.attempt.number, now if run.attempt.number == 1 else None, number),
     )
     return attach_results(db, run) if run.spec.after and not run.problem else run
 

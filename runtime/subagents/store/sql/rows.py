@@ -53,7 +53,7 @@ def select_runs(
 ) -> list[RunRow]:
     rows = db.execute(
         "SELECT id, requester, agent, spec, number, session, outcome, progress, elapsed, ended_at, "
-        f"{ARCHIVED}, erased, lane IS NOT NULL, delayed, parked "
+        f"{ARCHIVED}, erased, lane IS NOT NULL, delayed, parked, started_at "
         f"FROM runs WHERE {where} ORDER BY {order} LIMIT :limit",
         {"now": 0, **values, "limit": limit},
     ).fetchall()
@@ -81,6 +81,7 @@ def paged_steps(db: Connection, query: str, session: int, start: int, size: int)
 def _run_row(db: Connection, row: tuple[Any, ...]) -> RunRow:
     spec = _spec(db, *row[:4])
     number, session, outcome, progress, elapsed, ended_at, archived, erased = row[4:12]
+    started_at = row[15] if _are_numbers(row[15]) else None
     if ended_at is not None:
         outcome = db.decode(_OUTCOME, outcome, f"the outcome of run {spec.run_id}")
         outcome = outcome or stand_in_outcome(spec)
@@ -99,13 +100,15 @@ def _run_row(db: Connection, row: tuple[Any, ...]) -> RunRow:
             ended_at,
             archived > 0,
             erased == 1,
+            started_at,
         )
-    queued, delayed, parked = row[12:]
+    queued, delayed, parked = row[12:15]
     phase = Phase.PARKED if parked else Phase.RUNNING
     if queued:
         phase = Phase.DELAYED if delayed else Phase.QUEUED
     elapsed = elapsed if _are_numbers(elapsed) else 0
-    return RunRow(spec, number, session, phase, None, _progress(db, progress, number), elapsed)
+    progress = _progress(db, progress, number)
+    return RunRow(spec, number, session, phase, None, progress, elapsed, started_at=started_at)
 
 
 def whole_outcome(db: Connection, row: RunRow) -> Outcome:

@@ -162,6 +162,8 @@ MIGRATIONS = [
 
     ALTER TABLE host ADD COLUMN outages BLOB;
 
+    ALTER TABLE runs ADD COLUMN started_at REAL;        -- when its first attempt began
+
     -- A tenant's requester is stored as the tenant, the character 31, and the key. '' is no tenant.
     ALTER TABLE runs ADD COLUMN tenant TEXT AS (substr(requester, 0, instr(requester, char(31))));
     ALTER TABLE outbox ADD COLUMN tenant TEXT AS (substr(requester, 0, instr(requester, char(31))));
