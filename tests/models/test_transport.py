@@ -159,6 +159,16 @@ async def test_a_proxy_that_fails_is_reported_without_its_password(secure, monke
     assert not secure.requests
 
 
+@pytest.mark.parametrize("form", ["http://{}", "{}", " http://{}/\r"])
+async def test_a_proxy_is_used_as_people_type_it(secure, monkeypatch, form):
+    with Proxy(secure.url, login="me:12/p@s#s") as proxy:
+        monkeypatch.setenv("HTTPS_PROXY", form.format(f"me:12/p@s#s@{proxy.address}"))
+        assert (await attempt(secure.config())).text == "ok"
+        monkeypatch.setenv("NO_PROXY", "other.test 127.0.0.1")
+        assert (await attempt(secure.config())).text == "ok"
+    assert len(proxy.heads) == 1
+
+
 async def test_a_login_in_the_url_is_sent_as_basic_authentication(server):
     await attempt(at(server, server.url.replace("//", "//me:p%40ss@")))
     expected = base64.b64encode(b"me:p@ss").decode()

@@ -4,7 +4,7 @@ import os
 import ssl
 import sys
 import urllib.request
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import attrs
 
@@ -23,7 +23,7 @@ class NetworkSettings:
 def network_settings(url: str) -> NetworkSettings:
     """Reads files and, on macOS, the system's settings."""
     parts, proxies = urlsplit(url), urllib.request.getproxies()
-    proxy = proxies.get(parts.scheme) or proxies.get("all", "")
+    proxy = _as_url(proxies.get(parts.scheme) or proxies.get("all", ""))
     exempt = _exempt_hosts(proxies.get("no", ""), parts.scheme)
     # Python knows entries with a port, and libcurl knows ranges of addresses, so each has a look.
     host = parts.netloc.rpartition("@")[2]
@@ -38,9 +38,16 @@ def network_settings(url: str) -> NetworkSettings:
     return NetworkSettings(proxy, exempt, file, None, uses_keychain=sys.platform == "darwin")
 
 
+def _as_url(proxy: str) -> str:
+    """With its login escaped. libcurl would refuse a bare `/`, and quote part of the password."""
+    before, at, address = proxy.strip().rpartition("@")
+    scheme, slashes, login = before.partition("://") if "://" in before else ("", "", before)
+    return f"{scheme}{slashes}{quote(os.fsencode(login), '%:')}{at}{address}"
+
+
 def _exempt_hosts(no_proxy: str, scheme: str) -> tuple[str, ...]:
     """The entries of `NO_PROXY`, without the `https://` or the `*.` that people put before them."""
-    entries = (entry.strip().rpartition("://") for entry in no_proxy.split(","))
+    entries = (entry.rpartition("://") for entry in no_proxy.replace(",", " ").split())
     return tuple(
         host.removeprefix("*.").rstrip("/")
         for only, _, host in entries
