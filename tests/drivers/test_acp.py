@@ -399,3 +399,17 @@ async def test_an_agent_whose_runtime_is_acp_needs_both_allowlists(tmp_path):
 async def test_a_bad_config_is_refused(tmp_path, acp):
     with pytest.raises(ConfigError, match="acp"):
         await outcome_of(config_for(tmp_path, DONE, acp=acp))
+
+
+async def test_half_of_a_character_does_not_lose_its_message(tmp_path):
+    steps = [["ask", "a\ud83d", "read", "ls"], ["say", "cut \ud83d"]]
+    config = config_for(tmp_path, steps, limits={"stallSeconds": 20})
+    outcome = await outcome_of(config)
+    assert (outcome.result, outcome.notes) == ("cut \ufffd", ())
+
+
+async def test_an_agent_that_ends_on_a_call_is_asked_for_its_reply(tmp_path):
+    config = config_for(tmp_path, [["say", "It is 4"], ["begin", "a"], ["end", "a"]], DONE)
+    outcome = await outcome_of(config)
+    assert (outcome.status, outcome.result) == ("success", "done")
+    assert "final reply" in prompts(tmp_path)[1]

@@ -351,3 +351,13 @@ async def test_a_session_keeps_only_its_newest_cut_results(tmp_path, monkeypatch
     assert [text.split("\n")[0] for text in newer] == ["line 0"] * 2
     with closing(sqlite3.connect(state / "subagents.db")) as db:
         assert db.execute("SELECT count(*) FROM kept_results").fetchone() == (4,)
+
+
+async def test_a_run_that_is_cut_short_gives_its_summary_and_not_its_last_read(autojump_clock):
+    async with host(*pages(30), config=small_window(budget={"turns": 12}), tools=[page]) as h:
+        outcome = await (await h.me.spawn("task")).wait()
+    assert (outcome.reason, outcome.result) == (
+        "turn limit",
+        "The script has been followed so far.",
+    )
+    assert "The result is partial" in outcome.notes

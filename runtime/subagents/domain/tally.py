@@ -89,6 +89,8 @@ class Tally(Struct, omit_defaults=True):
                 self._bill(entry.usage, entry.cost)
         elif isinstance(entry, Summary | SummaryDraft) and entry.model:
             self._bill(entry.usage, entry.cost)
+            if isinstance(entry, Summary) and self.turns:
+                self.latest_text = entry.text  # of more use than a tool's result, if it stops now
         elif isinstance(entry, FilesChanged):
             self.changed_files = tuple(sorted({*self.changed_files, *entry.paths}))
         elif isinstance(entry, WorktreeClosed):

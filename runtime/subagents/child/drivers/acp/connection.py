@@ -11,6 +11,7 @@ from subagents.child.drivers.acp.messages import METHOD_NOT_FOUND, AgentFailed, 
 from subagents.config.schema import MIB
 from subagents.domain.output import is_too_deep
 from subagents.domain.text import one_line
+from subagents.models.surrogates import rejoined, with_stand_ins
 from subagents.runloop import open_plain_nursery
 from subagents.tools.processes import Command, Process, open_process
 
@@ -118,7 +119,7 @@ class Connection:
 
     def _parse(self, line: bytearray) -> Incoming | None:
         with suppress(ValueError, RecursionError):
-            if not is_too_deep((message := _INCOMING.decode(line)).params):
+            if not is_too_deep((message := _decode(line)).params):
                 return message
         self.stray_line = self.stray_line or one_line(line[:800].decode(errors="replace"), 200)
         return None
@@ -135,6 +136,14 @@ class Connection:
         async for chunk in self._process.stderr:
             self._errors = (self._errors + chunk)[-_KEPT_ERROR_BYTES:]
         self._errors_ended.set()
+
+
+def _decode(line: bytearray) -> Incoming:
+    try:
+        return _INCOMING.decode(line)
+    except ValueError:
+        # An agent in JavaScript that shortens a text can leave half of a character.
+        return _INCOMING.decode(rejoined(with_stand_ins(bytes(line)).decode(errors="replace")))
 
 
 @asynccontextmanager

@@ -14,6 +14,7 @@ from subagents.child.link import Link, RunFailed
 from subagents.child.resources import ChildResources
 from subagents.domain import output, prompt
 from subagents.domain.lifecycle import Reason
+from subagents.domain.tally import TOLD_TO_REPORT
 from subagents.domain.text import head_and_tail, one_line
 from subagents.domain.transcript import (
     AssistantTurn,
@@ -39,6 +40,7 @@ _RESUMED = (
 )
 _STEERED = "You were paused to be given this. Take it into account, and go on:"
 _ALREADY_DONE = "You have already made these calls for that, with these results:"
+_REPLY_NOW = "Your turn ended with no reply after your last call. Give your whole final reply now."
 _GO_ON = "Go on without it, or say what you could not do."
 
 
@@ -85,6 +87,7 @@ class Conversation:
         self._to_say: list[str] = []
         self._is_mid_task = self._is_started = self._steps is not None
         self._corrections = self._refused_turns = 0
+        self._was_asked_to_reply = False
 
     async def run(self) -> None:
         await self._take_up()
@@ -184,6 +187,10 @@ class Conversation:
                 link.record_last(AssistantTurn(recorder.take_text()))
                 return True
             self._take_steers()
+            if near := link.nears_limit:
+                link.nears_limit = None
+                self._tell(prompt.report_now(near.limit, near.turns_left))
+                link.record(Note(TOLD_TO_REPORT + near.limit))
             await link.check_budgets()
             if must_restart and (stopped is None or session.hello.agent_capabilities.load_session):
                 return False
@@ -207,7 +214,11 @@ class Conversation:
             self._corrections = 0
             return False
         if not text.strip():
-            raise AgentFailed("ended its turn with no reply")
+            if self._was_asked_to_reply or not self._recorder.recap:
+                raise AgentFailed("ended its turn with no reply")
+            self._was_asked_to_reply = True  # it has made calls, so there is work to report
+            self._tell(_REPLY_NOW)
+            return False
         schema = self._start.spec.output_schema
         problem = schema and await run_blocking(output.problem_with, text, schema, abandon=True)
         if problem:

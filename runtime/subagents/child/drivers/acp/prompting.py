@@ -89,9 +89,13 @@ class Prompt:
             await self._handle(message)
             self._heard_at = trio.current_time()
             if recorder.calls_ended > calls_ended and not recorder.open_calls:
-                if (link.steers or self.owes_reason) and not self._is_forgetful:
-                    self._owes_pause, self._pause_at = True, self._heard_at + _SETTLE_SECONDS
                 await link.check_budgets()
+                if (self._has_news or self.owes_reason) and not self._is_forgetful:
+                    self._owes_pause, self._pause_at = True, self._heard_at + _SETTLE_SECONDS
+
+    @property
+    def _has_news(self) -> bool:
+        return bool(self._link.steers or self._link.nears_limit)
 
     async def _send(self, text: str, images: Sequence[Image]) -> int:
         blocks: list[dict[str, Any]] = [{"type": "text", "text": text}]
@@ -153,7 +157,7 @@ class Prompt:
         call = recorder.call_to_permit(request.tool_call)
         options = {option.kind: option.option_id for option in request.options}
         can_pause = (self._is_forgetful or self._owes_pause) and len(recorder.open_calls) == 1
-        is_pausing = self.was_cancelled or is_interrupted(link) or (can_pause and link.steers)
+        is_pausing = self.was_cancelled or is_interrupted(link) or (can_pause and self._has_news)
         try:
             if "allow_once" not in options:
                 raise ToolError("The call was not run: it could not be allowed just once.")
