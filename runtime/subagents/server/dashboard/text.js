@@ -42,8 +42,7 @@ export function duration(seconds) {
 
 export function dollars(usd) {
   if (usd > 0 && usd < 0.0001) return "<$0.0001";
-  const digits = { minimumFractionDigits: 2, maximumFractionDigits: usd < 1 ? 4 : 2 };
-  return `$${usd.toLocaleString("en", digits)}`;
+  return `$${usd < 1 ? usd.toFixed(4).replace(/00$/, "") : usd.toFixed(2)}`;
 }
 
 export const price = (usd) => (usd === null ? "unknown" : dollars(usd));
