@@ -97,6 +97,7 @@ class SpanRecorder:
             "gen_ai.conversation.id": run.session_key,
             "subagents.run.id": run.run_id,
             "subagents.requester": run.requester,
+            **({"subagents.tenant": run.tenant} if run.tenant else {}),
             **(_model(run.model) if run.model else {}),
         }
         # A root: the current span is whichever the host was in when it opened the supervisor.

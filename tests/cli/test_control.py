@@ -135,7 +135,7 @@ def test_send_result_and_usage_on_a_stopped_store(shell, provider, config, monke
     shell.call("run", "three", "--state-dir=other")
     shell.call("run", "four")
     [used] = shell.call("usage", "--json").lines
-    assert (used["model"], used["runs"], used["usage"]["input"]) == ("lab/m", 2, 20)
+    assert (used["model"], used["calls"], used["usage"]["input"]) == ("lab/m", 2, 20)
     assert shell.call("usage").out.split()[-5:] == ["Total", "2", "20", "10", "$0.0300"]
     heading, row, *_ = shell.call("list").out.splitlines()
     assert (heading.split()[-2:], row.split()[-4][:4]) == (["Cost", "Started"], "$0.0")

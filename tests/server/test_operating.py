@@ -84,11 +84,11 @@ async def test_steps_are_read_in_pages_and_a_stream_goes_on_from_one(site):
     assert dict(events.seen)["cursor"] == {"after": rest[-1]["number"]}
 
 
-async def test_usage_adds_up_ended_runs(site):
+async def test_usage_adds_up_calls(site):
     await ended(site, "say priced")
     await ended(site, "say too")
     [row] = (await get(site, "/usage", days=2))["usage"]
-    assert (row["runs"], row["usage"]["input"], row["unknown_cost"]) == (2, 2000, 0)
+    assert (row["calls"], row["usage"]["input"], row["unknown_cost"]) == (2, 2000, 0)
     assert row["cost"] == pytest.approx(0.04)
 
 

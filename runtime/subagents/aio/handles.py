@@ -146,6 +146,10 @@ class Requester(_Handle[TrioRequester]):
     def key(self) -> str:
         return self._inner.key
 
+    @property
+    def tenant(self) -> str | None:
+        return self._inner.tenant
+
     async def wait(
         self, runs: Iterable[Run], count: int | None = None, timeout: float | None = None
     ) -> list[Outcome]:
@@ -207,6 +211,9 @@ class Supervisor(_Handle[TrioSupervisor]):
     events = _plain(TrioSupervisor.events, EventStream)
     load = _awaited(TrioSupervisor.load, _data)
     thread_message = _awaited(TrioSupervisor.thread_message, _run_if_any)
+    usage = _awaited(TrioSupervisor.usage, _data)
+    erase = _awaited(TrioSupervisor.erase, _data)
+    reload = _awaited(TrioSupervisor.reload, _data)
     suspend = _awaited(TrioSupervisor.suspend, _data)
     questions = _awaited(TrioSupervisor.questions, _data)
     approve = _awaited(TrioSupervisor.approve, _data)

@@ -15,7 +15,7 @@ from subagents.channels.protocol import Channel
 from subagents.child.drivers.function import JobFunction, checked_functions
 from subagents.config.loading import ConfigSource
 from subagents.models.protocol import Model
-from subagents.supervisor.host_calls import ApprovalRequest
+from subagents.supervisor.host_calls import ApprovalRequest, Credentials
 from subagents.supervisor.outbox import Sink
 from subagents.tools.decorator import tool
 from subagents.tools.tool import Tool
@@ -33,12 +33,13 @@ async def open_supervisor(
     channels: Mapping[str, Channel] | None = None,
     tracer_provider: object = None,
     runtimes: Mapping[str, JobFunction] | None = None,
+    credentials: Credentials | None = None,
 ) -> AsyncIterator[Supervisor]:
     """`subagents.open_supervisor` for an asyncio host, with the same arguments and errors.
 
-    Async tools, `models`, `on_announce`, `approve`, `channels` and `runtimes` run on the caller's
-    loop, where a kill or a timeout cancels them. Cancelling the block stops the runs, to resume
-    later.
+    Async tools, `models`, `on_announce`, `approve`, `channels`, `runtimes` and `credentials` run
+    on the caller's loop, where a kill or a timeout cancels them. Cancelling the block stops the
+    runs, to resume later.
 
     A handle's method is either cancelled, as its docstring describes, or returns its result: a
     cancellation that comes too late to stop it arrives at the task's next `await`.
@@ -58,6 +59,7 @@ async def open_supervisor(
         approve=None if approve is None else partial(host.call, approve),
         channels={name: HostChannel(host, own) for name, own in (channels or {}).items()},
         tracer_provider=tracer_provider,
+        credentials=None if credentials is None else partial(host.call, credentials),
         runtimes={
             name: on_host_loop(host, thread, own)
             for name, own in checked_functions(runtimes).items()

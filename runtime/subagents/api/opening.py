@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 import trio
 
+from subagents.api.reloading import Reloader, load_prices_if_needed, log_warnings
 from subagents.api.supervisor import Supervisor
 from subagents.channels.protocol import Channel
 from subagents.channels.switchboard import Switchboard, open_switchboard
@@ -24,17 +25,16 @@ from subagents.config.files import user_path
 from subagents.config.loading import ConfigSource, load_config
 from subagents.config.settings import Config
 from subagents.domain.runs import RunSpec
-from subagents.domain.text import one_line
+from subagents.domain.tenants import joined
 from subagents.domain.transcript import ToolCall
 from subagents.errors import ConfigError, StoreError, SupervisorClosed
 from subagents.events import Event
 from subagents.models.backends import has_local_engine
 from subagents.models.prices import Prices
 from subagents.models.protocol import Model
-from subagents.policy.admission import Policy
-from subagents.policy.models import ModelCatalog
+from subagents.policy.in_force import Policy
 from subagents.policy.tool_names import ASK_PARENT, GRANTABLE_SESSION_TOOLS
-from subagents.policy.tools import BUILTIN_TOOLS, ToolOrigin, list_warnings
+from subagents.policy.tools import BUILTIN_TOOLS, ToolOrigin
 from subagents.protocol import requests
 from subagents.protocol.child_messages import FromChild, WatchText
 from subagents.runloop import open_plain_nursery, run_blocking
@@ -42,9 +42,9 @@ from subagents.session_tools import dispatch
 from subagents.session_tools.schemas import TOOLS, schema
 from subagents.store.sqlite.database import open_database
 from subagents.store.store import Store, open_store
-from subagents.supervisor.actor import Placement, SupervisorActor, Surroundings, on_placement
+from subagents.supervisor.actor import Placement, SupervisorActor, Surroundings
 from subagents.supervisor.broadcast import Broadcast
-from subagents.supervisor.host_calls import ApprovalRequest, HostCode
+from subagents.supervisor.host_calls import ApprovalRequest, Credentials, HostCode
 from subagents.supervisor.leads import Leads
 from subagents.supervisor.outbox import Outbox, Sink
 from subagents.supervisor.outcomes import Outcomes
@@ -52,8 +52,6 @@ from subagents.supervisor.ref import SupervisorRef
 from subagents.tools.decorator import tool
 from subagents.tools.tool import Tool
 from subagents.workplaces.worktrees import Worktrees, open_worktrees
-
-log = logging.getLogger("subagents.config")
 
 
 @asynccontextmanager
@@ -68,6 +66,7 @@ async def open_supervisor(
     channels: Mapping[str, Channel] | None = None,
     tracer_provider: object = None,
     runtimes: Mapping[str, JobFunction] | None = None,
+    credentials: Credentials | None = None,
 ) -> AsyncIterator[Supervisor]:
     """Run a supervisor for the length of an `async with` block.
 
@@ -78,7 +77,8 @@ async def open_supervisor(
     again if it raises. `approve` is asked before each tool call: True allows it, and False or a
     reason denies it. `channels` adds chat services by name. With an OpenTelemetry
     `tracer_provider`, runs, model calls and tool calls are recorded as spans. `runtimes` names
-    async functions that take a `Job`, which a spawn can choose as its child.
+    async functions that take a `Job`, which a spawn can choose as its child. `credentials` is
+    given a tenant and a provider's name before each model call, and gives the key to use.
 
     Leaving the block waits for live runs, and tries each pending announce once more. Cancellation
     or an exception instead stops the runs, within five seconds, to resume at the next open; the
@@ -89,18 +89,15 @@ async def open_supervisor(
     loaded = await run_blocking(load_config, config)
     folder = None if state_dir is None else Path(os.path.realpath(user_path(state_dir)))
     resources = _resource_spec(loaded, folder, tools, models or {}, checked_functions(runtimes))
-    for warning in (
-        *loaded.warnings,
-        *_hidden_workspace(loaded, folder),
-        *list_warnings(loaded, [own.name for own in resources.tools]),
-    ):
-        log.warning("%s", one_line(loaded.redact(warning), 1000))
+    log_warnings(loaded, [own.name for own in resources.tools])
     actor, prices = SupervisorActor(), Prices(loaded)
 
     async def call_session_tool(spec: RunSpec, call: ToolCall) -> str:
-        caller = requests.Caller(spec.session_key, spec.agent_id, inside_child=True)
+        caller = requests.Caller(
+            joined(spec.tenant, spec.session_key), spec.agent_id, inside_child=True
+        )
         await has_opened.wait()  # a resumed child may be quicker than the open
-        reply = await dispatch.call(ref, caller, call.name, call.arguments)
+        reply = await dispatch.call(ref.within(spec.tenant), caller, call.name, call.arguments)
         return msgspec.json.encode(reply).decode()
 
     has_opened = trio.Event()
@@ -110,10 +107,10 @@ async def open_supervisor(
         open_store(open_database(folder), actor.mailbox.post) as store,
         open_plain_nursery() as nursery,
     ):
-        host = HostCode(approve, switchboard.open_thread, call_session_tool)
+        host = HostCode(approve, switchboard.open_thread, call_session_tool, credentials)
         has_sinks = bool(on_announce or switchboard.channels)
         sink_for = partial(_sink_for, switchboard, on_announce) if has_sinks else None
-        policy = await _policy(resources, prices, switchboard, approve is not None)
+        policy = await _policy(resources, prices, switchboard, host)
         opening = partial(
             _open_surroundings,
             resources,
@@ -128,7 +125,7 @@ async def open_supervisor(
         functions = {name: summary_of(own) for name, own in resources.functions.items()}
         host_tools = tuple(own.name for own in resources.tools)
         ref = SupervisorRef(
-            on_placement(policy, around.placement),
+            policy,
             folder,
             prices,
             around,
@@ -140,7 +137,7 @@ async def open_supervisor(
         try:
             if has_sinks:
                 ref.outbox.restore(await ref.read(lambda reader: reader.pending_ids()))
-            yield Supervisor(ref, switchboard)
+            yield Supervisor(ref, switchboard, Reloader(ref, config))
             await ref.drain()
         except SupervisorClosed:
             if not actor.crashed:  # otherwise the nursery is about to raise the cause
@@ -225,24 +222,22 @@ def _resource_spec(
 
 
 async def _policy(
-    resources: ResourceSpec, prices: Prices, switchboard: Switchboard, has_approve_hook: bool
+    resources: ResourceSpec, prices: Prices, switchboard: Switchboard, host: HostCode
 ) -> Policy:
     config = resources.config
-    agents = (config.defaults, *config.agents.values())
-    if any(
-        (a.subagents.budget.usd, a.subagents.budget.usd_per_day) != (None, None) for a in agents
-    ):
-        await prices.load()
+    await load_prices_if_needed(config, prices)
     origins: dict[str, ToolOrigin] = dict.fromkeys(BUILTIN_TOOLS, "builtin")
     origins |= dict.fromkeys((*TOOLS, ASK_PARENT), "session")
     origins |= {own.name: own.origin for own in resources.tools}
     return Policy(
         config=config,
-        models=ModelCatalog(config, tuple(resources.models), has_local_engine()),
+        host_models=tuple(resources.models),
+        has_local_engine=has_local_engine(),
         tools=origins,
         has_price=prices.knows,
         thread_problem=switchboard.thread_problem,
-        has_approve_hook=has_approve_hook,
+        has_approve_hook=host.approve is not None,
+        has_credentials_hook=host.credentials is not None,
         functions=tuple(resources.functions),
     )
 

@@ -20,6 +20,7 @@ from subagents.domain.handoff import Handoff
 from subagents.domain.options import SpawnOptions
 from subagents.domain.runs import Outcome
 from subagents.domain.schemas import SchemaStyle
+from subagents.domain.tenants import key_of
 from subagents.domain.text import storable
 from subagents.errors import InvalidRequest
 from subagents.future import wait_for_count
@@ -42,7 +43,7 @@ class Requester(QuestionMethods):
     """
 
     def __init__(self, ref: SupervisorRef, caller: requests.Caller) -> None:
-        super().__init__(ref, caller.key)
+        super().__init__(ref.within(caller.tenant), caller.key)
         self._caller = caller
 
     def __repr__(self) -> str:
@@ -51,7 +52,11 @@ class Requester(QuestionMethods):
     @property
     def key(self) -> str:
         """The session key, in full."""
-        return self._caller.key
+        return key_of(self._caller.key)
+
+    @property
+    def tenant(self) -> str | None:
+        return self._caller.tenant
 
     async def spawn(self, task: str | Handoff, **options: Unpack[SpawnKeywords]) -> Run:
         """Start a child, and return as soon as that is stored.
@@ -143,7 +148,7 @@ class Requester(QuestionMethods):
         deadline = trio.current_time() + timeout
         outbox = self._ref.outbox
         while True:
-            arrival = outbox.next_arrival(self.key)
+            arrival = outbox.next_arrival(self._caller.key)
             held = outbox.held  # a wait may take these, and let go, during the read
             pending = await self._pending(checked_limit(limit) + len(held))
             held |= outbox.held
@@ -159,7 +164,7 @@ class Requester(QuestionMethods):
         Raises `InvalidRequest` for anything else. If cancelled, nothing was acknowledged.
         """
         ids = tuple(map(_id_of, announces))
-        await self._ref.outbox.acknowledge(self.key, ids)
+        await self._ref.outbox.acknowledge(self._caller.key, ids)
 
     def tool_schemas(self, style: SchemaStyle = "openai") -> list[dict[str, Any]]:
         """The session tools, in that API's form. Raises `InvalidRequest` for other styles."""
@@ -181,7 +186,9 @@ class Requester(QuestionMethods):
         return await dispatch.call(self._ref, self._caller, name, arguments)
 
     async def _pending(self, limit: int) -> list[Announce]:
-        return await self._ref.read(lambda reader: reader.pending_announces(self.key, limit))
+        return await self._ref.read(
+            lambda reader: reader.pending_announces(self._caller.key, limit)
+        )
 
 
 def _id_of(announce: object) -> str:

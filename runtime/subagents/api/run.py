@@ -77,8 +77,9 @@ class Run:
         Returns the run that will answer. Raises `Forbidden` if the session is archived or erased,
         and otherwise as `Requester.spawn` does. If cancelled, nothing was sent.
         """
-        key, agent_id = session_keys.parse(self._ref.config, self._ticket.spec.requester)
-        caller = requests.Caller(key, agent_id, payer=self._ticket.spec.payer)
+        spec = self._ticket.spec
+        agent_id = session_keys.agent_of(self._ref.config, spec.requester)
+        caller = requests.Caller(spec.requester, agent_id, payer=spec.payer)
         ticket = await self._ref.continue_session(caller, self.session_key, _text(message))
         return Run(self._ref, ticket, self._output_type)
 

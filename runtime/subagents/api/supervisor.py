@@ -1,6 +1,7 @@
 """The host's handle on the supervisor."""
 
 from collections.abc import Mapping
+from datetime import UTC, date, datetime, time
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +11,33 @@ from msgspec import Struct
 from subagents.api.group import Group
 from subagents.api.limits import checked_limit
 from subagents.api.questions import QuestionMethods
+from subagents.api.reloading import Reloader
 from subagents.api.requester import Requester
 from subagents.api.run import Run
 from subagents.channels.switchboard import Switchboard
+from subagents.child.worker import INSIDE_CHILD
+from subagents.config.loading import ConfigSource
 from subagents.config.settings import Config
 from subagents.domain import session_keys
+from subagents.domain.lifecycle import Status
 from subagents.domain.output import is_too_deep
+from subagents.domain.phases import Phase
 from subagents.domain.runs import GROUP_RUNTIME, SESSION_IDLE_SECONDS, RunInfo, route_data
+from subagents.domain.tenants import checked_tenant, joined
 from subagents.domain.text import one_line, storable
 from subagents.domain.transcript import Message, repair
-from subagents.errors import InvalidRequest
+from subagents.errors import Forbidden, InvalidRequest
 from subagents.policy.admission import checked_name
 from subagents.protocol import requests
 from subagents.runloop import wall_time
 from subagents.session_tools.questions import open_among
+from subagents.store.browsing import RunSearch
+from subagents.store.reader import NO_LIMIT
+from subagents.store.records import day_of
+from subagents.store.usage import DailyUsage
 from subagents.supervisor.broadcast import EventStream
-from subagents.supervisor.handlers import Measurement
+from subagents.supervisor.erasing import erase_tenant
+from subagents.supervisor.measuring import Measurement
 from subagents.supervisor.ref import SupervisorRef
 
 
@@ -35,7 +47,7 @@ class Load(Struct, frozen=True):
     `queued` includes runs that wait for a model, and `running` those that hold a slot while they
     wait. `parked` are in neither: they wait for an answer, out of the queue. `cooling` gives the
     seconds left for each model or provider, and `spent_today` the USD of each requester in this
-    UTC day.
+    UTC day, without those of tenants.
     """
 
     queued: int
@@ -54,13 +66,24 @@ class Supervisor(QuestionMethods):
     fails. Cancelling a read changes nothing.
     """
 
-    def __init__(self, ref: SupervisorRef, switchboard: Switchboard) -> None:
+    def __init__(self, ref: SupervisorRef, switchboard: Switchboard, reloader: Reloader) -> None:
         super().__init__(ref, None)
-        self._switchboard = switchboard
+        self._switchboard, self._reloader = switchboard, reloader
+
+    def _within(self, tenant: str | None) -> "Supervisor":
+        """What a confined token reaches: the same handle, on one tenant's runs alone."""
+        if tenant is None:
+            return self
+        ref = self._ref.within(checked_tenant(tenant))
+        return Supervisor(ref, self._switchboard, self._reloader)
+
+    def _check_is_operator(self, what: str) -> None:
+        if INSIDE_CHILD.get() or self._ref.scope is not None:
+            raise Forbidden(f"only the operator can {what}")
 
     @property
     def config(self) -> Config:
-        """The config as loaded. It can be given to `open_supervisor`; its fields aren't public."""
+        """The config in force. It can be given to `open_supervisor`; its fields aren't public."""
         return self._ref.config
 
     @property
@@ -69,13 +92,19 @@ class Supervisor(QuestionMethods):
         return self._ref.state_dir
 
     def requester(
-        self, key: str = "main", *, route: Any = None, model: str | None = None
+        self,
+        key: str = "main",
+        *,
+        route: Any = None,
+        model: str | None = None,
+        tenant: str | None = None,
     ) -> Requester:
         """The handle for one of the host's sessions. `main` is `agent:<default agent>:main`.
 
         `route` is any JSON data; it comes back on the announce of each child spawned through this
-        handle. `model` is what the session itself runs on, for its children to inherit. Raises
-        `InvalidRequest` for a malformed key or a route that isn't JSON.
+        handle. `model` is what the session itself runs on, for its children to inherit. A key
+        belongs to its `tenant`, and nothing crosses from one tenant to another. Raises
+        `InvalidRequest` for a malformed key or tenant, or a route that isn't JSON.
         """
         if not (isinstance(key, str) and isinstance(model, str | None)):
             raise InvalidRequest("the key and the model are names, as text")
@@ -85,9 +114,10 @@ class Supervisor(QuestionMethods):
                 raise ValueError("it is nested too deeply")
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidRequest(f"the route must be JSON data: {error}") from None
-        ref = self._ref
+        ref = self._within(tenant)._ref
+        key, agent_id = session_keys.parse(ref.config, key)
         caller = requests.Caller(
-            *session_keys.parse(ref.config, key), encoded, checked_name("model", model)
+            joined(ref.scope, key), agent_id, encoded, checked_name("model", model)
         )
         if encoded or caller.key not in ref.sessions:
             ref.sessions[caller.key] = (caller, wall_time())
@@ -106,11 +136,19 @@ class Supervisor(QuestionMethods):
         return Group(self._ref, await self._ref.ticket(row.spec))
 
     async def runs(
-        self, requester: str | None = None, *, recent_minutes: float = 30, limit: int = 1000
+        self,
+        requester: str | None = None,
+        *,
+        recent_minutes: float = 30,
+        limit: int = 1000,
+        tenant: str | None = None,
     ) -> list[RunInfo]:
-        """The live runs, then those that ended recently and aren't archived; `limit` of each."""
-        ref, now = self._ref, wall_time()
-        key = requester and session_keys.parse(ref.config, requester)[0]
+        """The live runs, then those that ended recently and aren't archived; `limit` of each.
+
+        With `tenant`, they are that tenant's. A `requester` without one is the host's own.
+        """
+        ref, now = self._within(tenant)._ref, wall_time()
+        key = requester and joined(ref.scope, session_keys.parse(ref.config, requester)[0])
         since = now - recent_minutes * 60
         most = checked_limit(limit)
         rows = await ref.read(lambda reader: reader.list_runs(key, limit=most, ended_since=since))
@@ -130,16 +168,48 @@ class Supervisor(QuestionMethods):
         A reader more than `buffer` events behind loses the oldest and is told how many, so it
         never slows a run. With `text=False` there are no text deltas.
         """
-        return self._ref.around.watchers.subscribe(buffer, text)
+        return self._ref.around.watchers.subscribe(buffer, text, self._ref.scope)
 
     async def load(self) -> Load:
         """How busy the supervisor is."""
         pending = await self._ref.read(lambda reader: reader.pending_count())
-        now: Measurement = await self._ref.ask(requests.Measure(), cancellable=True)
-        slots = self._ref.config.defaults.subagents.max_concurrent
-        return Load(
-            now.queued, now.running, slots, pending, now.cooling, now.spent_today, now.parked
-        )
+        ref, tenant = self._ref, self._ref.scope
+        now: Measurement = await ref.ask(requests.Measure(tenant), cancellable=True)
+        slots, parked = ref.config.defaults.subagents.max_concurrent, now.parked
+        if tenant:
+            slots = min(slots, ref.config.tenant(tenant).max_concurrent or slots)
+            waiting = RunSearch(statuses=(Status.WAITING,))
+            rows = await ref.read(lambda reader: reader.search_runs(waiting, NO_LIMIT))
+            parked = sum(r.phase is Phase.PARKED and r.spec.runtime != GROUP_RUNTIME for r in rows)
+        return Load(now.queued, now.running, slots, pending, now.cooling, now.spent_today, parked)
+
+    async def usage(
+        self, *, tenant: str | None = None, since: float | date | None = None
+    ) -> list[DailyUsage]:
+        """Tokens and cost by UTC day and model: one tenant's, or by default everyone's.
+
+        It begins with the day of `since`, which is a date, a datetime or seconds since the epoch.
+        A call counts as soon as it is stored, and still does once its run is forgotten.
+        """
+        first_day = _day_of(since)
+        return await self._within(tenant)._ref.read(lambda reader: reader.daily_usage(first_day))
+
+    async def erase(self, *, tenant: str) -> None:
+        """Kill a tenant's runs, and remove its rows, its usage and the folders that we made for it.
+
+        Its spawns are refused meanwhile. If this is cancelled, call it again to finish.
+        """
+        self._check_is_operator("erase a tenant")
+        await erase_tenant(self._ref, checked_tenant(tenant))
+
+    async def reload(self, config: ConfigSource = None) -> None:
+        """Put a new config in force, or by default read the current one's source again.
+
+        Runs go on, and a new restriction binds each one's next call. Raises `ConfigError` for a
+        bad config, or one that needs a restart. Then, or if cancelled, nothing has changed.
+        """
+        self._check_is_operator("reload the config")
+        await self._reloader.reload(config)
 
     async def thread_message(self, route: Mapping[str, Any], text: str) -> Run | None:
         """Hand in a message from a chat thread, for the child that is bound to it.
@@ -169,3 +239,14 @@ class Supervisor(QuestionMethods):
         they are kept and tried again until the block is left, and you can call this again.
         """
         await self._ref.suspend()
+
+
+def _day_of(since: object) -> int:
+    if isinstance(since, date):
+        moment = since if isinstance(since, datetime) else datetime.combine(since, time(), UTC)
+        return day_of(moment.timestamp())
+    if since is None:
+        return 0
+    if not (isinstance(since, int | float) and 0 <= since < 2**62):
+        raise InvalidRequest("since is a date, a datetime or seconds since the epoch")
+    return day_of(since)

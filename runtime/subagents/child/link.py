@@ -50,6 +50,7 @@ class Link:
         "answers",
         "attempt",
         "attempt_scope",
+        "has_credentials_hook",
         "nears_limit",
         "run_id",
         "scope",
@@ -60,6 +61,7 @@ class Link:
 
     def __init__(self, start: messages.Start, post: Callable[[FromChild], None]) -> None:
         self.run_id, self.attempt, self._post = start.run_id, start.attempt, post
+        self.has_credentials_hook = start.has_credentials_hook
         # The steers that the driver has yet to take.
         self.steers = start.steers
         # The session's answers, by the id of the call that asked.
@@ -119,6 +121,9 @@ class Link:
 
     async def ask_hook(self, call: ToolCall) -> Granted | Denied:
         return await self._ask(messages.AskHook(self.run_id, self.attempt, self._ticket(), call))
+
+    async def ask_key(self, provider: str) -> Granted | Denied:
+        return await self._ask(messages.AskKey(self.run_id, self.attempt, self._ticket(), provider))
 
     async def call_session_tool(self, call: ToolCall) -> Granted | Denied:
         ticket = self._ticket()

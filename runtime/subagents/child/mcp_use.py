@@ -41,19 +41,19 @@ class AttemptServers:
         self._report_problems()
         # One that comes up later is left for later runs, so that this one's tools stay the same.
         self._uses = [use for use in self._uses if use.instance.listing]
-        tool_set = await self.tool_set()
+        tool_set = await self.tool_set(self._policy)
         for use in self._uses:
             use.source.users[self._link.run_id] = use
         return tool_set
 
-    async def tool_set(self) -> ToolSet:
+    async def tool_set(self, policy: ToolPolicy) -> ToolSet:
         """The tools for the next model call. Raises `RunFailed` if a required server has failed."""
         self._report_problems()
         served: list[Tool] = []
         for use in self._uses:
             if listing := await use.instance.current_listing():
                 served += use.source.tools(listing)
-        return self._resources.tool_set(self._policy, tuple(served))
+        return self._resources.tool_set(policy, tuple(served))
 
     async def aclose(self) -> None:
         """Stop the run's own servers, even if cancelled."""

@@ -66,6 +66,11 @@ class ChildResources:
     text_is_watched: bool = False
     _tool_sets: BoundedCache[ToolPolicy, ToolSet] = attrs.field(factory=BoundedCache, init=False)
 
+    def reconfigure(self, config: Config) -> None:
+        self.config = config
+        self.backends.reconfigure(config)
+        self.toolbox.reconfigure(config)
+
     def tool_set(self, policy: ToolPolicy, served: tuple[Tool, ...] = ()) -> ToolSet:
         """`served` are the tools of the MCP servers that the child may call."""
         tools = self.toolbox.offer(policy, served)

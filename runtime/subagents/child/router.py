@@ -100,8 +100,14 @@ class Router:
                 raise RunFailed(permit.reason, "; ".join([*causes, permit.text]))
             if (request := await call.build(permit.value)) is None:
                 continue
+            if isinstance(key := await self._key_for(request.model), ModelFailed):
+                # The provider has refused nothing, so nothing cools, and the next call asks again.
+                failures.append(key)
+                self._link.record(key.note())
+                chain = _without(chain, request.model)
+                continue
             self._probing = permit.probe
-            result = await self._call(request, call)
+            result = await self._call(request, call, key)
             if isinstance(result, AssistantTurn):
                 return result
             failures.append(result)
@@ -126,7 +132,19 @@ class Router:
             spec.session_key,
             self._limits.max_reply_bytes,
             window and backends.output_cap(model, window),
+            spec.tenant,
         )
+
+    async def _key_for(self, model: str) -> str | ModelFailed | None:
+        """The key that the host lends for one call. With None, the config's is used."""
+        link = self._link
+        if not (link.has_credentials_hook and self._resources.backends.takes_key(model)):
+            return None
+        if isinstance(answer := await link.ask_key(model.partition("/")[0]), Denied):
+            return ModelFailed(link.run_id, link.attempt, model, Failure.AUTH, answer.text)
+        if answer.value:
+            self._resources.config.hidden.lend(answer.value, link.run_id)
+        return answer.value or None
 
     async def _after_failure(
         self,
@@ -156,7 +174,9 @@ class Router:
             return await call.mend(failure, "".join(self._said), (model, *others))
         return others
 
-    async def _call(self, request: ModelRequest, call: Call) -> AssistantTurn | ModelFailed:
+    async def _call(
+        self, request: ModelRequest, call: Call, key: str | None
+    ) -> AssistantTurn | ModelFailed:
         link, seconds = self._link, self._limits.stall_seconds
         earlier, self._said, self._is_shown = link.streamed, [], call.is_shown
         self._move_stall_at = trio.current_time() + seconds / 1000
@@ -164,7 +184,7 @@ class Router:
             link.streamed = self._said
         try:
             with trio.move_on_after(seconds) as self._stall:
-                turn = await self._resources.backends.complete(request, self._on_text)
+                turn = await self._resources.backends.complete(request, self._on_text, key)
                 turn = self._checked(request, turn, call)
                 self._said = []
                 if call.is_shown:

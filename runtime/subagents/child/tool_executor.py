@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import trio
+from msgspec.structs import replace
 
 from subagents.child import asking
 from subagents.child.kept_results import KeptResults
@@ -12,6 +13,7 @@ from subagents.child.link import Link
 from subagents.child.resources import ToolSet
 from subagents.config.schema import DEFAULT_RESULT_CHARS
 from subagents.config.settings import Config
+from subagents.domain.runs import route_data
 from subagents.domain.text import head_and_tail, one_line, storable
 from subagents.domain.transcript import (
     Started,
@@ -57,6 +59,12 @@ class ToolExecutor:
         self.max_result_chars = DEFAULT_RESULT_CHARS
         self._spec, self._has_hook = start.spec, start.has_approve_hook
         self._link, self._config, self._attachments = link, config, attachments
+
+    def reconfigure(self, config: Config) -> None:
+        """A sandbox that the config now asks for binds the next call. One it has dropped stays."""
+        self._config, sandbox = config, config.agent(self._spec.agent_id).sandbox
+        if sandbox.mode != "off":
+            self._spec = replace(self._spec, sandbox=sandbox.workspace_access)
 
     def is_ordered(self, call: ToolCall) -> bool:
         tool = self.tool_set.tools.get(call.name)
@@ -159,7 +167,7 @@ class ToolExecutor:
         context = ToolContext(
             spec.run_id,
             spec.session_key,
-            spec.requester,
+            spec.requester_key,
             spec.agent_id,
             call.id,
             _path(spec.workspace),
@@ -167,6 +175,8 @@ class ToolExecutor:
             spec.sandbox,
             self.max_result_chars,
             self._kept.folder,
+            spec.tenant,
+            route_data(spec.route),
         )
         set_attempt(context, self._link.attempt_scope)
         return await tool.run(arguments, context)

@@ -79,12 +79,16 @@ class Worker:
         elif isinstance(message, Stop) and not known:  # it has ended while it waited as a row
             self._workplaces.discard_tmp(message.run_id)
 
+    def reconfigure(self, config: Config) -> None:
+        self.resources.reconfigure(config)
+
     def _pass_on(self, message: FromChild) -> None:
         if (
             type(message) is Exited
             and self._links.get(message.run_id, message).attempt == message.attempt
         ):
             self._links.pop(message.run_id, None)
+            self.resources.config.hidden.release(message.run_id)
         self._post(message)
 
 

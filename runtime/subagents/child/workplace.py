@@ -15,6 +15,7 @@ from subagents.domain.text import storable
 from subagents.protocol.child_messages import Start
 from subagents.runloop import run_blocking
 from subagents.tools.attempt import AttemptScope, WorktreePaths
+from subagents.tools.workspace import open_folder
 from subagents.workplaces import scratch
 from subagents.workplaces.git import GitError
 from subagents.workplaces.worktrees import Worktrees
@@ -47,6 +48,8 @@ class InWorkplace:
         spec, places = start.spec, self._places
         private_tmp = scratch.private_tmp(places.scratch, spec.run_id) if spec.sandbox else None
         scope = link.attempt_scope = AttemptScope(places.nursery, link, private_tmp)
+        if spec.tenant:
+            _make_workspace(spec.workspace)
         folder = spec.cwd
         if worktree := spec.worktree:
             root = await self._open_worktree(start)
@@ -72,6 +75,16 @@ class InWorkplace:
         except (GitError, OSError) as error:
             why = storable(f"its worktree could not be made: {error}")
             raise RunFailed(Reason.INTERNAL_ERROR, why) from None
+
+
+def _make_workspace(path: str) -> None:
+    """It follows no link, which could lead to another tenant. It is quicker than a thread is."""
+    try:
+        with open_folder(Path(path), create=True):
+            pass
+    except OSError as error:
+        why = storable(f"its tenant's workspace {path} could not be made: {error.strerror}")
+        raise RunFailed(Reason.INTERNAL_ERROR, why) from None
 
 
 @asynccontextmanager

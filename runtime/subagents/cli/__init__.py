@@ -31,6 +31,7 @@ _COMMANDS = {
     "Serve": {
         "serve": ("serving:serve", "Run a supervisor with an HTTP API and a dashboard."),
         "mcp": ("serving:mcp", "Offer the session tools to an MCP client."),
+        "reload": ("remote:reload", "Have a live host read its config file again."),
     },
     "Watch and control runs": {
         "spawn": ("remote:spawn", "Start a sub-agent on a server."),
@@ -49,9 +50,9 @@ _COMMANDS = {
         "answer": ("settling:answer", "Answer a sub-agent's question."),
     },
 }
-# These start runs or settle questions, and a sub-agent may do neither.
+# These start runs, settle questions or change the config, none of which a sub-agent may do.
 _NOT_FOR_CHILDREN = {"run", "delegate", "send", "retry", "resume", "serve", "mcp", "spawn"}
-_NOT_FOR_CHILDREN |= {"approve", "deny", "answer"}
+_NOT_FOR_CHILDREN |= {"approve", "deny", "answer", "reload"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

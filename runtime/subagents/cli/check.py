@@ -22,6 +22,7 @@ from subagents.errors import InvalidRequest, StoreError
 from subagents.models.backends import has_local_engine
 from subagents.policy import agents as agent_policy
 from subagents.policy.models import ModelCatalog
+from subagents.policy.tenants import crossing_warnings
 from subagents.policy.tools import list_warnings
 from subagents.store.sqlite.connection import DATABASE_NAME
 from subagents.store.sqlite.database import open_reader
@@ -83,7 +84,7 @@ def _check_named(file: Path, source: dict[str, Any], kind: str) -> list[str]:
 
 def _warnings_of(config: Config) -> list[str]:
     unset = [f"the variable {name} is not set" for name in sorted(config.unset_variables)]
-    return [*config.warnings, *list_warnings(config), *unset]
+    return [*config.warnings, *list_warnings(config), *crossing_warnings(config), *unset]
 
 
 def _check_config(file: Path | None, state_dir: Path | None) -> list[str]:

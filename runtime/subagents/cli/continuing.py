@@ -162,5 +162,6 @@ async def _send_here(
         return WAITING
     async with board.stepping_aside():
         code = print_result(outcome, as_json)
-    await supervisor.requester((await run.info()).requester).acknowledge(run.run_id)
+    info = await run.info()
+    await supervisor.requester(info.requester, tenant=info.tenant).acknowledge(run.run_id)
     return code

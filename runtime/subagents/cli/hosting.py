@@ -22,6 +22,7 @@ from subagents.config.files import user_path
 from subagents.config.settings import Config
 from subagents.domain.announce import Announce
 from subagents.domain.lifecycle import Status
+from subagents.domain.tenants import joined, key_of, tenant_of
 from subagents.errors import StateDirInUse, StoreError
 from subagents.lead.agent import Brief
 from subagents.runloop import open_plain_nursery
@@ -110,7 +111,8 @@ async def print_announces(
                     break
                 async for event in stream:
                     if isinstance(event, events.StateChanged) and event.run.status.ended:
-                        keys.add(event.run.requester)  # another command may have spawned it
+                        # Another command may have spawned it.
+                        keys.add(joined(event.run.tenant, event.run.requester))
                         break
                     if isinstance(event, events.Missed):
                         break
@@ -120,7 +122,7 @@ async def print_announces(
 
 async def _print_pending(supervisor: Supervisor, key: str, board: Board, as_json: bool) -> int:
     """An announce is acknowledged only once it is printed. A question's is no result."""
-    code, me = OK, supervisor.requester(key)
+    code, me = OK, supervisor.requester(key_of(key), tenant=tenant_of(key))
     while pending := await me.announcements():
         for announce in pending:
             if announce.kind == "group":

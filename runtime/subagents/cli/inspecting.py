@@ -23,7 +23,8 @@ from subagents.domain.transcript import Entry, Usage
 from subagents.errors import InvalidRequest
 from subagents.server.address import MAX_ROWS
 from subagents.server.transcripts import GrowingTranscript
-from subagents.store.browsing import EndedUsage, StoredStep
+from subagents.store.browsing import StoredStep
+from subagents.store.usage import DailyUsage
 
 _ALL_TIME = 1e9
 _POLL_SECONDS = 0.25
@@ -155,6 +156,7 @@ def print_result(outcome: Outcome, as_json: bool) -> int:
 def usage(
     *,
     days: Annotated[int, Parameter(help="How many UTC days, with today.")] = 30,
+    tenant: Annotated[str, Parameter(help="Only this tenant's.", show_default=False)] = "",
     state_dir: PlaceFlag = None,
     url: UrlFlag = None,
     json: JsonFlag = False,
@@ -162,25 +164,26 @@ def usage(
     if not 1 <= days <= 36_500:
         raise InvalidRequest("--days is from 1 to 36500")
     with open_places(state_dir, url) as places:
-        parts = [row for place in places for row in place.get("/usage", days=days)["usage"]]
-    rows = sorted(msgspec.convert(parts, list[EndedUsage]), key=lambda row: (row.day, row.model))
+        replies = [place.get("/usage", days=days, tenant=tenant) for place in places]
+    parts = [row for reply in replies for row in reply["usage"]]
+    rows = sorted(msgspec.convert(parts, list[DailyUsage]), key=lambda row: (row.day, row.model))
     totals = [_total(*key, list(same)) for key, same in groupby(rows, lambda r: (r.day, r.model))]
     if json:
         for row in totals:
             say(json_line(row))
     elif totals:
         cells = map(_usage_cells, [*totals, _total("Total", "", totals)])
-        print_table(plain_table(("Day", "Model", "Runs", "Input", "Output", "Cost"), cells))
+        print_table(plain_table(("Day", "Model", "Calls", "Input", "Output", "Cost"), cells))
     else:
         tell("subagents: no usage")
 
 
-def _total(day: str, model: str, rows: list[EndedUsage]) -> EndedUsage:
-    runs, unknown = sum(row.runs for row in rows), sum(row.unknown_cost for row in rows)
+def _total(day: str, model: str, rows: list[DailyUsage]) -> DailyUsage:
+    calls, unknown = sum(row.calls for row in rows), sum(row.unknown_cost for row in rows)
     tokens = sum((row.usage for row in rows), Usage())
-    return EndedUsage(day, model, runs, tokens, sum(row.cost for row in rows), unknown)
+    return DailyUsage(day, model, calls, tokens, sum(row.cost for row in rows), unknown)
 
 
-def _usage_cells(row: EndedUsage) -> tuple[str, ...]:
-    cost = spent(row.cost, row.unknown_cost, row.runs)
-    return row.day, row.model, str(row.runs), count(row.usage.input), count(row.usage.output), cost
+def _usage_cells(row: DailyUsage) -> tuple[str, ...]:
+    cost = spent(row.cost, row.unknown_cost, row.calls)
+    return row.day, row.model, str(row.calls), count(row.usage.input), count(row.usage.output), cost

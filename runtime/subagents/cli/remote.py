@@ -160,6 +160,14 @@ def kill(
             _kill(resolve(places, targets, prefer=True), json)
 
 
+def reload(*, state_dir: PlaceFlag = None, url: UrlFlag = None) -> None:
+    with open_places(state_dir, url) as places:
+        for place in at_work(places, state_dir):
+            for warning in place.post("/reload")["warnings"]:
+                warn(warning)
+            tell(f"subagents: reloaded the config of {place}")
+
+
 def _kill(chosen: list[Found], as_json: bool) -> None:
     # Those that hold a slot go last, or another would start as each slot came free.
     for found in sorted(chosen, key=lambda found: found.run.status is Status.RUNNING):

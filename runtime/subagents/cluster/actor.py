@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pickle
 import socket
 import tempfile
 import threading
@@ -13,6 +14,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 
+import attrs
 import trio
 
 from subagents.child.resources import ResourceSpec
@@ -22,7 +24,7 @@ from subagents.cluster.reaper import leave_reaper
 from subagents.cluster.shipping import unpack
 from subagents.domain.text import storable
 from subagents.errors import describe
-from subagents.protocol.child_messages import FromChild, ToChild
+from subagents.protocol.child_messages import FromChild
 from subagents.runloop import open_plain_nursery
 
 _RENEWALS_PER_LEASE = 5
@@ -98,7 +100,7 @@ class _Loop:
         threading.Thread(target=self._run, args=(resources,), daemon=True).start()
         return self._worker.result()
 
-    def send(self, messages: list[ToChild]) -> None:
+    def send(self, messages: list[wire.ToWorker]) -> None:
         self._token.run_sync_soon(self._hand_over, messages)
 
     def stop(self) -> None:
@@ -128,11 +130,16 @@ class _Loop:
             self._worker.set_result(worker)
             await trio.sleep_forever()
 
-    def _hand_over(self, messages: list[ToChild]) -> None:
+    def _hand_over(self, messages: list[wire.ToWorker]) -> None:
         if not self._nursery.cancel_scope.cancel_called:
             worker = self._worker.result()
             for message in messages:
-                worker.send(message)
+                if isinstance(message, wire.NewConfig):
+                    config, hidden = pickle.loads(message.pickled), worker.resources.config.hidden
+                    hidden.add_configured(config.hidden.configured)
+                    worker.reconfigure(attrs.evolve(config, hidden=hidden))
+                else:
+                    worker.send(message)
 
 
 class _Outbox(logging.Handler):

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import pickle
 from collections.abc import Callable
 
 import attrs
@@ -9,6 +10,8 @@ import trio
 from msgspec.structs import replace
 
 from subagents.cluster.remote import RemoteWorker
+from subagents.cluster.wire import NewConfig
+from subagents.config.settings import Config
 from subagents.domain.lifecycle import Status
 from subagents.domain.runs import Ending
 from subagents.protocol.child_messages import (
@@ -45,6 +48,7 @@ class Dispatcher:
         self._homes: dict[_Child, RemoteWorker] = {}
         self._waiting: dict[_Child, _Waiting] = {}
         self._watch = WatchText(False)
+        self._new_config: NewConfig | None = None
 
     @property
     def sandbox_problem(self) -> str | None:
@@ -71,6 +75,11 @@ class Dispatcher:
         elif waiting := self._waiting.get(child):
             waiting.mail.append(message)
 
+    def reconfigure(self, config: Config) -> None:
+        self._new_config = NewConfig(pickle.dumps(config))
+        for worker in self.loads:
+            worker.send(self._new_config)
+
     def receive(self, message: FromChild) -> None:
         if isinstance(message, Exited):
             worker = self._homes.pop((message.run_id, message.attempt))
@@ -80,6 +89,8 @@ class Dispatcher:
     def join(self, worker: RemoteWorker) -> None:
         self.loads[worker] = 0
         worker.send(self._watch)
+        if self._new_config:  # it started with the first one
+            worker.send(self._new_config)
         for child, waiting in list(self._waiting.items()):
             left = max(0, waiting.scope.deadline - trio.current_time())
             if self._place(replace(waiting.start, seconds_left=None if left == math.inf else left)):

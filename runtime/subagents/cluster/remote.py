@@ -15,7 +15,7 @@ from subagents.cluster import wire
 from subagents.cluster.actor import WorkerActor
 from subagents.config.schema import Ray
 from subagents.errors import ConfigError
-from subagents.protocol.child_messages import FromChild, ToChild
+from subagents.protocol.child_messages import FromChild
 from subagents.runloop import open_plain_nursery, wait_future
 from subagents.tools.threads import in_thread
 
@@ -64,7 +64,7 @@ class RemoteWorker:
         self.name, self.sandbox_problem = hello.name, hello.sandbox_problem
         self._heard_at = trio.current_time()
 
-    def send(self, message: ToChild) -> None:
+    def send(self, message: wire.ToWorker) -> None:
         self._outbox.append(wire.encode(message))
         self._idle.unpark_all()
 

@@ -32,8 +32,16 @@ class Logged(Struct, frozen=True, tag=True, array_like=True):
     text: str
 
 
+class NewConfig(Struct, frozen=True, tag=True, array_like=True):
+    """The config that a reload has put in force, pickled."""
+
+    pickled: bytes
+
+
+ToWorker = ToChild | NewConfig
+
 encode = msgspec.json.Encoder().encode
-TO_WORKER: msgspec.json.Decoder[ToChild] = msgspec.json.Decoder(ToChild)
+TO_WORKER: msgspec.json.Decoder[ToWorker] = msgspec.json.Decoder(ToWorker)
 FROM_WORKER: msgspec.json.Decoder[FromChild | Logged] = msgspec.json.Decoder(FromChild | Logged)
 
 

@@ -21,8 +21,10 @@ _ACCEPTED_WITHOUT_EFFECT = {
 _RESTRICTING = frozenset(
     {"allow", "deny", "profile", "tools", "exec", "enabled", "toolFilter", "include", "exclude"}
     | {"sandbox", "mode", "workspace", "workspaceAccess", "subagents", "visibility"}
-    | {"permissionMode", "allowedAgents"}
+    | {"permissionMode", "allowedAgents", "tenants"}
 )
+# These blocks hold only keys of ours, so an unknown one there is a mistake.
+_STRICT = ("subagents", "tenants")
 # OpenClaw's own keys that are a letter away from one of ours, and mean something else.
 _NOT_MISSPELT = ("model", "models")
 
@@ -60,7 +62,7 @@ class KeyReport:
         for key, value in section.items():
             here = f"{path}.{key}"
             if key in fields:
-                self._walk(value, fields[key], here, strict or key == "subagents")
+                self._walk(value, fields[key], here, strict or key in _STRICT)
             elif not strict:
                 self._ignore(here, str(key), fields.keys() - section.keys())
             elif key in _ACCEPTED_WITHOUT_EFFECT:

@@ -16,7 +16,9 @@ from subagents.config.keys import KeyReport
 from subagents.config.mcp_files import ServerImporter, take_servers
 from subagents.config.presets import KEY_VARIABLES, with_presets
 from subagents.config.schema import AgentBase, AgentEntry, Document, ModelChoice, Provider
+from subagents.config.secrets import Secrets
 from subagents.config.settings import AGENT_ID, Agent, Config
+from subagents.config.tenants import check_tokens, resolved_tenants
 
 ConfigSource: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | Config | None"
 
@@ -29,14 +31,14 @@ def load_config(source: ConfigSource = None) -> Config:
     """Load a JSON5 file or a mapping of the same shape. Raises `ConfigError`."""
     if isinstance(source, Config):
         return source
-    includes = Includes()
+    includes, file = Includes(), None
     if source is None or isinstance(source, Mapping):
         folder, report = Path.cwd(), KeyReport("config")
         raw = includes.expand(source or {}, folder)
     else:
         path = user_path(source)
         folder, report = path.absolute().parent, KeyReport(str(path))
-        raw = includes.read(path)
+        raw, file = includes.read(path), str(path.absolute())
     if not isinstance(raw, dict):
         raise report.error("", "expected an object")
 
@@ -74,6 +76,8 @@ def load_config(source: ConfigSource = None) -> Config:
     _check_allowlists([fallback_agent, *agents.values()], report)
     _check_aliases(document, report)
     _check_acp(document, report)
+    check_tokens(document.server, report)
+    tenants = resolved_tenants(raw.get("tenants", {}), folder, report)
     providers = with_presets(document.models.providers, environ)
     return Config(
         document=document,
@@ -86,7 +90,9 @@ def load_config(source: ConfigSource = None) -> Config:
         ignored=tuple(report.ignored),
         warnings=tuple(dict.fromkeys(report.warnings)),
         unset_variables=frozenset(unset),
-        secrets=_secrets(document, providers, environ),
+        hidden=Secrets(_secrets(document, providers, environ)),
+        tenants=tenants,
+        path=file,
     )
 
 
@@ -191,7 +197,7 @@ def _check_aliases(document: Document, report: KeyReport) -> None:
 
 def _secrets(
     document: Document, providers: Mapping[str, Provider], environ: Mapping[str, str]
-) -> tuple[str, ...]:
+) -> set[str]:
     def in_table(table: Mapping[str, object]) -> Iterator[object]:
         for name, value in table.items():
             if isinstance(value, str) and any(word in name.lower() for word in _SECRET_WORDS):
@@ -199,7 +205,7 @@ def _secrets(
 
     channels = document.channels
     found: list[object] = [environ.get(name) for name in _SECRET_VARIABLES]
-    found.append(document.server.token)
+    found += [document.server.token, *(confined.token for confined in document.server.tokens)]
     found.append(channels.slack and channels.slack.bot_token)
     found.append(channels.discord and channels.discord.token)
     found.append(channels.webhook and channels.webhook.secret)
@@ -210,5 +216,4 @@ def _secrets(
     for agent in document.acp.agents.values():
         found += in_table(agent.env)
     texts = {value.strip() for value in found if isinstance(value, str) and "${" not in value}
-    # Longest first, so that a secret which contains another is hidden whole.
-    return tuple(sorted(texts - {""}, key=len, reverse=True))
+    return texts - {""}

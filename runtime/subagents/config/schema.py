@@ -103,6 +103,7 @@ class Subagents(Section, frozen=True):
     """A `subagents` block. An agent's own overrides the defaults', key by key."""
 
     allow_agents: tuple[str, ...] | None = None
+    allow_models: tuple[str, ...] | None = None
     allow_runtimes: tuple[str, ...] = ()
     require_agent_id: bool = False
     strict_registry: bool = True
@@ -291,8 +292,19 @@ class Channels(Section, frozen=True):
         return "Channels(...)"
 
 
+class ConfinedToken(Section, frozen=True):
+    """A bearer token that reaches only one tenant's runs."""
+
+    token: str | SecretRef
+    tenant: str
+
+    def __repr__(self) -> str:
+        return "ConfinedToken(...)"
+
+
 class Server(Section, frozen=True):
     token: Secret = None
+    tokens: tuple[ConfinedToken, ...] = ()
     allowed_hosts: tuple[str, ...] = ()
     max_request_bytes: Count = 16 * MIB
     max_mcp_reply_bytes: Annotated[int, Meta(ge=4000)] = 10_000
@@ -338,6 +350,21 @@ class Cluster(Section, frozen=True):
     ray: Ray | None = None
 
 
+class Tenant(Section, frozen=True):
+    """One tenant's limits. Its entry overrides the defaults, key by key."""
+
+    max_concurrent: Count | None = None
+    usd_per_day: Amount | None = None
+    allow_models: tuple[str, ...] | None = None
+    workspace: str | None = None
+    shared_keys: bool = False
+
+
+class Tenants(Section, frozen=True):
+    defaults: Tenant = Tenant()
+    entries: dict[str, Tenant] = {}
+
+
 class Document(Section, frozen=True):
     """The whole file."""
 
@@ -349,3 +376,4 @@ class Document(Section, frozen=True):
     channels: Channels = Channels()
     server: Server = Server()
     cluster: Cluster = Cluster()
+    tenants: Tenants = field(default_factory=Tenants)

@@ -18,9 +18,12 @@ from subagents.config.schema import (
     Sandbox,
     SecretRef,
     Subagents,
+    Tenant,
+    Tenants,
     Thinking,
     ThinkingSetting,
 )
+from subagents.config.secrets import Secrets
 
 AGENT_ID = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")
 VARIABLE = re.compile(r"(\$?)\$\{([A-Z_][A-Z0-9_]*)\}")
@@ -121,8 +124,19 @@ class Config:
     ignored: tuple[str, ...]
     warnings: tuple[str, ...]
     unset_variables: frozenset[str]
-    secrets: tuple[str, ...]
+    hidden: Secrets
+    tenants: Tenants
+    # The file that it was loaded from, if any.
+    path: str | None
     _models: dict[str, ModelInfo] = attrs.field(factory=dict, init=False)
+
+    @property
+    def secrets(self) -> tuple[str, ...]:
+        return self.hidden.all
+
+    def tenant(self, tenant: str) -> Tenant:
+        """A tenant's limits. One with no entry has the defaults."""
+        return self.tenants.entries.get(tenant, self.tenants.defaults)
 
     def agent(self, agent_id: str) -> Agent:
         """An agent's settings. One that isn't configured runs on the defaults."""
@@ -168,7 +182,7 @@ class Config:
         return None
 
     def redact(self, text: str, shortest: int = 6) -> str:
-        """Hide the configured secrets. Short ones are placeholders that would match words."""
+        """Hide the secrets. Short ones are placeholders that would match words."""
         for secret in self.secrets:
             if len(secret) >= shortest:
                 text = text.replace(secret, "[redacted]")

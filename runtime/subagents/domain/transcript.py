@@ -101,6 +101,7 @@ class Note(_Entry, frozen=True, tag="note"):
     text: str
     usage: Usage | None = None
     cost: float | None = None
+    model: str = ""
 
 
 class Deferred(_Entry, frozen=True, tag="deferred"):

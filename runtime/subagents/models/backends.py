@@ -48,9 +48,9 @@ class Backends:
         self._local: LocalEngines | None = None
 
     async def complete(
-        self, request: ModelRequest, on_text: Callable[[str], None]
+        self, request: ModelRequest, on_text: Callable[[str], None], key: str | None = None
     ) -> AssistantTurn:
-        """Make one attempt. Cancelling it closes its connection.
+        """Make one attempt. Cancelling it closes its connection. `key` replaces the config's.
 
         Raises `ModelError`, free of secrets. What a host's own model raises passes through.
         """
@@ -67,6 +67,8 @@ class Backends:
             target = self._target(request.model)
             if (cap := request.max_output_tokens) and cap != target.info.max_tokens:
                 target = Target(attrs.evolve(target.info, max_tokens=cap), target.quirks)
+            if key:
+                target = attrs.evolve(target, key=key)
             if target.quirks.tool_call_format == "native" or not target.quirks.supports_tools:
                 return await backend.complete(request, target, on_text)
             plain = text_tools.as_plain_chat(request, target.quirks)
@@ -83,6 +85,16 @@ class Backends:
             usage=cause.usage,
             transient=cause.transient,
         )
+
+    def reconfigure(self, config: Config) -> None:
+        self._config = config
+        self._targets.clear()
+        self.prices.reconfigure(config)
+        if self._http:
+            self._http.reconfigure(config)
+
+    def takes_key(self, name: str) -> bool:
+        return name not in self._host_models and not is_local(self._config, name)
 
     def takes_tools(self, name: str) -> bool:
         quirks = self._quirks(name)

@@ -18,6 +18,7 @@ from subagents.models.network_settings import network_settings
 from subagents.models.protocol import ModelError
 from subagents.models.reply import Reply
 from subagents.models.transport import Transport, TransportError
+from subagents.policy.models import KEY_HEADERS
 
 Vendor = Literal["openai", "anthropic"]
 """Whose conventions a protocol follows, for its paths and its headers."""
@@ -97,13 +98,18 @@ class Endpoint:
         await self._transport.aclose()
 
     def _headers(self, key: str | None) -> dict[str, str]:
-        headers = self._defaults.copy()
+        headers, configured = self._defaults.copy(), self._configured
+        if key is not None:  # nothing of the config's account may go with another's key
+            own = (*KEY_HEADERS, *_OPENAI_VARIABLES)
+            headers = {name: value for name, value in headers.items() if name not in own}
+            headers |= {name: key for name in KEY_HEADERS[1:] if key and name in configured}
+            configured = {name: value for name, value in configured.items() if name not in own}
         if key := (self._key if key is None else key.strip()):
             if self._takes_bearer:
                 headers["authorization"] = f"Bearer {key}"
             if self._vendor == "anthropic":
                 headers["x-api-key"] = key
-        headers |= self._configured
+        headers |= configured
         text = "".join([*headers, *headers.values()])
         if not (text.isascii() and text.isprintable()):
             problem = "the API key or a header holds a line break or a character outside ASCII"

@@ -66,8 +66,16 @@ class HttpModels:
         self._config = config
         self._prices = prices
         self._endpoints: dict[tuple[str, Vendor], Endpoint] = {}
+        # Those of earlier configs, which calls in flight may still be using.
+        self._replaced: list[Endpoint] = []
         self._images = ImageFitter()
         self._histories = EncodedHistories()
+
+    def reconfigure(self, config: Config) -> None:
+        for name, vendor in list(self._endpoints):
+            if config.providers.get(name) != self._config.providers[name]:
+                self._replaced.append(self._endpoints.pop((name, vendor)))
+        self._config = config
 
     async def complete(
         self, request: ModelRequest, target: Target, on_text: Callable[[str], None]
@@ -128,7 +136,7 @@ class HttpModels:
             reply = protocol.reply(on_text, request.max_reply_bytes)
             try:
                 reply.count(so_far.text)
-                await endpoint.stream(protocol.path, content, reply)
+                await endpoint.stream(protocol.path, content, reply, target.key)
                 turn = reply.finish()
             except ModelError as error:
                 error.usage = _sum(so_far.usage, reply.usage)
@@ -147,7 +155,7 @@ class HttpModels:
         return msgspec.json.encode(body | target.quirks.extra_body)
 
     async def aclose(self) -> None:
-        for endpoint in self._endpoints.values():
+        for endpoint in (*self._endpoints.values(), *self._replaced):
             await endpoint.aclose()
 
     def _endpoint(self, name: str, vendor: Vendor) -> Endpoint:

@@ -58,6 +58,10 @@ class Prices:
     def is_loaded(self) -> bool:
         return self._table is not None
 
+    def reconfigure(self, config: Config) -> None:
+        self._config = config
+        self._listings.clear()
+
     async def load(self) -> None:
         """Import the table that genai-prices ships, once, in a thread. It uses no network."""
         if self._table is not None:

@@ -17,6 +17,7 @@ class ModelRequest(Struct, frozen=True):
 
     In `messages`, every tool call is followed by its one result, and call ids are unique.
     `max_output_tokens` is the output cap that suits the model's window, if it needs one.
+    `tenant` is whose call it is. It is never sent to a provider.
     """
 
     model: str
@@ -27,6 +28,7 @@ class ModelRequest(Struct, frozen=True):
     session_key: str = ""
     max_reply_bytes: int = 8 * MIB
     max_output_tokens: int | None = None
+    tenant: str | None = None
 
 
 class ModelError(SubagentsError):

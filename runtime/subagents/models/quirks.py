@@ -174,6 +174,8 @@ class Target:
 
     info: ModelInfo
     quirks: Quirks
+    # The key for one call, in place of the config's.
+    key: str | None = attrs.field(default=None, repr=False)
 
     @property
     def temperature(self) -> float | None:

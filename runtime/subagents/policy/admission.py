@@ -3,10 +3,8 @@
 These functions are pure, so a refusal can't leave anything behind.
 """
 
-from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
 
-import attrs
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -20,9 +18,10 @@ from subagents.domain.text import exceeds, folded, one_line, storable
 from subagents.domain.transcript import UserTurn
 from subagents.errors import Forbidden, InvalidRequest, Refused
 from subagents.policy import agents as agent_policy
-from subagents.policy import folders, runtimes
-from subagents.policy.models import Chain, ModelCatalog
-from subagents.policy.tools import MCP_SEPARATOR, ToolOrigin, matches, tool_policy
+from subagents.policy import folders, runtimes, tenants
+from subagents.policy.in_force import Policy
+from subagents.policy.models import Chain
+from subagents.policy.tools import MCP_SEPARATOR, matches, tool_policy
 from subagents.protocol.requests import Caller, Continue, Spawn
 
 N = TypeVar("N", int, float)
@@ -34,25 +33,13 @@ _NO_BUDGET = Budget()
 _NO_CHAIN = Chain((), ())
 
 
-@attrs.frozen(eq=False)
-class Policy:
-    """The config, and the facts about this host that admission depends on."""
-
-    config: Config
-    models: ModelCatalog
-    tools: Mapping[str, ToolOrigin]
-    has_price: Callable[[str], bool]
-    thread_problem: Callable[[str | None], str | None]
-    has_approve_hook: bool
-    sandbox_problem: Callable[[], str | None] = lambda: None
-    functions: Collection[str] = ()
-
-
 class Counts(Struct, frozen=True, gc=False):
     """The requester's queued and running children, and what its children have cost today."""
 
     live: int
     usd_today: float
+    tenants_usd_today: float = 0
+    is_being_erased: bool = False
 
 
 def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: float) -> Admitted:
@@ -79,7 +66,8 @@ def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: floa
         checked_name("model", options.model),
         checked_name("taskType", options.task_type),
     )
-    chain = _NO_CHAIN if runtime else policy.models.chain(agent, model, task_type, inherited_model)
+    catalog = policy.models(agent_id, caller.tenant)
+    chain = _NO_CHAIN if runtime else catalog.chain(agent, model, task_type, inherited_model)
     allowed = agent.restrictions.allowed_models
     if model and allowed and not (matches(model, allowed) or matches(chain.models[0], allowed)):
         raise Forbidden(f'modelPolicy.allow lacks "{model}" (use {", ".join(allowed)})')
@@ -159,14 +147,16 @@ def readmit(policy: Policy, spec: RunSpec) -> RunSpec:
     """Check a run that was admitted under an earlier config against the one now in force."""
     if not (spec.models or spec.runtime):
         raise InvalidRequest("that sub-agent's stored record is corrupt")
-    _, requester_agent = session_keys.parse(policy.config, spec.requester)
+    requester_agent = session_keys.agent_of(policy.config, spec.requester)
     if spec.agent_id != requester_agent and not runtimes.names_acp_command(policy.config, spec):
         agent_policy.choose_target(policy.config, requester_agent, spec.agent_id)
     if spec.sandbox and policy.config.agent(spec.agent_id).sandbox.mode == "off":
         raise Forbidden(f'it was sandboxed, and agent "{spec.agent_id}" no longer is')
-    if spec.models and (problem := policy.models.problem(spec.models[0])):
-        raise InvalidRequest(f'model "{spec.models[0]}" can no longer be used: {problem}')
-    usable = tuple(name for name in spec.models if not policy.models.problem(name))
+    catalog = policy.models(spec.agent_id, spec.tenant)
+    models = tuple(filter(catalog.permits, spec.models)) or spec.models
+    if models and (problem := catalog.problem(models[0])):
+        raise InvalidRequest(f'model "{models[0]}" can no longer be used: {problem}')
+    usable = tuple(name for name in models if not catalog.problem(name))
     return _under_current_rules(policy, replace(spec, models=usable))
 
 
@@ -189,15 +179,22 @@ def check_caller(config: Config, caller: Caller, counts: Counts) -> None:
         )
     if (daily := settings.budget.usd_per_day) is not None and counts.usd_today >= daily:
         raise Forbidden(f"today's budget of ${daily:g} is spent (subagents.budget.usdPerDay)")
+    if counts.is_being_erased:
+        raise Forbidden("the tenant is being erased")
+    if problem := tenants.spent_budget(config, caller.tenant, counts.tenants_usd_today):
+        raise Forbidden(problem)
 
 
 def _under_current_rules(policy: Policy, spec: RunSpec) -> RunSpec:
-    agent = policy.config.agent(spec.agent_id)
+    agent, tenant = policy.config.agent(spec.agent_id), spec.tenant
     unresolved = policy.config.unresolved(agent.workspace, agent.instructions, *agent.read_paths)
     if problem := unresolved or agent.restrictions.refusal:
         raise InvalidRequest(f'agent "{spec.agent_id}" can\'t be used: {problem}')
     if spec.runtime not in (None, LEAD_RUNTIME):
         runtimes.check_allowed(policy.config, policy.functions, spec)
+    if spec.runtime == ACP_RUNTIME and not tenants.may_use_configs_keys(policy.config, tenant):
+        raise Forbidden("an ACP agent uses the host's own keys, so a tenant needs sharedKeys")
+    agent = tenants.confined(policy.config, agent, tenant, spec.workspace)
     folders.check_again(policy.config, agent, spec)
     sandboxed = agent.sandbox.mode != "off"
     if sandboxed and (problem := policy.sandbox_problem()):
@@ -217,7 +214,8 @@ def _under_current_rules(policy: Policy, spec: RunSpec) -> RunSpec:
 
 def _check_prices(policy: Policy, spec: RunSpec, requester_agent: str) -> None:
     daily = policy.config.agent(requester_agent).subagents.budget.usd_per_day
-    for name in spec.models if spec.max_usd is not None or daily is not None else ():
+    budgets = (spec.max_usd, daily, tenants.daily_budget(policy.config, spec.tenant))
+    for name in spec.models if budgets != (None, None, None) else ():
         if not policy.has_price(name):
             raise InvalidRequest(
                 f'a USD budget needs a price for "{name}"; give the model a cost in the config'

@@ -77,16 +77,29 @@ class _Pace:
 class Cooldowns:
     """One table for all runs. A `holder` is whoever has a call, or the right to one."""
 
-    def __init__(self, providers: Mapping[str, Provider], full_speed: int) -> None:
+    def __init__(
+        self, providers: Mapping[str, Provider], full_speed: int, paces_apart: bool = False
+    ) -> None:
+        """With `paces_apart`, each credential has a pace of its own at a provider."""
         self.table: dict[Key, Cooldown] = {}
+        self._paces_apart = paces_apart
+        self._paces: dict[Key, _Pace] = {}
+        self._held: dict[str, list[set[str]]] = {}
+        self.configure(providers, full_speed)
+
+    def configure(self, providers: Mapping[str, Provider], full_speed: int) -> None:
+        """Take up a config. It may bring new keys, so those that were refused are tried again."""
         self._full_speed = full_speed
         self._paced = {
             name: provider
             for name, provider in providers.items()
             if provider.max_concurrent or provider.requests_per_minute
         }
-        self._paces: dict[Key, _Pace] = {}
-        self._held: dict[str, list[set[str]]] = {}
+        self._paces = {key: pace for key, pace in self._paces.items() if key[1] in self._paced}
+        self.table = {key: c for key, c in self.table.items() if not _is_credentials(c.kind)}
+
+    def forget(self, credential: str) -> None:
+        self.table = {key: c for key, c in self.table.items() if key[0] != credential}
 
     @property
     def is_clear(self) -> bool:
@@ -201,7 +214,7 @@ class Cooldowns:
         }
 
     def _pacing(self, model: str, credential: str, now: float) -> Obstacle | None:
-        if (pace := self._paces.get((credential, _provider(model)))) is None:
+        if (pace := self._paces.get(self._pace_key(model, credential))) is None:
             return None
         most = self._paced[_provider(model)].max_concurrent or math.inf
         if pace.next_call_at > now:
@@ -211,9 +224,12 @@ class Cooldowns:
         return None
 
     def _pace(self, model: str, credential: str) -> _Pace | None:
-        if (provider := _provider(model)) not in self._paced:
+        if _provider(model) not in self._paced:
             return None
-        return self._paces.setdefault((credential, provider), _Pace())
+        return self._paces.setdefault(self._pace_key(model, credential), _Pace())
+
+    def _pace_key(self, model: str, credential: str) -> Key:
+        return credential if self._paces_apart else "", _provider(model)
 
     def _gap(self, model: str) -> float:
         """Calls are spread evenly, as providers enforce a minute's limit over shorter spans."""

@@ -5,6 +5,7 @@ from pathlib import PurePath
 from subagents.config.settings import Agent, Config
 from subagents.domain.runs import RunSpec
 from subagents.errors import Forbidden, InvalidRequest
+from subagents.policy.tenants import check_not_anothers
 
 
 def check_allowed(
@@ -44,6 +45,7 @@ def check_again(config: Config, agent: Agent, spec: RunSpec) -> None:
     workspace = agent.workspace or spec.workspace
     if spec.cwd:
         check_allowed("cwd", spec.cwd, agent, workspace)
+        check_not_anothers(config, "cwd", spec.cwd, workspace)
     if spec.worktree:
         check_worktree_is_possible(config, agent)
         check_allowed("the repository's root", spec.worktree.checkout, agent, workspace)

@@ -11,7 +11,8 @@ from subagents.domain.text import one_line
 from subagents.domain.transcript import UserTurn
 from subagents.errors import Forbidden, InvalidRequest
 from subagents.policy import admission
-from subagents.policy.admission import Counts, Policy
+from subagents.policy.admission import Counts
+from subagents.policy.in_force import Policy
 from subagents.protocol.requests import Caller, Spawn
 
 _NO_CHILDREN = Counts(0, 0)

@@ -2,21 +2,28 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from typing import Literal
 
 import attrs
 
 from subagents.caching import BoundedCache
 from subagents.config.presets import PRESETS, address, preset_behind
-from subagents.config.schema import ModelChoice
+from subagents.config.schema import ModelChoice, Provider
 from subagents.config.settings import Agent, Config
 from subagents.domain.text import one_line
-from subagents.errors import InvalidRequest, missing_extra
+from subagents.errors import Forbidden, InvalidRequest, missing_extra
+from subagents.policy.tools import matches
 
 LOCAL_PROVIDER = "local"
 TINY_MODEL = "local/HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_MODEL = "local/HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_LOCAL_MODEL = "local/Qwen/Qwen3-1.7B"
 APIS = ("openai-completions", "openai-responses", "anthropic-messages")
+
+# Where a caller's keys come from: the config, the host's `credentials` hook, or nowhere.
+KeySource = Literal["config", "hook", "none"]
+# The headers in which a config may put its key.
+KEY_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
 
 _HOSTED_DEFAULTS = {"anthropic": "anthropic/claude-sonnet-5-5", "openai": "openai/gpt-6.2-sol"}
 _BUILTIN_ALIASES = {
@@ -48,14 +55,31 @@ class Chain:
 
 @attrs.frozen(eq=False)
 class ModelCatalog:
-    """The models that can be named: the config's, the host's own, and the embedded engine's."""
+    """The models that can be named: the config's, the host's own, and the embedded engine's.
+
+    One with `allow_lists` has only the models that are on all of them, and never names another.
+    """
 
     config: Config
     host_models: tuple[str, ...]
     has_local_engine: bool
+    keys: KeySource = "config"
+    allow_lists: tuple[tuple[str, ...], ...] = ()
     _chains: BoundedCache[tuple[object, ...], Chain] = attrs.field(factory=BoundedCache, init=False)
 
+    def permits(self, name: str) -> bool:
+        if not self.allow_lists:
+            return True
+        aliases = self._all_aliases()
+        return all(
+            matches(name, tuple(aliases.get(each.strip().lower(), each) for each in allowed))
+            for allowed in self.allow_lists
+        )
+
     def aliases(self) -> dict[str, str]:
+        return {alias: name for alias, name in self._all_aliases().items() if self.permits(name)}
+
+    def _all_aliases(self) -> dict[str, str]:
         entries = self.config.document.agents.defaults.models
         return _BUILTIN_ALIASES | {e.alias.lower(): name for name, e in entries.items() if e.alias}
 
@@ -64,17 +88,20 @@ class ModelCatalog:
         providers = self.config.providers.items()
         listed = [f"{name}/{model.id}" for name, provider in providers for model in provider.models]
         entries = self.config.document.agents.defaults.models
-        return list(dict.fromkeys([*self.host_models, *listed, *entries]))
+        return list(filter(self.permits, dict.fromkeys([*self.host_models, *listed, *entries])))
 
     def resolve(self, written: str) -> str:
-        """The full name of a usable model. Raises `InvalidRequest`, and never picks a default."""
+        """The full name of a usable model. Raises `Refused`, and never picks a default."""
         name = self._full_name(written.strip())
         if problem := self.config.unresolved(name) or self.problem(name):
-            raise InvalidRequest(f'model "{one_line(written, 100)}" can\'t be used: {problem}')
+            refusal = InvalidRequest if self.permits(name) else Forbidden
+            raise refusal(f'model "{one_line(written, 100)}" can\'t be used: {problem}')
         return name
 
     def problem(self, name: str) -> str | None:
         """Why a request to this `provider/model` could not even be sent."""
+        if not self.permits(name):
+            return f"it is not in allowModels (choose from: {self._choices()})"
         if name in self.host_models:
             return None
         prefix, _, model_id = name.partition("/")
@@ -96,7 +123,13 @@ class ModelCatalog:
             return f'{path}.api is "{api}", which is not supported (use {", ".join(APIS)})'
         if not address(prefix, provider):
             return f"{path}.baseUrl is not set"
-        if not provider.base_url and not provider.api_key and (not preset or preset.needs_key):
+        if self.keys == "none" and _has_key(provider):
+            return (
+                "the tenant has no key for it. Give open_supervisor a credentials hook, or set "
+                "the tenant's sharedKeys"
+            )
+        has_key = provider.api_key or self.keys == "hook"
+        if not provider.base_url and not has_key and (not preset or preset.needs_key):
             return f"{preset.key_variables[0] if preset else f'{path}.apiKey'} is not set"
         if provider.base_url and not provider.base_url.startswith(("http://", "https://")):
             return f"{path}.baseUrl must start with http:// or https://"
@@ -148,7 +181,7 @@ class ModelCatalog:
     def _is_usable(self, written: str) -> bool:
         try:
             return bool(self.resolve(written))
-        except InvalidRequest:
+        except (InvalidRequest, Forbidden):
             return False
 
     def _first_of(self, order: list[ModelChoice]) -> Chain:
@@ -167,6 +200,8 @@ class ModelCatalog:
         for fallback in next((option for option in options if option is not None), ()):
             try:
                 models.append(self.resolve(fallback))
+            except Forbidden:
+                pass  # it is another's, so it isn't named
             except InvalidRequest as error:
                 warnings.append(f"fallback {error}")
         return Chain(tuple(dict.fromkeys(models)), (*warnings, *self.retirements(models)))
@@ -180,8 +215,8 @@ class ModelCatalog:
         raise InvalidRequest(f'unknown taskType "{one_line(task_type, 100)}" (routes: {choices})')
 
     def _default(self) -> str:
-        if self.host_models:
-            return self.host_models[0]
+        if own := next(filter(self.permits, self.host_models), None):
+            return own
         for name, provider in self.config.document.models.providers.items():
             if provider.models and not self.problem(first := f"{name}/{provider.models[0].id}"):
                 return first
@@ -212,13 +247,25 @@ class ModelCatalog:
             for name, provider in self.config.providers.items()
             if not provider.models and self._has_provider(name)
         ]
+        named = [each for allowed in self.allow_lists for each in allowed if "/" in each]
         local = ["local/<hub id or folder>"] if self.has_local_engine else []
         known = [name for name in self.known() if self._has_provider(name)]
-        choices = [*sorted(aliases), *known, *open_ended, *local]
+        full_names = filter(self.permits, [*known, *named, *open_ended, *local])
+        choices = [*sorted(aliases), *dict.fromkeys(full_names)]
+        if self.allow_lists and not choices:
+            return "none"
         return one_line(", ".join(choices), 1000) or f"none, as {_NO_MODEL}"
 
     def _has_provider(self, name: str) -> bool:
         prefix = name.partition("/")[0]
         if provider := self.config.providers.get(prefix):
+            if self.keys == "none" and _has_key(provider):
+                return False
             return bool(provider.api_key or provider.base_url)
         return name in self.host_models or (prefix == LOCAL_PROVIDER and self.has_local_engine)
+
+
+def _has_key(provider: Provider) -> bool:
+    in_url = "@" in (provider.base_url or "").partition("//")[2].partition("/")[0]
+    in_header = any(name.lower() in KEY_HEADERS for name in provider.headers)
+    return bool(provider.api_key) or in_header or in_url

@@ -43,7 +43,7 @@ def choose(config: Config, requester_agent: str, options: SpawnOptions) -> tuple
 def check_allowed(config: Config, functions: Collection[str], spec: RunSpec) -> None:
     """Check a function's or an ACP agent's run, when it is spawned and whenever it starts again."""
     assert spec.runtime is not None
-    _, requester_agent = session_keys.parse(config, spec.requester)
+    requester_agent = session_keys.agent_of(config, spec.requester)
     for agent_id in (requester_agent, spec.agent_id):
         if _is_sandboxed(config, agent_id):
             raise Forbidden(

@@ -44,6 +44,7 @@ class Start(Addressed, frozen=True):
     files: tuple[File, ...]
     seconds_left: float | None
     has_approve_hook: bool
+    has_credentials_hook: bool = False
 
 
 class Stop(Addressed, frozen=True):
@@ -164,7 +165,8 @@ class ModelFailed(Addressed, frozen=True):
     ticket: int = 0
 
     def note(self) -> Note:
-        return Note(f"{self.model} failed ({self.kind}): {self.error}", self.usage, self.cost)
+        text = f"{self.model} failed ({self.kind}): {self.error}"
+        return Note(text, self.usage, self.cost, self.model if self.usage else "")
 
 
 OTHERS_FIRST = "others first"
@@ -179,6 +181,13 @@ class AskHook(Addressed, frozen=True):
 
     ticket: int
     call: ToolCall
+
+
+class AskKey(Addressed, frozen=True):
+    """The key for the next call to a provider. `Granted` has it, or nothing for the config's."""
+
+    ticket: int
+    provider: str
 
 
 class CallSessionTool(Addressed, frozen=True):
@@ -233,6 +242,7 @@ FromChild = (
     | ModelFailed
     | ProbeAnswered
     | AskHook
+    | AskKey
     | CallSessionTool
     | OpenQuestion
     | Idle

@@ -2,9 +2,11 @@
 
 from msgspec import Struct
 
+from subagents.config.settings import Config
 from subagents.domain.groups import GroupTerms
 from subagents.domain.options import SpawnOptions
 from subagents.domain.runs import KILLED, Admitted, Ending, Location, RunSpec
+from subagents.domain.tenants import tenant_of
 from subagents.domain.transcript import Entry, Verdict
 from subagents.errors import Refused
 
@@ -13,6 +15,7 @@ class Caller(Struct, frozen=True):
     """Who asks. `route` is JSON text, and `model` the model that the caller itself runs on.
 
     `payer` is the requester whose daily budget it spends, if that isn't its own.
+    Both that and `key` include the tenant; see `domain/tenants.py`.
     """
 
     key: str
@@ -21,6 +24,10 @@ class Caller(Struct, frozen=True):
     model: str | None = None
     inside_child: bool = False
     payer: str | None = None
+
+    @property
+    def tenant(self) -> str | None:
+        return tenant_of(self.key)
 
 
 class _Request(Struct, frozen=True, tag=True):
@@ -97,7 +104,23 @@ class Describe(_Request, frozen=True):
 
 
 class Measure(_Request, frozen=True):
-    """Answered with a snapshot of how busy the supervisor is."""
+    """Answered with a snapshot of how busy the supervisor is, or with a `tenant` of its part."""
+
+    tenant: str | None = None
+
+
+class Reload(_Request, frozen=True):
+    """Put a config that has been checked in force. Answered once it is."""
+
+    config: Config
+
+
+class MarkErasing(_Request, frozen=True):
+    """Refuse a tenant's new runs, or stop doing so. If it `is_erased`, forget it too."""
+
+    tenant: str
+    on: bool
+    is_erased: bool = False
 
 
 class Drain(_Request, frozen=True):
@@ -121,6 +144,8 @@ Request = (
     | Settle
     | Describe
     | Measure
+    | Reload
+    | MarkErasing
     | Drain
     | Suspend
 )

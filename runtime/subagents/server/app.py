@@ -1,7 +1,7 @@
 """Puts the server together."""
 
 from contextlib import ExitStack
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 import trio
@@ -12,9 +12,9 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from subagents.api.supervisor import Supervisor
-from subagents.errors import SubagentsError
+from subagents.errors import Forbidden, SubagentsError
 from subagents.runloop import open_plain_nursery, run_blocking
-from subagents.server import listener
+from subagents.server import calls, listener
 from subagents.server.address import Address, choose_token, published
 from subagents.server.calls import status_of
 from subagents.server.guard import Guard, host_names
@@ -23,7 +23,9 @@ from subagents.server.mcp_http import McpEndpoint
 from subagents.server.metrics import Metrics
 from subagents.server.replies import over_http, refusal
 from subagents.server.routes import Api
+from subagents.server.tokens import Tokens
 
+_TENANTS_APPS = 256
 _MEDIA_TYPES = {
     ".html": "text/html",
     ".css": "text/css",
@@ -50,14 +52,24 @@ async def run(
         stream = stack.enter_context(supervisor.events(buffer=100_000, text=False))
         async with open_plain_nursery() as nursery:
             mcp = McpEndpoint(supervisor, nursery, settings.max_request_bytes)
-            routes = [*Api(supervisor, nursery).routes(), metrics.route(), markdown_route()]
-            app = Starlette(
-                routes=[*map(over_http, routes), Route("/mcp", mcp), *pages],
-                exception_handlers={SubagentsError: _explain, HTTPException: _explain},
-            )
+
+            @lru_cache(maxsize=_TENANTS_APPS)
+            def app_for(tenant: str | None) -> Starlette:
+                """A tenant gets the same routes, on a supervisor that has only its own runs."""
+                scrape = calls.Route("GET", "/metrics", _forbid) if tenant else metrics.route()
+                routes = [
+                    *Api(supervisor._within(tenant), nursery).routes(),
+                    scrape,
+                    markdown_route(),
+                ]
+                return Starlette(
+                    routes=[*map(over_http, routes), Route("/mcp", mcp), *pages],
+                    exception_handlers={SubagentsError: _explain, HTTPException: _explain},
+                )
+
             guard = Guard(
-                app,
-                token,
+                app_for,
+                Tokens(supervisor, token),
                 bound_host=host,
                 allowed_hosts=host_names(settings.allowed_hosts),
                 max_bytes=settings.max_request_bytes,
@@ -69,6 +81,10 @@ async def run(
                 async for event in stream:
                     metrics.count(event)
                 nursery.cancel_scope.cancel()
+
+
+async def _forbid() -> calls.Reply:
+    raise Forbidden("only the operator can read the metrics")
 
 
 def _dashboard() -> list[Route]:

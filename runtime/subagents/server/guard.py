@@ -1,7 +1,6 @@
 """What every request passes first: its Host, Origin, token, size and pace."""
 
-import hmac
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from urllib.parse import urlsplit
 
 import attrs
@@ -13,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from subagents.runloop import open_plain_nursery
 from subagents.server.listener import TRUST
 from subagents.server.replies import refusal
+from subagents.server.tokens import Bearer, Tokens
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _LINGER_SECONDS = 5
@@ -50,10 +50,13 @@ def _host_name(written: str) -> str:
 
 @attrs.frozen(repr=False)
 class Guard:
-    """Hands `app` a request that has come whole, and cancels `app` if the client hangs up."""
+    """Hands a request that has come whole to the app of its token's tenant, or of the operator.
 
-    app: ASGIApp
-    token: str
+    It cancels that if the client hangs up, or if a reload takes the token away.
+    """
+
+    app_for: Callable[[str | None], ASGIApp]
+    tokens: Tokens
     bound_host: str
     allowed_hosts: frozenset[str]
     max_bytes: int
@@ -63,7 +66,9 @@ class Guard:
         if scope["type"] != "http":
             await send({"type": "websocket.close"})
             return
-        refused = self._check(scope)
+        token = Headers(scope=scope).get("authorization", "").partition(" ")[2]
+        bearer = self.tokens.bearer_of(token)
+        refused, tenant = self._check(scope, bearer), bearer.tenant if bearer else None
         has_token = not refused and scope["path"] not in self.open_paths
         if has_token:
             scope["state"][TRUST]()
@@ -73,10 +78,17 @@ class Guard:
             if refused := refused or await self._check_body(exchange, has_token):
                 await exchange.refuse(refused)
             else:
-                await self.app(scope, exchange.receive, exchange.send)
+                if bearer and tenant:
+                    nursery.start_soon(self._end_if_revoked, token, bearer, nursery.cancel_scope)
+                scope["state"]["tenant"] = tenant
+                await self.app_for(tenant)(scope, exchange.receive, exchange.send)
             nursery.cancel_scope.cancel()
 
-    def _check(self, scope: Scope) -> Response | None:
+    async def _end_if_revoked(self, token: str, bearer: Bearer, handling: trio.CancelScope) -> None:
+        await self.tokens.until_revoked(token, bearer)
+        handling.cancel()
+
+    def _check(self, scope: Scope, bearer: Bearer | None) -> Response | None:
         headers = Headers(scope=scope)
         host, origin = headers.get("host", ""), headers.get("origin")
         own = (*_LOOPBACK, self.bound_host.lower(), scope["server"][0])
@@ -86,11 +98,11 @@ class Guard:
         if not same_origin and _host_name(origin or "") not in self.allowed_hosts:
             return refusal(403, f'the Origin "{origin!s:.200}" is not in server.allowedHosts')
         if scope["path"] not in self.open_paths:
-            scheme, _, token = headers.get("authorization", "").partition(" ")
+            scheme = headers.get("authorization", "").partition(" ")[0]
             challenge = {"www-authenticate": "Bearer"}
             if scheme.lower() != "bearer":
                 return refusal(401, "send the token as `Authorization: Bearer TOKEN`", challenge)
-            if not hmac.compare_digest(token.strip().encode(), self.token.encode()):
+            if bearer is None:
                 return refusal(401, "the token is not this server's", challenge)
         if int(headers.get("content-length", 0)) > self.max_bytes:
             return self._too_large()

@@ -56,11 +56,12 @@ class McpEndpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, listener = Request(scope, receive), Listener()
-        requester = self._supervisor.requester(request.query_params.get("sessionKey", _DEFAULT_KEY))
+        key = request.query_params.get("sessionKey", _DEFAULT_KEY)
+        requester = self._supervisor.requester(key, tenant=request.state.tenant)
         request.state.requester, request.state.listener = requester, listener
         unread = [await request.body()]
         envelope = envelope_of(unread[0])
-        client = requester.key, request.headers.get(_CLIENT_HEADER, "")[:64]
+        client = requester._caller.key, request.headers.get(_CLIENT_HEADER, "")[:64]
         if envelope.cancels is not None:
             self._cancel((*client, str(envelope.cancels)[:128]))
 

@@ -200,7 +200,7 @@ def mcp_server(
         context: Context, call: types.CallToolRequestParams
     ) -> types.CallToolResult:
         requester = requester_of(context)
-        courier = couriers.setdefault(requester.key, _Courier(requester, nursery, offsets))
+        courier = couriers.setdefault(requester._caller.key, _Courier(requester, nursery, offsets))
         listener = listener_of(context)
         reply: dict[str, Any] = {"status": "error", "error": "the client cancelled this call"}
         with listener.scope:

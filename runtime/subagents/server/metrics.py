@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from subagents import events
 from subagents.api.supervisor import Load, Supervisor
 from subagents.domain.lifecycle import Status
+from subagents.protocol.requests import Measure
 from subagents.runloop import wall_time
 from subagents.server.calls import Route, Text
 from subagents.store.browsing import Waits
@@ -83,9 +84,10 @@ class Metrics:
 
     async def _scrape(self) -> Text:
         waits = await self._supervisor._ref.read(lambda reader: reader.waits())
-        return Text(self._render(await self._supervisor.load(), waits), _CONTENT_TYPE)
+        usd_today = (await self._supervisor._ref.ask(Measure(), cancellable=True)).usd_today
+        return Text(self._render(await self._supervisor.load(), waits, usd_today), _CONTENT_TYPE)
 
-    def _render(self, load: Load, waits: Waits) -> str:
+    def _render(self, load: Load, waits: Waits, usd_today: float) -> str:
         expiry, questions = waits.next_expiry, {"approval": 0, "question": 0} | waits.questions
         self._samples |= {
             "runs_queued": {"": load.queued},
@@ -96,7 +98,7 @@ class Metrics:
             "question_expiry_seconds": {"": max(0, expiry - wall_time())} if expiry else {},
             "slots": {"": load.max_concurrent},
             "announces_pending": {"": load.pending_announces},
-            "spent_today_usd": {"": sum(load.spent_today.values())},
+            "spent_today_usd": {"": usd_today},
             "cooling_seconds": {_labels(model=name): left for name, left in load.cooling.items()},
         }
         return "".join(self._lines())

@@ -13,7 +13,7 @@ from subagents.api.supervisor import Supervisor
 from subagents.domain.runs import RunInfo
 from subagents.domain.schemas import SchemaStyle
 from subagents.domain.transcript import Verdict
-from subagents.errors import Forbidden, InvalidRequest
+from subagents.errors import ConfigError, Forbidden, InvalidRequest
 from subagents.protocol import requests
 from subagents.runloop import wall_time
 from subagents.server.audience import Audience
@@ -87,7 +87,11 @@ class _LiveRecords:
         return wall_time()
 
     def requester_key(self, written: str) -> str:
-        return self._supervisor.requester(written).key
+        return self._supervisor.requester(written)._caller.key
+
+    def within(self, tenant: str) -> "_LiveRecords":
+        confined = self._supervisor._within(tenant)
+        return _LiveRecords(confined._ref, confined)
 
     async def steer(self, row: RunRow, message: str, interrupt: bool) -> bool:
         return bool(await self._ref.ask(requests.Steer(row.spec, message, interrupt)))
@@ -118,6 +122,7 @@ class Api:
             Route("GET", "/runs", self.runs, Listing),
             Route("GET", "/runs/{id}/transcript", self.transcript, _Transcript),
             Route("POST", "/runs/{id}/send", self.send, _Send),
+            Route("POST", "/reload", self.reload),
             Route("GET", "/health", self.health),
             *self._stored.routes(),
             *GroupRoutes(self._supervisor, self._stored).routes(),
@@ -153,7 +158,8 @@ class Api:
     async def runs(self, asked: Listing) -> Reply:
         supervisor, read = self._supervisor, partial(self._stored.listed, asked)
         if asked.follow:
-            supervisor.requester(asked.session_key or "main")  # a stream is too late to refuse
+            # A stream is too late to refuse.
+            supervisor.requester(asked.session_key or "main", tenant=asked.tenant or None)
             return Stream(RunsFollower(supervisor, self._audience, asked, read))
         return {"runs": await read(), "load": await supervisor.load()}
 
@@ -170,6 +176,14 @@ class Api:
         await self._stored.row(run_id)
         run = await (await self._supervisor.get_run(run_id)).send(send.message)
         return {"run": await run.info()}
+
+    async def reload(self) -> Reply:
+        """It takes no config, so a request can put nothing in force that the host's file lacks."""
+        self._supervisor._check_is_operator("reload the config")
+        try:
+            return {"warnings": await self._supervisor._reloader.reload(None)}
+        except ConfigError as error:
+            raise InvalidRequest(self._supervisor.config.redact(str(error))) from None
 
     async def health(self) -> Reply:
         await self._supervisor.load()

@@ -13,6 +13,7 @@ from subagents.domain import session_keys
 from subagents.domain.conclusion import ArchivePolicy
 from subagents.domain.lifecycle import Status
 from subagents.domain.runs import GROUP_RUNTIME, Ending, RunInfo
+from subagents.domain.tenants import checked_tenant, joined
 from subagents.domain.transcript import Verdict
 from subagents.errors import Forbidden, InvalidRequest, StoreError
 from subagents.policy.admission import checked_text
@@ -51,10 +52,14 @@ class StoppedRecords:
     """
 
     _folder: Path
+    _tenant: str | None = None
+
+    def within(self, tenant: str) -> "StoppedRecords":
+        return attrs.evolve(self, tenant=checked_tenant(tenant))
 
     async def read(self, read: Callable[[Reader], T]) -> T:
         with open_reader(self._folder) as reader:
-            return read(reader)
+            return read(reader.within(self._tenant) if self._tenant else reader)
 
     async def infos(self, rows: Sequence[RunRow]) -> list[RunInfo]:
         infos = [row.info() for row in rows]
@@ -64,7 +69,7 @@ class StoppedRecords:
         return time.time()
 
     def requester_key(self, written: str) -> str:
-        return session_keys.parse(load_config(), written)[0]
+        return joined(self._tenant, session_keys.parse(load_config(), written)[0])
 
     async def steer(self, row: RunRow, message: str, interrupt: bool) -> bool:
         limits = load_config().defaults.subagents

@@ -39,6 +39,9 @@ class Records(Protocol):
 
     def requester_key(self, written: str) -> str: ...
 
+    def within(self, tenant: str) -> "Records":
+        """One tenant's records alone. Raises `Forbidden` if these are another's."""
+
     async def steer(self, row: RunRow, message: str, interrupt: bool) -> bool: ...
 
     async def kill(self, row: RunRow) -> bool: ...
@@ -53,6 +56,7 @@ class Listing(Arguments, frozen=True):
     session_key: str = ""
     recent_minutes: Annotated[float, Meta(ge=0)] = 30
     archived: bool = False
+    tenant: str = ""
     limit: Limit = 1000
 
 
@@ -92,6 +96,7 @@ class _Whose(Arguments, frozen=True):
 
 class _Usage(Arguments, frozen=True):
     days: Annotated[int, Meta(ge=1, le=36_500)] = 30
+    tenant: str = ""
 
 
 class _Steer(Arguments, frozen=True):
@@ -133,9 +138,10 @@ class StoreRoutes:
         ]
 
     async def listed(self, asked: Listing) -> list[ListedRun]:
-        whose = self._requester(asked.session_key)
-        since = self._records.now() - asked.recent_minutes * 60
-        rows = await self._records.read(
+        records = self._records_of(asked.tenant)
+        whose = records.requester_key(asked.session_key) if asked.session_key else None
+        since = records.now() - asked.recent_minutes * 60
+        rows = await records.read(
             lambda reader: reader.list_runs(
                 whose, limit=asked.limit, ended_since=since, include_archived=asked.archived
             )
@@ -163,8 +169,9 @@ class StoreRoutes:
         return {"runs": await self._records.infos(page), "next": more}
 
     async def usage(self, asked: _Usage) -> Reply:
-        since = (day_of(self._records.now()) - asked.days + 1) * 86400
-        return {"usage": await self._records.read(lambda reader: reader.ended_usage(since))}
+        records = self._records_of(asked.tenant)
+        first_day = day_of(records.now()) - asked.days + 1
+        return {"usage": await records.read(lambda reader: reader.daily_usage(first_day))}
 
     async def spend(self, asked: _Usage) -> Reply:
         first = day_of(self._records.now()) - asked.days + 1
@@ -233,6 +240,9 @@ class StoreRoutes:
         if not await self._records.read(lambda reader: reader.has_question(question_id)):
             raise NotFound(f'there is no question "{one_line(question_id, 80)}"')
         return {"settled": await self._records.settle(question_id, verdict, text)}
+
+    def _records_of(self, tenant: str) -> Records:
+        return self._records.within(tenant) if tenant else self._records
 
     def _requester(self, written: str) -> str | None:
         return self._records.requester_key(written) if written else None

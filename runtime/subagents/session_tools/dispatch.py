@@ -62,9 +62,10 @@ def withheld(ref: SupervisorRef, caller: Caller) -> dict[str, str]:
 
 def add_choices(ref: SupervisorRef, caller: Caller, properties: dict[str, Any]) -> None:
     """Put this host's aliases, routes and runtimes in the schema of `sessions_spawn`."""
-    entries = ref.config.document.agents.defaults.models.values()
+    entries = ref.config.document.agents.defaults.models.items()
+    catalog = ref.policy.models(caller.agent_id, caller.tenant)
     choices = {
-        "model": [entry.alias for entry in entries if entry.alias],
+        "model": [entry.alias for name, entry in entries if entry.alias and catalog.permits(name)],
         "taskType": list(ref.config.agent(caller.agent_id).subagents.routes),
     }
     for argument, names in choices.items():

@@ -7,6 +7,7 @@ from subagents.domain import session_keys
 from subagents.domain.announce import message_from
 from subagents.domain.lifecycle import Status
 from subagents.domain.runs import RunInfo
+from subagents.domain.tenants import joined, key_of, tenant_of
 from subagents.domain.text import head_and_tail, one_line
 from subagents.domain.transcript import AssistantTurn, Message, UserTurn
 from subagents.errors import Forbidden, InvalidRequest
@@ -44,7 +45,9 @@ async def list_sessions(ref: SupervisorRef, caller: Caller, call: ListCall) -> T
     )
 
     hosts = {record.spec.requester: record.spec.created_at for record in reversed(records)}
-    hosts |= {key: max(at, hosts.get(key, 0)) for key, (_, at) in ref.sessions.items()}
+    for key, (_, at) in ref.sessions.items():
+        if tenant_of(key) == caller.tenant:
+            hosts[key] = max(at, hosts.get(key, 0))
     rows: dict[str, ToolReply] = {}
     children: dict[str, RunRow] = {}
     for record, info in zip(records, await ref.infos(records), strict=True):
@@ -54,8 +57,8 @@ async def list_sessions(ref: SupervisorRef, caller: Caller, call: ListCall) -> T
         ):
             rows[spec.session_key] = _child_row(info)
             children[spec.session_key] = record
-    for key, at in (hosts | {caller.key: now}).items():
-        agent_id = session_keys.parse(ref.config, key)[1]
+    for requester, at in (hosts | {caller.key: now}).items():
+        key, agent_id = key_of(requester), session_keys.agent_of(ref.config, requester)
         if key not in rows and can_see(ref, caller, key, agent_id, None):
             kind = session_keys.kind(key)
             rows[key] = {
@@ -96,7 +99,10 @@ def _child_row(info: RunInfo) -> ToolReply:
 async def history(ref: SupervisorRef, caller: Caller, call: HistoryCall) -> ToolReply:
     reply: ToolReply = {"status": "ok", "messages": [], "truncated": False}
     if host := await _host_session(ref, caller, call.session_key):
-        return reply | {"sessionKey": host.key, "note": "Only the host has this transcript."}
+        return reply | {
+            "sessionKey": key_of(host.key),
+            "note": "Only the host has this transcript.",
+        }
     record = await resolve(ref, caller, call.session_key, owned=False)
     reply["sessionKey"] = record.spec.session_key
     if record.erased:
@@ -150,7 +156,7 @@ async def send(ref: SupervisorRef, caller: Caller, call: SendCall) -> ToolReply:
         await ref.outbox.post(
             message_from(caller.key, host.key, host.route, text, str(uuid.uuid4()))
         )
-        return {"status": "accepted", "sessionKey": host.key}
+        return {"status": "accepted", "sessionKey": key_of(host.key)}
     spec = (await resolve(ref, caller, target, owned=False)).spec
     if spec.requester != caller.key:
         raise Forbidden("a message steers a sub-agent, which only its own requester may do")
@@ -185,7 +191,7 @@ async def _host_session(ref: SupervisorRef, caller: Caller, written: str) -> Cal
         return None
     if session_keys.is_child(key) or not can_see(ref, caller, key, agent_id, None):
         return None
-    if key == caller.key:
+    if (key := joined(caller.tenant, key)) == caller.key:
         return caller
     if key in ref.sessions:
         return ref.sessions[key][0]

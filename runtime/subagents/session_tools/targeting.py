@@ -1,6 +1,7 @@
 """From the way that a model names a sub-agent to the run that it means, if it may see that run."""
 
 from subagents.domain import session_keys
+from subagents.domain.tenants import key_of
 from subagents.domain.text import one_line
 from subagents.errors import InvalidRequest
 from subagents.protocol.requests import Caller
@@ -13,9 +14,12 @@ _SHOWN_MATCHES = 10
 
 
 def can_see(ref: SupervisorRef, caller: Caller, key: str, agent_id: str, owner: str | None) -> bool:
-    """Apply `tools.sessions.visibility` to a session. `owner` is a child's requester."""
+    """Apply `tools.sessions.visibility` to a session. `owner` is a child's requester.
+
+    The caller's reader finds only its own tenant's sessions, so "all" goes no further.
+    """
     visibility = ref.config.document.tools.sessions.visibility
-    if key == caller.key or visibility == "all":
+    if key == key_of(caller.key) or visibility == "all":
         return True
     if visibility == "self":
         return False

@@ -5,7 +5,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from subagents.domain.lifecycle import Reason, Status
-from subagents.domain.transcript import Entry, Usage
+from subagents.domain.transcript import Entry
 from subagents.store.records import RunRow, StoredSteer
 from subagents.store.usage import DailyUsage, TenantUsage
 
@@ -43,20 +43,6 @@ class Waits(Struct, frozen=True):
     next_expiry: float | None
 
 
-class EndedUsage(Struct, frozen=True):
-    """The runs that ended on one UTC day, with the model that answered each last.
-
-    `usage` and `cost` add up what is known. `unknown_cost` counts the runs that `cost` leaves out.
-    """
-
-    day: str
-    model: str
-    runs: int
-    usage: Usage
-    cost: float
-    unknown_cost: int
-
-
 class Browsing(Protocol):
     """A part of `Reader`."""
 
@@ -72,9 +58,6 @@ class Browsing(Protocol):
         """Whether it is stored, open or settled."""
 
     def waits(self) -> Waits: ...
-
-    def ended_usage(self, since: float) -> list[EndedUsage]:
-        """By day and model, for the runs that a model answered and that are still kept."""
 
     def daily_usage(self, first_day: int) -> list[DailyUsage]:
         """By day, and then by model."""

@@ -7,10 +7,10 @@ from typing import Any, Protocol, assert_never
 import attrs
 import trio
 
-from subagents.domain.conclusion import archive_policy
+from subagents.config.settings import Config
 from subagents.errors import SupervisorClosed
 from subagents.future import Future
-from subagents.policy.admission import Policy
+from subagents.policy.in_force import Policy
 from subagents.protocol.child_messages import ToChild
 from subagents.protocol.requests import Request
 from subagents.runloop import open_plain_nursery, wall_time
@@ -43,6 +43,9 @@ class Placement(Protocol):
         """Why a sandboxed child could not run there."""
 
     def send(self, message: ToChild) -> None: ...
+
+    def reconfigure(self, config: Config) -> None:
+        """Children use this config from their next call on. It comes before any later message."""
 
 
 @attrs.frozen
@@ -99,8 +102,9 @@ class SupervisorActor:
                     nursery.start_soon(around.store.serve)
                     self.mailbox.wants_text_of = around.watchers.wants_text_of
                     recovered = await self._recover(around.store, policy)
-                    policy = on_placement(policy, around.placement)
+                    policy.sandbox_problem = lambda: around.placement.sandbox_problem
                     handlers = Handlers(policy, recovered, around.watchers, around.outcomes)
+                    around.watchers.tenant_of_run = handlers.tenant_of_run
                     performer = _Performer(policy, around, nursery, self.mailbox)
                     performer.perform(handlers.on_start())
                     self._scope.shield = True
@@ -111,7 +115,7 @@ class SupervisorActor:
                     self._fail_the_waiting(around)
 
     async def _recover(self, store: Store, policy: Policy) -> Recovered:
-        store.submit(Recover(wall_time(), _LONGEST_ABSENCE_SECONDS, archive_policy(policy.config)))
+        store.submit(Recover(wall_time(), _LONGEST_ABSENCE_SECONDS, policy.archive))
         await self.mailbox.wait()
         (mail,) = self.mailbox.take_some()
         assert isinstance(mail, Committed)
@@ -148,11 +152,10 @@ class _Performer:
     def __init__(
         self, policy: Policy, around: Surroundings, nursery: trio.Nursery, mailbox: Mailbox
     ) -> None:
-        config = policy.config
         self._around, self._mailbox, self._nursery = around, mailbox, nursery
         self._timers = Timers(mailbox.post)
-        self._host_calls = HostCalls(config, around.host, nursery, mailbox.post)
-        self._retention = Retention(around.store, config.defaults.subagents.retain_days)
+        self._host_calls = HostCalls(policy, around.host, nursery, mailbox.post)
+        self._retention = Retention(around.store, policy)
         for serve in (self._timers.serve, self._retention.serve, around.outbox.serve):
             nursery.start_soon(serve)
 
@@ -190,17 +193,15 @@ class _Performer:
                     self._host_calls.open_thread(effect.asked, effect.admitted)
                 case effects.CloseWorktree():
                     self._nursery.start_soon(self._close_worktree, effect)
+                case effects.Reconfigure():
+                    around.placement.reconfigure(effect.config)
+                    self._retention.sweep_now()
                 case _:
                     assert_never(effect)
 
     async def _close_worktree(self, close: effects.CloseWorktree) -> None:
         entries = await self._around.worktrees.close(close.spec, close.written)
         self._mailbox.post(GitFinished(close.spec.run_id, entries))
-
-
-def on_placement(policy: Policy, placement: Placement) -> Policy:
-    """The policy, told whether a sandboxed child could run where children do."""
-    return attrs.evolve(policy, sandbox_problem=lambda: placement.sandbox_problem)
 
 
 def _resolve(future: Future[Any], value: object) -> None:

@@ -7,7 +7,7 @@ from typing import Self
 
 import trio
 
-from subagents.events import Event, Missed, TextDelta
+from subagents.events import Event, Missed, StateChanged, TextDelta
 
 
 class EventStream:
@@ -16,8 +16,8 @@ class EventStream:
     Drop it, close it or use it in a `with` block to unsubscribe. Cancelling a read loses nothing.
     """
 
-    def __init__(self, buffer: int, text: bool) -> None:
-        self.wants_text = text
+    def __init__(self, buffer: int, text: bool, tenant: str | None = None) -> None:
+        self.wants_text, self._tenant = text, tenant
         # A reader that needs the text of only some runs can say which, by their ids.
         self.wants_text_of: Callable[[str], bool] = lambda run_id: True
         self._buffer: deque[Event] = deque(maxlen=max(1, buffer))
@@ -68,6 +68,8 @@ class Broadcast:
         self, watch_text: Callable[[bool], None], listener: Callable[[Event], None] | None
     ) -> None:
         self.active = listener is not None
+        # The supervisor sets this. Only a run that is in memory has events other than its state.
+        self.tenant_of_run: Callable[[str], str | None] = lambda run_id: None
         # Weak, so that dropping a stream unsubscribes it. A `WeakSet` is slow to go through.
         self._streams: list[weakref.ref[EventStream]] = []
         self._text_streams: list[weakref.ref[EventStream]] = []
@@ -75,8 +77,9 @@ class Broadcast:
         self._watch_text = watch_text
         self._closed = False
 
-    def subscribe(self, buffer: int, text: bool) -> EventStream:
-        stream = EventStream(buffer, text)
+    def subscribe(self, buffer: int, text: bool, tenant: str | None = None) -> EventStream:
+        """With a `tenant`, the stream has only that tenant's events."""
+        stream = EventStream(buffer, text, tenant)
         if self._closed:
             stream.close()
         else:
@@ -89,7 +92,8 @@ class Broadcast:
         has_lost_one = False
         for reference in self._text_streams if type(event) is TextDelta else self._streams:
             if (stream := reference()) and not stream._closed:
-                stream._offer(event)
+                if stream._tenant is None or stream._tenant == self._tenant_of(event):
+                    stream._offer(event)
             else:
                 has_lost_one = True
         if has_lost_one:
@@ -106,6 +110,11 @@ class Broadcast:
         self._closed = True
         for stream in self._open_streams():
             stream.close()
+
+    def _tenant_of(self, event: Event) -> str | None:
+        if isinstance(event, StateChanged):
+            return event.run.tenant
+        return None if isinstance(event, Missed) else self.tenant_of_run(event.run_id)
 
     def _open_streams(self) -> list[EventStream]:
         return [stream for each in self._streams if (stream := each()) and not stream._closed]

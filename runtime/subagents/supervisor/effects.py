@@ -5,11 +5,13 @@ from typing import Any
 
 from msgspec import Struct
 
+from subagents.config.settings import Config
 from subagents.domain.announce import Announce
 from subagents.domain.runs import Admitted, Outcome, RunSpec
 from subagents.events import Event
 from subagents.protocol.child_messages import (
     AskHook,
+    AskKey,
     CallSessionTool,
     FetchKeptResults,
     Granted,
@@ -91,7 +93,7 @@ class CallHost(Struct, frozen=True):
     """Run the host's code for a child, in a task. It comes back as `HostAnswered`."""
 
     spec: RunSpec
-    call: AskHook | CallSessionTool
+    call: AskHook | AskKey | CallSessionTool
 
 
 class CancelHostCalls(Struct, frozen=True):
@@ -117,6 +119,12 @@ class CloseWorktree(Struct, frozen=True):
     written: tuple[str, ...] = ()
 
 
+class Reconfigure(Struct, frozen=True):
+    """Give the children, and the tasks beside the actor, the config that is now in force."""
+
+    config: Config
+
+
 Effect = (
     Commit
     | Send
@@ -131,6 +139,7 @@ Effect = (
     | CallHost
     | CancelHostCalls
     | OpenThread
+    | Reconfigure
     | CloseWorktree
 )
 Effects = Iterator[Effect]

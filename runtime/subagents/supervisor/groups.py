@@ -3,11 +3,11 @@
 from typing import assert_never
 
 from subagents.domain import groups
-from subagents.domain.conclusion import ArchivePolicy
 from subagents.domain.lifecycle import Status
 from subagents.domain.runs import KILLED, Ending
 from subagents.errors import StoreError
 from subagents.future import Future
+from subagents.policy.in_force import Policy
 from subagents.protocol.child_messages import AskModel, Denied
 from subagents.protocol.requests import Kill, KillGroup
 from subagents.runloop import wall_time
@@ -23,10 +23,8 @@ from subagents.supervisor.scheduler import Scheduler
 class Groups:
     """The store works out what follows from an ending. This brings the rest up to date with it."""
 
-    def __init__(
-        self, archive: ArchivePolicy, ledger: Ledger, scheduler: Scheduler, runs: Runs
-    ) -> None:
-        self._archive, self._ledger, self._scheduler, self._runs = archive, ledger, scheduler, runs
+    def __init__(self, policy: Policy, ledger: Ledger, scheduler: Scheduler, runs: Runs) -> None:
+        self._policy, self._ledger, self._scheduler, self._runs = policy, ledger, scheduler, runs
 
     def kill(self, asked: Asked, request: KillGroup) -> Effects:
         yield Commit(self._stop(request.group_id, KILLED), asked)
@@ -78,4 +76,4 @@ class Groups:
                 yield AskAgain(Asked(Kill(run_id, ended.ending), Future()))
 
     def _stop(self, group_id: str, ending: Ending) -> op.StopGroup:
-        return op.StopGroup(group_id, ending, self._archive, wall_time())
+        return op.StopGroup(group_id, ending, self._policy.archive, wall_time())

@@ -4,15 +4,14 @@ import math
 from typing import Any, assert_never
 
 import trio
-from msgspec import Struct
 
 from subagents import events
-from subagents.domain.conclusion import archive_policy
+from subagents.config.settings import Config
 from subagents.domain.groups import describe_after
 from subagents.domain.phases import Trigger
 from subagents.domain.runs import TIMED_OUT, RunInfo, RunSpec
 from subagents.errors import StoreError, SubagentsError, SupervisorClosed
-from subagents.policy.admission import Policy
+from subagents.policy.in_force import Policy
 from subagents.protocol import child_messages as child
 from subagents.protocol import requests
 from subagents.runloop import wall_time
@@ -20,11 +19,20 @@ from subagents.store import operations as op
 from subagents.store.store import Committed, Query
 from subagents.supervisor import timers
 from subagents.supervisor.broadcast import Broadcast
-from subagents.supervisor.effects import Commit, Effects, Publish, Reply, SetTimer, Withdraw
+from subagents.supervisor.effects import (
+    Commit,
+    Effects,
+    Publish,
+    Reconfigure,
+    Reply,
+    SetTimer,
+    Withdraw,
+)
 from subagents.supervisor.groups import Groups
 from subagents.supervisor.intake import Intake
 from subagents.supervisor.ledger import Ledger
 from subagents.supervisor.mailbox import Asked, GitFinished, HostAnswered, Mail, ThreadOpened
+from subagents.supervisor.measuring import measure
 from subagents.supervisor.outcomes import Outcomes
 from subagents.supervisor.permits import ModelPermits
 from subagents.supervisor.questions import Questions
@@ -34,16 +42,6 @@ from subagents.supervisor.steering import Steering
 from subagents.supervisor.steps import Steps
 
 _READ_ONLY = (requests.Describe, requests.Measure, requests.Drain, requests.Suspend)
-
-
-class Measurement(Struct, frozen=True):
-    """The answer to `Measure`. `cooling` has the seconds left, and `spent_today` is in USD."""
-
-    queued: int
-    running: int
-    parked: int
-    cooling: dict[str, float]
-    spent_today: dict[str, float]
 
 
 class Handlers:
@@ -56,23 +54,23 @@ class Handlers:
         watchers: Broadcast,
         outcomes: Outcomes,
     ) -> None:
-        config = policy.config
-        archive = archive_policy(config)
-        slots = config.defaults.subagents.max_concurrent
+        self._policy = policy
         self._ledger = ledger = Ledger(recovered)
-        self._permits = permits = ModelPermits(config, ledger, watchers, recovered)
-        self._scheduler = scheduler = Scheduler(
-            slots, permits, archive, ledger.groups, recovered.queued
-        )
-        self._runs = runs = Runs(policy, archive, ledger, permits, scheduler, watchers)
+        self._permits = permits = ModelPermits(policy, ledger, watchers, recovered)
+        self._scheduler = scheduler = Scheduler(policy, permits, ledger.groups, recovered.queued)
+        self._runs = runs = Runs(policy, ledger, permits, scheduler, watchers)
         self._steps = Steps(runs, permits, scheduler, watchers)
-        self._groups = Groups(archive, ledger, scheduler, runs)
-        self._questions = Questions(config, runs)
-        self._steering = Steering(config, ledger, runs, outcomes)
-        self._intake = Intake(policy, archive, ledger, scheduler, runs, self._steering, outcomes)
+        self._groups = Groups(policy, ledger, scheduler, runs)
+        self._questions = Questions(policy, runs)
+        self._steering = Steering(policy, ledger, runs, outcomes)
+        self._intake = Intake(policy, ledger, scheduler, runs, self._steering, outcomes)
         self._first_expiry = recovered.next_question_expires
         self._drains: list[Asked] = []
         self._suspensions: list[Asked] = []
+
+    def tenant_of_run(self, run_id: str) -> str | None:
+        run = self._runs.live.get(run_id)
+        return run.spec.tenant if run else None
 
     def on_start(self) -> Effects:
         yield from self._questions.expect(self._first_expiry)
@@ -140,7 +138,14 @@ class Handlers:
             case requests.Describe():
                 yield Reply(asked, [self._describe(spec) for spec in request.specs])
             case requests.Measure():
-                yield Reply(asked, self._measure())
+                parts = (self._runs, self._scheduler, self._ledger, self._permits.cooldowns)
+                yield Reply(asked, measure(request.tenant, *parts))
+            case requests.Reload():
+                yield from self._reload(request.config)
+                yield Reply(asked, None)
+            case requests.MarkErasing():
+                self._mark_erasing(request)
+                yield Reply(asked, None)
             case requests.Drain():
                 self._drains.append(asked)
                 if request.deny_questions and not self._runs.suspended:
@@ -150,6 +155,21 @@ class Handlers:
                 yield from self._runs.suspend()
             case _:
                 assert_never(request)
+
+    def _reload(self, config: Config) -> Effects:
+        self._policy.adopt(config)
+        yield Reconfigure(config)
+        self._permits.configure()
+        self._permits.changed = True
+        self._scheduler.limits_changed()
+        self._runs.readmit_live()
+
+    def _mark_erasing(self, request: requests.MarkErasing) -> None:
+        self._ledger.mark_erasing(request.tenant, request.on)
+        if request.is_erased:
+            self._ledger.forget_spend(request.tenant)
+            self._permits.cooldowns.forget(request.tenant)
+            self._permits.changed = True
 
     def _on_child(self, message: child.FromChild) -> Effects:
         run = self._runs.live.get(message.run_id)
@@ -175,7 +195,7 @@ class Handlers:
                 yield from self._steps.model_failed(run, message)
             case child.ProbeAnswered():
                 self._permits.probe_answered(run)
-            case child.AskHook() | child.CallSessionTool():
+            case child.AskHook() | child.AskKey() | child.CallSessionTool():
                 yield from self._steps.call_host(run, message)
             case child.OpenQuestion():
                 yield from self._questions.open(run, message)
@@ -284,17 +304,6 @@ class Handlers:
         if (group := self._ledger.groups.get(spec.group or "")) and group.is_held:
             return describe_after(spec)
         return run.info() if run else self._scheduler.waits_for(spec)
-
-    def _measure(self) -> Measurement:
-        now, live = trio.current_time(), self._runs.live.values()
-        cooldowns = self._permits.cooldowns.table.items()
-        return Measurement(
-            queued=self._scheduler.queued + self._runs.leaving,
-            running=len(live),
-            parked=self._ledger.parked,
-            cooling={name: c.until - now for (_, name), c in cooldowns if c.until > now},
-            spent_today=dict(self._ledger.spent_today()),
-        )
 
     def _finish_draining(self) -> Effects:
         """Answer once nothing can move unless a question is settled."""

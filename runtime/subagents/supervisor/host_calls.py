@@ -8,16 +8,21 @@ import attrs
 import trio
 from msgspec.structs import replace
 
-from subagents.config.settings import Config
 from subagents.domain.runs import Admitted, RunSpec
 from subagents.domain.text import one_line
 from subagents.domain.transcript import ToolCall, parse_arguments
 from subagents.errors import InvalidRequest, describe
-from subagents.protocol.child_messages import AskHook, CallSessionTool, Denied, Granted
+from subagents.policy.in_force import Policy
+from subagents.policy.tenants import may_use_configs_keys
+from subagents.protocol.child_messages import AskHook, AskKey, CallSessionTool, Denied, Granted
 from subagents.runloop import must_propagate
 from subagents.supervisor.mailbox import Asked, HostAnswered, HostReplied, ThreadOpened
 
 _OPEN_THREAD_SECONDS = 30
+_CREDENTIALS_SECONDS = 30
+
+# From a tenant and a provider's name to the key for one call.
+Credentials = Callable[[str | None, str], Awaitable[str | None] | str | None]
 
 
 @attrs.frozen
@@ -31,6 +36,7 @@ class ApprovalRequest:
     tool: str
     arguments: dict[str, Any]
     call_id: str = ""
+    tenant: str | None = None
 
 
 @attrs.frozen
@@ -40,6 +46,7 @@ class HostCode:
     approve: Callable[[ApprovalRequest], Awaitable[object] | object] | None
     open_thread: Callable[[str | None, str], Awaitable[tuple[str, str]]]
     call_session_tool: Callable[[RunSpec, ToolCall], Awaitable[str]]
+    credentials: Credentials | None = None
 
 
 class HostCalls:
@@ -47,15 +54,15 @@ class HostCalls:
 
     def __init__(
         self,
-        config: Config,
+        policy: Policy,
         host: HostCode,
         nursery: trio.Nursery,
         post: Callable[[HostReplied], None],
     ) -> None:
-        self._config, self._host, self._nursery, self._post = config, host, nursery, post
+        self._policy, self._host, self._nursery, self._post = policy, host, nursery, post
         self._scopes: dict[str, set[trio.CancelScope]] = {}
 
-    def start(self, spec: RunSpec, call: AskHook | CallSessionTool) -> None:
+    def start(self, spec: RunSpec, call: AskHook | AskKey | CallSessionTool) -> None:
         scope = trio.CancelScope()
         self._scopes.setdefault(spec.run_id, set()).add(scope)
         self._nursery.start_soon(self._answer, spec, call, scope)
@@ -68,31 +75,59 @@ class HostCalls:
         self._nursery.start_soon(self._open_thread, asked, admitted)
 
     async def _answer(
-        self, spec: RunSpec, call: AskHook | CallSessionTool, scope: trio.CancelScope
+        self, spec: RunSpec, call: AskHook | AskKey | CallSessionTool, scope: trio.CancelScope
     ) -> None:
         address = (call.run_id, call.attempt, call.ticket)
         response: Granted | Denied = Granted(*address)
         with scope:
             if isinstance(call, CallSessionTool):
                 response = Granted(*address, await self._host.call_session_tool(spec, call.call))
+            elif isinstance(call, AskKey):
+                response = await self._key(spec.tenant, call)
             elif refusal := await self._refusal(spec, call.call):
                 response = Denied(*address, f"The call was not run: {refusal}")
             self._scopes.get(spec.run_id, set()).discard(scope)
             self._post(HostAnswered(response))
 
+    async def _key(self, tenant: str | None, ask: AskKey) -> Granted | Denied:
+        address, hook = (ask.run_id, ask.attempt, ask.ticket), self._host.credentials
+        key: object = None
+        problem = f"it gave no answer within {_CREDENTIALS_SECONDS}s"
+        try:
+            with trio.move_on_after(_CREDENTIALS_SECONDS):
+                key = hook(tenant, ask.provider) if hook else None
+                key = await key if inspect.isawaitable(key) else key
+                if isinstance(key, str) and (key := key.strip()):
+                    self._policy.config.hidden.lend(key)
+                    if key.isascii() and key.isprintable():
+                        return Granted(*address, key)
+                    problem = "its key holds a line break or a character outside ASCII"
+                elif key not in (None, ""):
+                    problem = f"it gave a {type(key).__name__}, and a key is text"
+                elif may_use_configs_keys(self._policy.config, tenant):
+                    return Granted(*address)
+                else:
+                    problem = "it gave no key, and the tenant's sharedKeys is false"
+        except BaseException as error:
+            if must_propagate(error):
+                raise
+            problem = one_line(self._policy.config.redact(describe(error)), 300)
+        return Denied(*address, f'the credentials hook failed for "{ask.provider}": {problem}')
+
     async def _refusal(self, spec: RunSpec, call: ToolCall) -> str | None:
         """Anything but a plain yes, in time, is a no."""
         approve = self._host.approve
-        seconds = self._config.agent(spec.agent_id).subagents.approval_timeout_seconds
+        seconds = self._policy.config.agent(spec.agent_id).subagents.approval_timeout_seconds
         try:
             request = ApprovalRequest(
                 spec.run_id,
                 spec.session_key,
-                spec.requester,
+                spec.requester_key,
                 spec.agent_id,
                 call.name,
                 parse_arguments(call.arguments),
                 call.id,
+                spec.tenant,
             )
             with trio.move_on_after(seconds) as patience:
                 verdict = approve(request) if approve else True
@@ -106,7 +141,8 @@ class HostCalls:
         except BaseException as error:
             if must_propagate(error):
                 raise
-            return f"its approval failed ({one_line(self._config.redact(describe(error)), 300)})."
+            cause = one_line(self._policy.config.redact(describe(error)), 300)
+            return f"its approval failed ({cause})."
         return f"it was not approved within {seconds:g}s."
 
     async def _open_thread(self, asked: Asked, admitted: Admitted) -> None:
@@ -115,7 +151,7 @@ class HostCalls:
             with trio.fail_after(_OPEN_THREAD_SECONDS):
                 route, thread = await self._host.open_thread(spec.route, spec.label or spec.summary)
         except Exception as error:
-            why = self._config.redact(describe(error))
+            why = self._policy.config.redact(describe(error))
             refusal = InvalidRequest(f"the thread could not be opened: {why}")
             self._post(ThreadOpened(asked, admitted, refusal))
         else:

@@ -2,16 +2,16 @@
 
 import logging
 import uuid
-from collections import deque
+from collections import OrderedDict, deque
 
-from subagents.domain.conclusion import ArchivePolicy
 from subagents.domain.groups import GroupTerms
 from subagents.domain.phases import Phase
 from subagents.domain.runs import GROUP_RUNTIME, LEAD_RUNTIME, Admitted, RunSpec
 from subagents.domain.transcript import UserTurn
 from subagents.errors import Forbidden, InvalidRequest, Refused, StoreError, SupervisorClosed
 from subagents.policy import admission, groups
-from subagents.policy.admission import Counts, Policy
+from subagents.policy.admission import Counts
+from subagents.policy.in_force import Policy
 from subagents.protocol.requests import Caller, Continue, Lead, Spawn, SpawnGroup
 from subagents.runloop import wall_time
 from subagents.store import operations as op
@@ -38,7 +38,6 @@ class Intake:
     def __init__(
         self,
         policy: Policy,
-        archive: ArchivePolicy,
         ledger: Ledger,
         scheduler: Scheduler,
         runs: Runs,
@@ -47,8 +46,8 @@ class Intake:
     ) -> None:
         self._policy, self._ledger, self._scheduler = policy, ledger, scheduler
         self._runs, self._steering, self._outcomes = runs, steering, outcomes
-        self._archive = archive
-        self._backlog: deque[tuple[Asked, NewSession]] = deque()
+        # By tenant, so that a burst of spawns delays no other tenant's.
+        self._backlog: OrderedDict[str | None, deque[tuple[Asked, NewSession]]] = OrderedDict()
         # The warnings of each admitted run that isn't stored yet, by its id.
         self._unstored: dict[str, tuple[str, ...]] = {}
         self._committing = self._bound_for_queue = 0
@@ -65,7 +64,7 @@ class Intake:
 
     def spawn(self, asked: Asked, request: NewSession) -> Effects:
         if (key := _idempotency_key(request)) is None:
-            self._backlog.append((asked, request))
+            self._add_to_backlog(asked, request)
         elif key in self._repeats:
             self._repeats[key].append(asked)
         else:
@@ -77,7 +76,7 @@ class Intake:
         self, asked: Asked, request: NewSession, first: RunRow | StoreError | None
     ) -> Effects:
         if first is None:
-            self._backlog.append((asked, request))
+            self._add_to_backlog(asked, request)
         elif isinstance(first, StoreError):
             yield from self._answer(asked, first)
         elif problem := groups.repeat_problem(first.spec, isinstance(request, SpawnGroup)):
@@ -93,7 +92,7 @@ class Intake:
         only requests.
         """
         while self._backlog and self._committing < _SPAWNS_PER_COMMIT:
-            asked, request = self._backlog.popleft()
+            asked, request = self._next_in_backlog()
             try:
                 self._check_open()
                 counts = self._counts(request.caller)
@@ -123,8 +122,9 @@ class Intake:
             yield self._accept(opened.asked, opened.admitted)
 
     def continue_session(self, asked: Asked, request: Continue) -> Effects:
+        tenant, key = request.caller.tenant, request.session_key
         yield Commit(
-            Query(lambda reader: reader.latest_run(request.session_key), wall_time()), asked
+            Query(lambda reader: reader.within(tenant).latest_run(key), wall_time()), asked
         )
 
     def found_session(
@@ -223,20 +223,30 @@ class Intake:
                 op.Left(RunRow(spec, accept.number, accept.number, Phase.PARKED), None)
             )
 
+    def _add_to_backlog(self, asked: Asked, request: NewSession) -> None:
+        self._backlog.setdefault(request.caller.tenant, deque()).append((asked, request))
+
+    def _next_in_backlog(self) -> tuple[Asked, NewSession]:
+        tenant, waiting = self._backlog.popitem(last=False)
+        if len(waiting) > 1:
+            self._backlog[tenant] = waiting
+        return waiting.popleft()
+
     def _accept_group(self, asked: Asked, request: SpawnGroup) -> Commit:
         self._count_in(request.group, request.warnings, request.terms)
         self._committing += 1
         number = self._ledger.next_number(followed_by=request.terms.size)
         group = Admitted(request.group, UserTurn(request.group.summary))
         return Commit(
-            op.AcceptParked(number, group, self._archive, request.terms, request.members), asked
+            op.AcceptParked(number, group, self._policy.archive, request.terms, request.members),
+            asked,
         )
 
     def _accept(self, asked: Asked, admitted: Admitted) -> Commit:
         self._committing += 1
         spec, number = admitted.spec, self._ledger.next_number()
         if spec.after:
-            return Commit(op.AcceptParked(number, admitted, self._archive), asked)
+            return Commit(op.AcceptParked(number, admitted, self._policy.archive), asked)
         # One that is bound for the queue mustn't be overtaken while it is still being stored.
         starts = not self._bound_for_queue and self._scheduler.take_free_slot(spec)
         self._bound_for_queue += not starts

@@ -13,7 +13,7 @@ from subagents.domain.options import SpawnOptions
 from subagents.domain.runs import Admitted, RunSpec
 from subagents.errors import InvalidRequest, Refused
 from subagents.policy import groups
-from subagents.policy.admission import Policy
+from subagents.policy.in_force import Policy
 from subagents.protocol.requests import Spawn
 
 # A member as its requester gives it: its task alone, or a function that gives all of its options.

@@ -14,7 +14,7 @@ import attrs
 import trio
 
 from subagents.backoff import Backoff
-from subagents.domain.announce import Announce
+from subagents.domain.announce import Announce, recipient_of
 from subagents.errors import StoreError, SupervisorClosed, describe
 from subagents.runloop import must_propagate
 from subagents.store.operations import Acknowledge, Post
@@ -91,11 +91,12 @@ class Outbox:
 
     def deliver(self, announce: Announce) -> None:
         """Take an announce that has just committed."""
-        if self._arrivals and announce.requester in self._arrivals:
-            self._arrivals.pop(announce.requester).set()
+        requester = recipient_of(announce)
+        if self._arrivals and requester in self._arrivals:
+            self._arrivals.pop(requester).set()
         if self._stopped or not self.has_sink(announce.route):
             return
-        delivery = self._deliveries[announce.id] = _Delivery(announce.id, announce.requester)
+        delivery = self._deliveries[announce.id] = _Delivery(announce.id, requester)
         if announce.id not in self._holds:
             self._start(delivery, announce)
 

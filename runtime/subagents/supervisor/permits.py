@@ -7,13 +7,14 @@ import trio
 
 from subagents import events
 from subagents.caching import BoundedCache
-from subagents.config.settings import Config
 from subagents.domain import session_keys
 from subagents.domain.announce import duration, moment
 from subagents.domain.failures import Failure
 from subagents.domain.lifecycle import Reason
 from subagents.domain.transcript import Note
+from subagents.policy import tenants
 from subagents.policy.cooldowns import EVERYONE, Cooldown, Cooldowns, Hold, Obstacle
+from subagents.policy.in_force import Policy
 from subagents.protocol.child_messages import (
     BRIEF_WAIT_SECONDS,
     OTHERS_FIRST,
@@ -38,8 +39,6 @@ _STRIKES = 2
 _STRIKES_IF_TRANSIENT = 8
 # This many failures in a row are an outage, which needn't be proved by every run's retries.
 _OUTAGE_FAILURES = 16
-
-CONFIGS_CREDENTIAL = ""
 
 
 @attrs.frozen
@@ -66,13 +65,13 @@ class ModelPermits:
     """
 
     def __init__(
-        self, config: Config, ledger: Ledger, watchers: Broadcast, recovered: Recovered
+        self, policy: Policy, ledger: Ledger, watchers: Broadcast, recovered: Recovered
     ) -> None:
-        self.cooldowns = Cooldowns(config.providers, config.defaults.subagents.max_concurrent)
+        self.cooldowns = Cooldowns({}, 1, paces_apart=policy.has_credentials_hook)
         self.changed = False
         # Any run from before a restart may be one.
         self.paces_timed_runs = bool(recovered.queued) and not self.cooldowns.is_clear
-        self._config, self._ledger, self._watchers = config, ledger, watchers
+        self._policy, self._ledger, self._watchers = policy, ledger, watchers
         self._waiters: dict[LiveRun, _Waiter] = {}
         self._calls: dict[LiveRun, _Call] = {}
         self._answered = set(recovered.models_that_answered)
@@ -80,8 +79,7 @@ class ModelPermits:
         self._last_success: BoundedCache[tuple[str, str], float] = BoundedCache(4096)
         self._failures_in_a_row: BoundedCache[str, int] = BoundedCache(4096)
         self._saved: list[tuple[object, ...]] = []
-        agents = (config.defaults, *config.agents.values())
-        self._has_daily_budget = any(a.subagents.budget.usd_per_day is not None for a in agents)
+        self.configure()
         now = trio.current_time()
         for outage in recovered.outages:
             # It is probed at once, as the restart may have brought a new key or address.
@@ -90,8 +88,15 @@ class ModelPermits:
             self.cooldowns.table[outage.credential, outage.model] = cooldown
             self._saved.append((outage.credential, outage.model, since))
 
+    def configure(self) -> None:
+        """Take up the config that is in force."""
+        config = self._policy.config
+        self.cooldowns.configure(config.providers, config.defaults.subagents.max_concurrent)
+        agents = (config.defaults, *config.agents.values())
+        self._has_daily_budget = any(a.subagents.budget.usd_per_day is not None for a in agents)
+
     def max_wait(self, agent_id: str) -> float:
-        return self._config.agent(agent_id).subagents.max_wait_minutes * 60
+        return self._policy.config.agent(agent_id).subagents.max_wait_minutes * 60
 
     def ask(self, run: LiveRun, ask: AskModel) -> Effects:
         self.release(run)  # an interrupt may have cut its last call or wait short
@@ -135,7 +140,7 @@ class ModelPermits:
 
     def probe_answered(self, run: LiveRun) -> None:
         if call := self._calls.get(run):
-            self.cooldowns.answered(call.model, CONFIGS_CREDENTIAL, run.spec.run_id)
+            self.cooldowns.answered(call.model, self._credential(run), run.spec.run_id)
             self.changed = True
 
     def succeeded(self, run: LiveRun) -> None:
@@ -144,9 +149,9 @@ class ModelPermits:
         if call := self._calls.get(run):
             self._answered.add(call.model)
             self._failures_in_a_row[call.model] = 0
-            for key in ((EVERYONE, call.model), (CONFIGS_CREDENTIAL, call.model)):
+            for key in ((EVERYONE, call.model), (self._credential(run), call.model)):
                 self._last_success[key] = max(call.granted_at, self._last_success.get(key, 0))
-            self.cooldowns.succeeded(call.model, CONFIGS_CREDENTIAL)
+            self.cooldowns.succeeded(call.model, self._credential(run))
         self.release(run)
 
     def failed(self, run: LiveRun, failure: ModelFailed) -> Effects:
@@ -188,7 +193,7 @@ class ModelPermits:
     def _count_strike(self, run: LiveRun, failure: ModelFailed) -> bool:
         """Whether a call that began after this request last failed has succeeded."""
         progress, model = run.progress, failure.model
-        whose = CONFIGS_CREDENTIAL if failure.kind is Failure.RATE_LIMIT else EVERYONE
+        whose = self._credential(run) if failure.kind is Failure.RATE_LIMIT else EVERYONE
         failed_at, progress.failed_at = progress.failed_at or math.inf, wall_time()
         if self._last_success.get((whose, model), 0) <= failed_at:
             return False
@@ -206,30 +211,39 @@ class ModelPermits:
         return strikes >= (_STRIKES_IF_TRANSIENT if passes else _STRIKES)
 
     def _cool(self, run: LiveRun, failure: ModelFailed) -> None:
-        self.changed = True
+        self.changed, tenant = True, run.spec.tenant
+        is_shared = failure.kind is Failure.UNAVAILABLE or self._credential(run) != tenant
         self.cooldowns.failed(
             failure.model,
-            CONFIGS_CREDENTIAL,
+            self._credential(run),
             failure.run_id,
             failure.kind,
-            failure.error,
+            # A provider's error may quote its request, and other tenants are told of this one.
+            "it failed for a tenant" if tenant and is_shared else failure.error,
             failure.retry_after,
             trio.current_time(),
         )
 
+    def _credential(self, run: LiveRun) -> str:
+        return self._policy.credential_of(run.spec.tenant)
+
     def _decide(self, run: LiveRun, waiter: _Waiter) -> Effects:
         ask, now = waiter.ask, trio.current_time()
         address = (ask.run_id, ask.attempt, ask.ticket)
-        if refusal := run.progress.tally.over_budget(run.spec) or self._over_daily_budget(run):
+        if refusal := run.refusal or self._over_any_budget(run):
             self._stop_waiting(run)
             yield Send(Denied(*address, refusal[1], refusal[0]))
             return
         if not ask.models:  # a function or an ACP agent, which asks only about its budgets
             yield Send(Granted(*address))
             return
+        if not (allowed := self._allowed(run, ask.models)):
+            self._stop_waiting(run)
+            yield Send(Denied(*address, "the config no longer lets it use that model"))
+            return
         left = run.progress.models_left
-        models = (left and tuple(model for model in ask.models if model in left)) or ask.models
-        choice = self.cooldowns.choose(models, CONFIGS_CREDENTIAL, now)
+        models = (left and tuple(model for model in allowed if model in left)) or allowed
+        choice = self.cooldowns.choose(models, self._credential(run), now)
         if isinstance(choice, str):
             self._stop_waiting(run)
             yield from self._grant(run, ask, choice)
@@ -258,6 +272,13 @@ class ModelPermits:
                 run.waits_for = detail
                 yield Publish(events.StateChanged(ask.run_id, run.info()))
 
+    def _allowed(self, run: LiveRun, asked: tuple[str, ...]) -> tuple[str, ...]:
+        """A child may ask for a summary's model, or for one that a reload has taken away."""
+        if asked == (spec := run.spec).models:
+            return asked
+        catalog = self._policy.models(spec.agent_id, spec.tenant)
+        return tuple(model for model in asked if model in spec.models or not catalog.problem(model))
+
     def _gives_up_at(self, run: LiveRun, waiter: _Waiter) -> float:
         if run.progress.paced:
             return math.inf
@@ -272,8 +293,12 @@ class ModelPermits:
         previous = run.model or chain[0]
         if model in chain:  # a summary may be asked of another model
             run.model = model
-        if model != previous and model in chain and chain.index(model) > chain.index(previous):
-            cooldown = self.cooldowns.blocking(previous, CONFIGS_CREDENTIAL, now)
+        if (
+            model != previous
+            and {model, previous} <= set(chain)
+            and chain.index(model) > chain.index(previous)
+        ):
+            cooldown = self.cooldowns.blocking(previous, self._credential(run), now)
             why = f"is cooling ({cooldown.kind})" if cooldown else "failed"
             note = Note(f"Fell back to {model}, as {previous} {why}")
             run.progress.tally.add(note)
@@ -287,15 +312,25 @@ class ModelPermits:
         self._calls[run] = _Call(model, wall_time())
         run.probed = False
         if not self.cooldowns.is_clear:
-            run.probed = self.cooldowns.begin_call(model, CONFIGS_CREDENTIAL, ask.run_id, now)
+            run.probed = self.cooldowns.begin_call(model, self._credential(run), ask.run_id, now)
             self.changed = True
         yield Send(Granted(ask.run_id, ask.attempt, ask.ticket, model, run.probed))
+
+    def _over_any_budget(self, run: LiveRun) -> tuple[Reason, str] | None:
+        config, tenant, tally = self._policy.config, run.spec.tenant, run.progress.tally
+        if refusal := tally.over_budget(run.spec) or self._over_daily_budget(run):
+            return refusal
+        if tenants.daily_budget(config, tenant) is None:
+            return None
+        if spent := tenants.spent_budget(config, tenant, self._ledger.spent_by_tenant(tenant)):
+            return Reason.BUDGET, spent
+        return None if tally.cost_is_whole else (Reason.BUDGET, tally.unmetered)
 
     def _over_daily_budget(self, run: LiveRun) -> tuple[Reason, str] | None:
         if not self._has_daily_budget:
             return None
-        config, tally = self._config, run.progress.tally
-        requester_agent = session_keys.parse(config, run.spec.requester)[1]
+        config, tally = self._policy.config, run.progress.tally
+        requester_agent = session_keys.agent_of(config, run.spec.requester)
         if (daily := config.agent(requester_agent).subagents.budget.usd_per_day) is None:
             return None
         if self._ledger.spent_by(run.spec.billed_to) >= daily:

@@ -5,13 +5,13 @@ import uuid
 
 import trio
 
-from subagents.config.settings import Config
 from subagents.domain.announce import announce_question, moment
 from subagents.domain.phases import Phase
 from subagents.domain.questions import Question, headline
 from subagents.domain.text import one_line
 from subagents.errors import InvalidRequest, StoreError
 from subagents.policy.admission import checked_text
+from subagents.policy.in_force import Policy
 from subagents.protocol.child_messages import Answered, Idle, OpenQuestion
 from subagents.protocol.requests import Settle
 from subagents.runloop import wall_time
@@ -30,19 +30,20 @@ _NOBODY_LEFT = "the host is stopping, and has no state directory to keep the que
 class Questions:
     """Questions are only in the store. All that is held here is when the next one expires."""
 
-    def __init__(self, config: Config, runs: Runs) -> None:
+    def __init__(self, policy: Policy, runs: Runs) -> None:
         self.next_expiry = math.inf
-        self._config, self._runs = config, runs
+        self._policy, self._runs = policy, runs
         self.is_denying = False
 
     def open(self, run: LiveRun, ask: OpenQuestion) -> Effects:
         spec = run.spec
-        hours = self._config.agent(spec.agent_id).subagents.ask_timeout_hours
+        hours = self._policy.config.agent(spec.agent_id).subagents.ask_timeout_hours
         question = Question(
             id=str(uuid.uuid4()),
             kind=ask.kind,
             run_id=spec.run_id,
-            requester=spec.requester,
+            requester=spec.requester_key,
+            tenant=spec.tenant,
             text=ask.text,
             tool=ask.tool,
             arguments=ask.arguments,
@@ -68,7 +69,7 @@ class Questions:
             yield from self._runs.publish_state(run)
 
     def settle(self, asked: Asked, request: Settle) -> Effects:
-        text, limit = request.text, self._config.defaults.subagents.max_steer_bytes
+        text, limit = request.text, self._policy.config.defaults.subagents.max_steer_bytes
         if request.verdict == "answered" or text.strip():
             what = "answer" if request.verdict == "answered" else "reason"
             text = checked_text(what, text, limit, "maxSteerBytes")

@@ -16,9 +16,9 @@ from subagents.domain.output import checked_schema
 from subagents.domain.phases import Phase
 from subagents.domain.runs import GROUP_RUNTIME, Outcome, RunInfo, RunSpec
 from subagents.domain.text import one_line, storable
-from subagents.errors import InvalidRequest
+from subagents.errors import Forbidden, InvalidRequest
 from subagents.models.prices import Prices
-from subagents.policy.admission import Policy
+from subagents.policy.in_force import Policy
 from subagents.protocol import requests
 from subagents.protocol.requests import Caller
 from subagents.runloop import run_blocking
@@ -58,6 +58,16 @@ class SupervisorRef:
     approvals_seen: BoundedCache[str, None] = attrs.Factory(
         lambda: BoundedCache(_REMEMBERED_APPROVALS)
     )
+    # Whose rows its reads can see: a tenant's, with "" those of no tenant, or with None all.
+    scope: str | None = None
+
+    def within(self, tenant: str | None) -> "SupervisorRef":
+        """A reference that reads only one tenant's rows, or those of none. It never sees more."""
+        if self.scope is None:
+            return attrs.evolve(self, scope=tenant or "")
+        if self.scope != (tenant or ""):
+            raise Forbidden("that is another tenant")
+        return self
 
     @property
     def config(self) -> Config:
@@ -71,7 +81,9 @@ class SupervisorRef:
         return await self._actor.ask(request, cancellable=cancellable)
 
     async def read(self, read: Callable[[Reader], T]) -> T:
-        return await self.around.store.read(read)
+        if (scope := self.scope) is None:
+            return await self.around.store.read(read)
+        return await self.around.store.read(lambda reader: read(reader.within(scope)))
 
     async def spawn(self, caller: Caller, options: SpawnOptions) -> RunTicket:
         return cast("RunTicket", await self.ask(await self.prepare(caller, options)))
@@ -87,7 +99,13 @@ class SupervisorRef:
         if options.cwd or options.worktree or options.worktree_base_ref:
             state_dir = str(self.state_dir) if self.state_dir else None
             found = await run_blocking(
-                locate, self.config, state_dir, caller.agent_id, options, abandon=True
+                locate,
+                self.config,
+                state_dir,
+                caller.agent_id,
+                caller.tenant,
+                options,
+                abandon=True,
             )
             request = replace(request, location=found)
         return request

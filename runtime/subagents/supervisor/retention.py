@@ -5,6 +5,7 @@ import math
 import trio
 
 from subagents.errors import StoreError, SupervisorClosed
+from subagents.policy.in_force import Policy
 from subagents.runloop import wall_time
 from subagents.store.operations import Sweep
 from subagents.store.store import Store
@@ -17,9 +18,16 @@ _SHORTEST_GAP_SECONDS = 1
 class Retention:
     """A task that sweeps the store, and sleeps until more is due."""
 
-    def __init__(self, store: Store, retain_days: float) -> None:
-        self._store, self._retain_seconds = store, retain_days * 86400
+    def __init__(self, store: Store, policy: Policy) -> None:
+        self._store, self._policy = store, policy
         self._sleep = trio.CancelScope()
+
+    @property
+    def _retain_seconds(self) -> float:
+        return self._policy.config.defaults.subagents.retain_days * 86400
+
+    def sweep_now(self) -> None:
+        self._sleep.cancel()
 
     def run_ended(self, erase_at: float | None) -> None:
         """Wake in time for a run that has just ended."""

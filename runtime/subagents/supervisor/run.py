@@ -10,7 +10,7 @@ from msgspec.structs import astuple, replace
 
 from subagents.domain import phases
 from subagents.domain.conclusion import ArchivePolicy, conclude
-from subagents.domain.lifecycle import Status
+from subagents.domain.lifecycle import Reason, Status
 from subagents.domain.phases import Action, Phase, State, Trigger
 from subagents.domain.runs import Ending, RunInfo, RunSpec, info_of
 from subagents.domain.transcript import EndDecided, Entry, ToolCall
@@ -58,6 +58,8 @@ class LiveRun:
     )
     # Its calls to the host, by ticket: the tool's name for the `approve` hook, or else None.
     host_calls: dict[int, str | None] = attrs.Factory(dict)
+    # Why it may make no more model calls, under a config that was reloaded as it ran.
+    refusal: tuple[Reason, str] | None = None
     # What it waits for while it keeps its slot.
     waits_for: str | None = None
     # The model of its latest call, and whether that call was the probe of a cooldown.

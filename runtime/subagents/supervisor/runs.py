@@ -5,15 +5,14 @@ import logging
 from msgspec.structs import replace
 
 from subagents.domain import session_keys
-from subagents.domain.conclusion import ArchivePolicy
 from subagents.domain.lifecycle import Reason, Status
 from subagents.domain.phases import AS_ROW, Phase, Trigger
 from subagents.domain.runs import GROUP_RUNTIME, TIMED_OUT, Ending, RunSpec, interrupted
 from subagents.domain.transcript import Entry, ModelReply, Note
 from subagents.errors import Refused, StoreError
 from subagents.events import StateChanged
-from subagents.policy import admission
-from subagents.policy.admission import Policy
+from subagents.policy import admission, tenants
+from subagents.policy.in_force import Policy
 from subagents.protocol.child_messages import Exited, Start, Stop
 from subagents.protocol.requests import Kill
 from subagents.runloop import wall_time
@@ -49,7 +48,6 @@ class Runs:
     def __init__(
         self,
         policy: Policy,
-        archive: ArchivePolicy,
         ledger: Ledger,
         permits: ModelPermits,
         scheduler: Scheduler,
@@ -61,7 +59,7 @@ class Runs:
         self.leaving = 0
         # The steers that are being stored, by run, in case that run starts meanwhile.
         self.unstored_steers: dict[str, dict[int, StoredSteer]] = {}
-        self._policy, self._archive, self._watchers = policy, archive, watchers
+        self._policy, self._watchers = policy, watchers
         self._ledger, self._permits, self._scheduler = ledger, permits, scheduler
 
     def of(self, attempt: Attempt) -> LiveRun | None:
@@ -85,10 +83,23 @@ class Runs:
         elapsed = stored.elapsed + seconds_delayed
         yield from self.start(replace(stored, spec=spec, elapsed=elapsed, problem=problem))
 
+    def readmit_live(self) -> None:
+        """Bind the running runs to a new config. Each keeps its folder and its deadline."""
+        for run in self.live.values():
+            run.archive, run.refusal, old = self._policy.archive, None, run.spec
+            try:
+                new = admission.readmit(self._policy, old)
+            except Refused as refusal:
+                run.refusal = Reason.INTERRUPTED, f"it can't go on under the new config: {refusal}"
+            else:
+                run.spec = replace(new, workspace=old.workspace, timeout=old.timeout)
+
     def start(self, stored: Unfinished) -> Effects:
         """Take a run that has a slot into memory, and start its child."""
         spec, attempt = stored.spec, stored.attempt
-        run = self.live[spec.run_id] = LiveRun(spec, attempt, stored.progress, self._archive, None)
+        run = self.live[spec.run_id] = LiveRun(
+            spec, attempt, stored.progress, self._policy.archive, None
+        )
         run.crashes, run.earlier_seconds = stored.crashes, stored.elapsed
         run.steers.update(stored.steers)
         steers, has_hook = tuple(map(run.steered, stored.steers)), self._policy.has_approve_hook
@@ -113,6 +124,7 @@ class Runs:
                 stored.files,
                 None,
                 has_hook,
+                self._policy.has_credentials_hook,
             )
             yield from self.move(run, Trigger.GOT_SLOT)
             yield from self.publish_state(run)
@@ -140,12 +152,15 @@ class Runs:
         return run.steps(entries)
 
     def spent_today(self, spec: RunSpec) -> tuple[float, float | None]:
-        """What a run's payer has spent today, and may."""
+        """What a run's payer has spent today, and may; or its tenant, if that has less left."""
         if not (spent := self._ledger.spent_by(spec.billed_to)):
             return 0, None
-        config = self._policy.config
-        requester_agent = config.agent(session_keys.parse(config, spec.requester)[1])
-        return spent, requester_agent.subagents.budget.usd_per_day
+        config, tenants_spent = self._policy.config, self._ledger.spent_by_tenant(spec.tenant)
+        own = config.agent(session_keys.agent_of(config, spec.requester)).subagents.budget
+        daily, shared = own.usd_per_day, tenants.daily_budget(config, spec.tenant)
+        if shared is not None and (daily is None or shared - tenants_spent < daily - spent):
+            return tenants_spent, shared
+        return spent, daily
 
     def exited(self, run: LiveRun, exit: Exited) -> Effects:
         run.last_entries, run.partial = self.add_up(run, exit.entries).entries, exit.partial
@@ -181,7 +196,7 @@ class Runs:
     def kill(self, asked: Asked, request: Kill) -> Effects:
         if (run := self.live.get(request.run_id)) is None:
             yield Commit(
-                op.EndRow(request.run_id, request.ending, self._archive, wall_time()), asked
+                op.EndRow(request.run_id, request.ending, self._policy.archive, wall_time()), asked
             )
             return
         if run.waits_for_git:
@@ -317,7 +332,7 @@ class Runs:
             if isinstance(failure, op.Fenced) and failure.current is None:
                 self._ledger.count_out(run.spec)
         self.leaving += 1
-        yield Commit(op.EndRow(attempt.run_id, ending, self._archive, wall_time(), True))
+        yield Commit(op.EndRow(attempt.run_id, ending, self._policy.archive, wall_time(), True))
 
     def publish_state(self, run: LiveRun) -> Effects:
         if self._watchers.active:

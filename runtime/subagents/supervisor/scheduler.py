@@ -9,14 +9,15 @@ import attrs
 import trio
 
 from subagents.caching import BoundedCache
-from subagents.domain.conclusion import ArchivePolicy
 from subagents.domain.runs import RunSpec
-from subagents.policy.cooldowns import Hold, Obstacle
+from subagents.domain.tenants import tenant_of
+from subagents.policy.cooldowns import EVERYONE, Hold, Obstacle
+from subagents.policy.in_force import CONFIGS_CREDENTIAL, Policy
 from subagents.runloop import wall_time
 from subagents.store.operations import Claim, EndOverdue
 from subagents.store.records import SUSPECTS, Lane, OpenGroup, Unfinished
 from subagents.supervisor.effects import Commit, Effects, SetTimer
-from subagents.supervisor.permits import CONFIGS_CREDENTIAL, ModelPermits, describe_wait, explain
+from subagents.supervisor.permits import ModelPermits, describe_wait, explain
 from subagents.supervisor.timers import TrialOver
 from subagents.supervisor.turns import Path, Turns
 
@@ -26,14 +27,14 @@ _PAUSE_AFTER_FAILURE_SECONDS = 1
 
 @attrs.define
 class _Queue:
-    """The queued runs of one group, or a requester's others: how many each lane has, and how many are being claimed."""
+    """The queued runs of one group, or a requester's others, by lane. Some are being claimed."""
 
     sizes: dict[Lane, int] = attrs.Factory(dict)
     claiming: int = 0
 
 
 class Scheduler:
-    """Holds `maxConcurrent`. Requesters take turns, and so do each one's groups and its other runs.
+    """Holds `maxConcurrent`. Tenants take turns, then their requesters, then each one's groups.
 
     A lane whose models can't be called is passed over. A crash counts against every run that it
     caught, so runs on their last chance start one at a time, and the guilty one goes alone.
@@ -41,20 +42,21 @@ class Scheduler:
 
     def __init__(
         self,
-        slots: int,
+        policy: Policy,
         permits: ModelPermits,
-        archive: ArchivePolicy,
         groups: Mapping[str, OpenGroup],
         queued: dict[Lane, int],
     ) -> None:
         self.queued = 0
-        self._slots, self._permits, self._archive = slots, permits, archive
+        self._policy, self._permits = policy, permits
         self._groups = groups
-        # Whoever has a slot, a run by its id or a claim by its ticket, and the queue that it is from.
+        # Whoever has a slot, a run by its id or a claim by its ticket, and its queue.
         self._holders: dict[str | int, Path] = {}
         self._slots_used: Counter[Path] = Counter()
+        self._tenants_slots: Counter[str] = Counter()
         self._tickets = count()
         self._queues: dict[Path, _Queue] = {}
+        self._tenants_queues: dict[str, dict[Path, _Queue]] = {}
         # The queues that may have a run to start, and those with a lane that is held back.
         self._turns = Turns()
         self._held_back: dict[Path, None] = {}
@@ -70,6 +72,10 @@ class Scheduler:
             self.add(lane, size)
 
     @property
+    def _slots(self) -> int:
+        return self._policy.config.defaults.subagents.max_concurrent
+
+    @property
     def is_claiming(self) -> bool:
         return any(isinstance(holder, int) for holder in self._holders)
 
@@ -80,28 +86,37 @@ class Scheduler:
             return self.is_claiming
         return any(map(self._has_room, self._queues))
 
+    def queued_of(self, tenant: str) -> int:
+        return sum(sum(q.sizes.values()) for q in self._tenants_queues.get(tenant, {}).values())
+
+    def limits_changed(self) -> None:
+        for tenant in self._tenants_slots:
+            self._apply_limit(tenant)
+
     def take_free_slot(self, spec: RunSpec) -> bool:
         """Give a new run a slot at once, if there is one that no queued run could use."""
-        path = (spec.requester, "")
+        path = _path(spec.requester, "")
         if len(self._holders) >= self._slots or self._turns or path in self._queues:
             return False
+        if self._is_at_limit(path[0]):
+            return False
         if not self._permits.cooldowns.is_clear:
-            if isinstance(choice := self._choose(spec.models), Obstacle):
+            if isinstance(choice := self._choose(spec.requester, spec.models), Obstacle):
                 return False
-            self._permits.cooldowns.reserve(choice, CONFIGS_CREDENTIAL, spec.run_id)
+            self._reserve(spec.requester, choice, spec.run_id)
         self._take_slot(spec.run_id, path)
         return True
 
     def free_slot(self, run_id: str) -> None:
         self._give_back_slot(run_id)
-        self._release_place(run_id)
+        self._release_reservation(run_id)
         self.end_trial(run_id)
 
     def release_group(self, group_id: str) -> None:
         """Let a group's members start, as what it comes after has ended."""
         group = self._groups[group_id]
         group.is_held, self._permits.changed = False, True
-        if (path := (group.requester, group_id)) in self._queues:
+        if (path := _path(group.requester, group_id)) in self._queues:
             self._turns.add(path)
 
     def end_trial(self, holder: str | int) -> None:
@@ -110,10 +125,12 @@ class Scheduler:
             self._try_held_back()
 
     def add(self, lane: Lane, size: int = 1) -> None:
-        sizes = self._queues.setdefault(_path_of(lane), _Queue()).sizes
-        sizes[lane] = sizes.get(lane, 0) + size
+        if (queue := self._queues.get(path := _path_of(lane))) is None:
+            queue = self._queues[path] = _Queue()
+            self._tenants_queues.setdefault(path[0], {})[path] = queue
+        queue.sizes[lane] = queue.sizes.get(lane, 0) + size
         self.queued += size
-        self._give_turn(_path_of(lane))
+        self._give_turn(path)
         if not self._permits.cooldowns.is_clear:
             self._checks.pop(lane, None)  # the newcomer may be due before the others
             self._permits.changed = True
@@ -139,6 +156,7 @@ class Scheduler:
             path = self._turns.first()
             if claim := self._claim_for(path):
                 self._turns.end_turn(path)
+                self._take_slot(claim.ticket, path)
                 yield Commit(claim)
             else:
                 self._turns.discard(path)
@@ -157,9 +175,9 @@ class Scheduler:
         self._count_wait_in_queue(run, run.lane)
         self.remove(run.lane)
         if not self._permits.cooldowns.is_clear and run.spec.models:
-            choice = self._choose(run.spec.models)
+            choice = self._choose(run.requester, run.spec.models)
             if isinstance(choice, str):
-                self._permits.cooldowns.reserve(choice, CONFIGS_CREDENTIAL, run_id)
+                self._reserve(run.requester, choice, run_id)
         if was_on_trial and run.lane.name == SUSPECTS:
             self._on_trial = run_id
             yield SetTimer(TrialOver(run_id), trio.current_time() + _TRIAL_SECONDS)
@@ -184,15 +202,13 @@ class Scheduler:
         permits = self._permits
         if not (self._checks or permits.cooldowns.table or permits.paces_timed_runs):
             return
-        now, choices = trio.current_time(), dict[str, str | Obstacle]()
-        for lane in [
-            lane for queue in self._queues.values() for lane in queue.sizes if lane.models
-        ]:
+        now, choices = trio.current_time(), dict[tuple[str, str], str | Obstacle]()
+        for lane in self._lanes_that_may_wait():
             if (group := self._groups.get(lane.group)) and group.is_held:
                 continue
-            if lane.name not in choices:
-                choices[lane.name] = self._choose(lane.models)
-            choice = choices[lane.name]
+            if (alike := (self._credential(lane.requester), lane.name)) not in choices:
+                choices[alike] = self._choose(lane.requester, lane.models)
+            choice = choices[alike]
             hold = choice.hold if isinstance(choice, Obstacle) else None
             if isinstance(choice, Obstacle) and hold is Hold.COOLING:
                 if self._reopened_at.pop(lane, None) or lane not in self._cooled_at:
@@ -226,12 +242,38 @@ class Scheduler:
         """What keeps a queued run from starting, other than a lack of slots."""
         if self._permits.cooldowns.is_clear or not spec.models:
             return None
-        choice = self._choose(spec.models)
+        choice = self._choose(spec.requester, spec.models)
         is_held = isinstance(choice, Obstacle) and choice.hold is not Hold.REFUSED
         return describe_wait(choice) if isinstance(choice, Obstacle) and is_held else None
 
+    def _lanes_that_may_wait(self) -> list[Lane]:
+        """While only some tenants' keys are cooling, the other tenants' lanes cost nothing."""
+        cooling = dict.fromkeys(credential for credential, _ in self._permits.cooldowns.table)
+        if self._permits.paces_timed_runs or EVERYONE in cooling or CONFIGS_CREDENTIAL in cooling:
+            queues = list(self._queues.values())
+        else:
+            queues = [q for each in cooling for q in self._tenants_queues.get(each, {}).values()]
+        lanes = [lane for queue in queues for lane in queue.sizes]
+        lanes += [
+            *self._checks,
+            *(lane for lane in self._cooled_at if lane not in self._reopened_at),
+        ]
+        return [lane for lane in dict.fromkeys(lanes) if lane.models]
+
+    def _is_at_limit(self, tenant: str) -> bool:
+        limit = self._policy.config.tenant(tenant).max_concurrent if tenant else None
+        return limit is not None and self._tenants_slots[tenant] >= limit
+
+    def _apply_limit(self, tenant: str) -> None:
+        if self._is_at_limit(tenant):
+            self._turns.pause(tenant)
+        else:
+            self._turns.resume(tenant)
+
     def _has_room(self, path: Path) -> bool:
-        """Whether a queue's own limits let it start another run."""
+        """Whether a queue's own limits, and its tenant's, let it start another run."""
+        if self._is_at_limit(path[0]):
+            return False
         if (group := self._groups.get(path[-1])) is None:
             return True
         return not group.is_held and self._slots_used[path] < (
@@ -241,49 +283,62 @@ class Scheduler:
     def _take_slot(self, holder: str | int, path: Path) -> None:
         self._holders[holder] = path
         self._slots_used[path] += 1
+        if tenant := path[0]:
+            self._tenants_slots[tenant] += 1
+            self._apply_limit(tenant)
 
     def _give_back_slot(self, holder: str | int) -> None:
         if (path := self._holders.pop(holder, None)) is None:
             return
         if left := self._slots_used.pop(path) - 1:
             self._slots_used[path] = left
+        if tenant := path[0]:
+            if left := self._tenants_slots.pop(tenant) - 1:
+                self._tenants_slots[tenant] = left
+            self._apply_limit(tenant)
         if path in self._queues and path[-1] in self._groups:  # it may have been at its own limit
             self._give_turn(path)
 
     def _claim_for(self, path: Path) -> Claim | None:
         if (queue := self._queues.get(path)) is None or not self._has_room(path):
             return None
-        places = {
-            lane: place for lane in queue.sizes if (place := self._place_for(lane)) is not None
-        }
-        if len(places) < len(queue.sizes):
+        lanes = tuple(filter(self._may_start, queue.sizes))
+        if len(lanes) < len(queue.sizes):
             self._held_back[path] = None
-        if sum(queue.sizes[lane] for lane in places) <= queue.claiming:
+        if sum(queue.sizes[lane] for lane in lanes) <= queue.claiming:
             return None
-        claim = Claim(next(self._tickets), tuple(places))
+        claim = Claim(next(self._tickets), lanes)
         queue.claiming += 1
-        self._take_slot(claim.ticket, path)
-        # Which lane the run comes from isn't known yet, so a place is kept for each.
-        for lane, model in places.items():
-            if model:
-                self._permits.cooldowns.reserve(model, CONFIGS_CREDENTIAL, str(claim.ticket))
+        # Which lane the run comes from isn't known yet, so a call is reserved for each.
+        for lane, model in [(lane, self._first_model(lane)) for lane in lanes]:
+            if isinstance(model, str):
+                self._reserve(lane.requester, model, str(claim.ticket))
             if lane.name == SUSPECTS:
                 self._on_trial = claim.ticket
         return claim
 
-    def _place_for(self, lane: Lane) -> str | None:
-        """None if the lane is held back; else the model to keep a place at, if one is needed."""
+    def _may_start(self, lane: Lane) -> bool:
         if lane.name == SUSPECTS:
-            return "" if self._on_trial is None else None
-        if self._permits.cooldowns.is_clear or not lane.models:
-            return ""
-        if isinstance(choice := self._choose(lane.models), str):
-            return choice
+            return self._on_trial is None
+        choice = self._first_model(lane)
         # Nobody waits for a bad key. The run starts, and fails with the cause.
-        return "" if choice.hold is Hold.REFUSED else None
+        return not isinstance(choice, Obstacle) or choice.hold is Hold.REFUSED
 
-    def _choose(self, chain: tuple[str, ...]) -> str | Obstacle:
-        return self._permits.cooldowns.choose(chain, CONFIGS_CREDENTIAL, trio.current_time())
+    def _first_model(self, lane: Lane) -> str | Obstacle | None:
+        """The model that a lane's next run would call, or None if nothing could hold it back."""
+        if self._permits.cooldowns.is_clear or not lane.models:
+            return None
+        return self._choose(lane.requester, lane.models)
+
+    def _credential(self, requester: str) -> str:
+        return self._policy.credential_of(tenant_of(requester))
+
+    def _choose(self, requester: str, chain: tuple[str, ...]) -> str | Obstacle:
+        now = trio.current_time()
+        return self._permits.cooldowns.choose(chain, self._credential(requester), now)
+
+    def _reserve(self, requester: str, model: str, holder: str) -> None:
+        self._permits.cooldowns.reserve(model, self._credential(requester), holder)
 
     def _overdue_check(self, lane: Lane, obstacle: Obstacle, until: float) -> EndOverdue:
         now = wall_time()
@@ -291,12 +346,12 @@ class Scheduler:
         since, why = obstacle.since + offset, explain(obstacle)
         if obstacle.hold is Hold.PACED:  # only timeouts run
             since, max_wait = 0, math.inf
-        return EndOverdue(lane, since, until + offset, max_wait, why, self._archive, now)
+        return EndOverdue(lane, since, until + offset, max_wait, why, self._policy.archive, now)
 
     def _end_claim(self, claim: Claim) -> None:
         path = _path_of(claim.lanes[0])
         self._give_back_slot(claim.ticket)
-        self._release_place(str(claim.ticket))
+        self._release_reservation(str(claim.ticket))
         self.end_trial(claim.ticket)
         self._queues[path].claiming -= 1
         self._give_turn(path)
@@ -311,14 +366,14 @@ class Scheduler:
     def _count_wait_in_queue(self, run: Unfinished, lane: Lane) -> None:
         """Time that a run was held in the queue by a cooldown counts toward `maxWaitMinutes`."""
         cooled_at = self._cooled_at.get(lane)
-        since = self._permits.cooldowns.down_since(lane.models, CONFIGS_CREDENTIAL)
+        since = self._permits.cooldowns.down_since(lane.models, self._credential(lane.requester))
         if cooled_at is None and since is not None:  # it is the first probe after a restart
             cooled_at = wall_time() - (trio.current_time() - since)
         if run.delayed_since is None and cooled_at is not None:
             began = max(cooled_at, run.queued_at or 0)
             run.progress.waited += max(0, self._reopened_at.get(lane, wall_time()) - began)
 
-    def _release_place(self, holder: str) -> None:
+    def _release_reservation(self, holder: str) -> None:
         if self._permits.cooldowns.release(holder):
             self._permits.changed = True
 
@@ -330,10 +385,17 @@ class Scheduler:
     def _drop_if_empty(self, path: Path) -> None:
         queue = self._queues[path]
         if not (queue.sizes or queue.claiming):
-            del self._queues[path]
+            del self._queues[path], self._tenants_queues[path[0]][path]
+            if not self._tenants_queues[path[0]]:
+                del self._tenants_queues[path[0]]
             self._turns.discard(path)
             self._held_back.pop(path, None)
 
 
 def _path_of(lane: Lane) -> Path:
-    return lane.requester, lane.group
+    return _path(lane.requester, lane.group)
+
+
+def _path(requester: str, group: str) -> Path:
+    """The requesters that have no tenant share one tenant's turn."""
+    return tenant_of(requester) or "", requester, group

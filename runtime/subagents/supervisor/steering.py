@@ -1,9 +1,9 @@
 """Getting a steer to its run, whether that is running or only a row."""
 
-from subagents.config.settings import Config
 from subagents.domain.runs import GROUP_RUNTIME, RunSpec
 from subagents.errors import Forbidden, InvalidRequest, StoreError
 from subagents.policy.admission import checked_text
+from subagents.policy.in_force import Policy
 from subagents.protocol.requests import Continue
 from subagents.runloop import wall_time
 from subagents.store import operations as op
@@ -18,8 +18,8 @@ from subagents.supervisor.runs import Runs
 class Steering:
     """Stores each steer before its child hears of it, so that none is lost in a crash."""
 
-    def __init__(self, config: Config, ledger: Ledger, runs: Runs, outcomes: Outcomes) -> None:
-        self._config, self._ledger, self._runs, self._outcomes = config, ledger, runs, outcomes
+    def __init__(self, policy: Policy, ledger: Ledger, runs: Runs, outcomes: Outcomes) -> None:
+        self._policy, self._ledger, self._runs, self._outcomes = policy, ledger, runs, outcomes
 
     def steer(self, asked: Asked, spec: RunSpec, text: str, interrupt: bool) -> Effects:
         """Serves a `Steer`, and a `Continue` that has found its session's run unfinished."""
@@ -32,7 +32,7 @@ class Steering:
             else:
                 yield Reply(asked, False)
             return
-        limits = self._config.agent(spec.agent_id).subagents
+        limits = self._policy.config.agent(spec.agent_id).subagents
         text = checked_text("message", text, limits.max_steer_bytes, "maxSteerBytes")
         number, steer = self._ledger.next_number(), StoredSteer(text, interrupt)
         self._runs.unstored_steers.setdefault(spec.run_id, {})[number] = steer

@@ -1,4 +1,4 @@
-"""Taking turns at several levels: among requesters, say, and then among each one's groups."""
+"""Taking turns at several levels: among tenants, then each one's requesters, then their groups."""
 
 from collections import OrderedDict
 
@@ -8,30 +8,44 @@ Path = tuple[str, ...]
 class Turns:
     """A set of paths of one length, in which paths that begin alike share one turn."""
 
-    __slots__ = ("_branches",)
+    __slots__ = ("_branches", "_paused", "_served")
 
     def __init__(self) -> None:
         self._branches: OrderedDict[str, Turns] = OrderedDict()
+        self._paused: dict[str, Turns] = {}
+        self._served: str | None = None
 
     def __bool__(self) -> bool:
         return bool(self._branches)
 
     def __contains__(self, path: Path) -> bool:
-        return not path or (path[0] in self._branches and path[1:] in self._branches[path[0]])
+        if not path:
+            return True
+        branch = self._holder_of(path[0]).get(path[0])
+        return branch is not None and path[1:] in branch
+
+    def pause(self, name: str) -> None:
+        """Pass over the paths that begin so, however many they are, until `resume`."""
+        if name not in self._paused:
+            self._paused[name] = self._branches.pop(name, Turns())
+
+    def resume(self, name: str) -> None:
+        if branch := self._paused.pop(name, None):
+            self._join(name, branch)
 
     def add(self, path: Path) -> None:
-        """Put it last, unless it is already there."""
+        """Put it last, though ahead of whoever had the latest turn. If it is there, it stays."""
         level = self
         for name in path:
-            if (branch := level._branches.get(name)) is None:
-                branch = level._branches[name] = Turns()
+            if (branch := level._holder_of(name).get(name)) is None:
+                level._join(name, branch := Turns())
             level = branch
 
     def discard(self, path: Path) -> None:
-        if path and (branch := self._branches.get(path[0])) is not None:
+        if path and (branch := self._holder_of(path[0]).get(path[0])) is not None:
             branch.discard(path[1:])
             if not branch:
-                del self._branches[path[0]]
+                self._branches.pop(path[0], None)
 
     def first(self) -> Path:
         """The path whose turn it is."""
@@ -45,4 +59,13 @@ class Turns:
         level = self
         for name in path:
             level._branches.move_to_end(name)
+            level._served = name
             level = level._branches[name]
+
+    def _join(self, name: str, branch: "Turns") -> None:
+        self._branches[name] = branch
+        if self._served is not None and self._served in self._branches:
+            self._branches.move_to_end(self._served)
+
+    def _holder_of(self, name: str) -> dict[str, "Turns"]:
+        return self._paused if name in self._paused else self._branches

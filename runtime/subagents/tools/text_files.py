@@ -179,9 +179,13 @@ class Display:
         return "".join([*old[:head], *middle, *old[len(old) - tail :]])
 
 
-@lru_cache(maxsize=8)
 def display_for(config: Config) -> Display:
-    return Display([secret for secret in config.secrets if len(secret) >= SHORTEST_REAL_SECRET])
+    return _display_hiding(config.secrets)
+
+
+@lru_cache(maxsize=8)
+def _display_hiding(secrets: tuple[str, ...]) -> Display:
+    return Display([secret for secret in secrets if len(secret) >= SHORTEST_REAL_SECRET])
 
 
 def usual_newline(stored: str) -> str:

@@ -25,6 +25,7 @@ class ToolContext:
     makes an idempotency key. `attachments` is the folder of the session's attachments, if it has
     any. `sandbox` is the child's access to its workspace when it is sandboxed, else None.
     A result over `max_result_chars` is cut, and kept whole in a file in `kept_results`.
+    `tenant` and `route` are the requester's, and no model sees either.
     """
 
     run_id: str
@@ -37,6 +38,8 @@ class ToolContext:
     sandbox: WorkspaceAccess | None = None
     max_result_chars: int = DEFAULT_RESULT_CHARS
     kept_results: Path | None = None
+    tenant: str | None = None
+    route: Any = attrs.field(default=None, hash=False)
     _attempt: AttemptScope | None = attrs.field(default=None, init=False, repr=False, eq=False)
 
 

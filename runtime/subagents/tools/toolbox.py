@@ -19,11 +19,19 @@ if TYPE_CHECKING:
 class Toolbox:
     """The built-in tools, the host's and the MCP servers'."""
 
-    def __init__(self, tools: Sequence[Tool], seen_files: SeenFiles) -> None:
-        self.seen_files = seen_files
-        self._tools = {tool.name: tool for tool in tools}
+    def __init__(self, host_tools: Sequence[Tool], protected: Sequence[str]) -> None:
+        self.seen_files = SeenFiles()
+        self._host_tools, self._protected = host_tools, protected
+        self._tools: dict[str, Tool] = {}
         self._offers = BoundedCache[tuple[ToolPolicy, tuple[Tool, ...]], Mapping[str, Tool]]()
         self.sources: list[McpSource] = []
+
+    def reconfigure(self, config: Config) -> None:
+        """Make the built-in tools for a config. Raises `ConfigError`."""
+        protected = [Path(path) for path in dict.fromkeys((*self._protected, *config.files))]
+        builtin = _builtin_tools(config, protected, self.seen_files)
+        self._tools = {tool.name: tool for tool in (*builtin, *self._host_tools)}
+        self._offers.clear()
 
     def offer(self, policy: ToolPolicy, served: tuple[Tool, ...]) -> Mapping[str, Tool]:
         """Those of our tools and of `served` that `policy` permits, by name, in a stable order."""
@@ -45,9 +53,8 @@ async def open_toolbox(
 
     Raises `ConfigError`.
     """
-    seen = SeenFiles()
-    builtin = await run_blocking(_builtin_tools, config, [Path(path) for path in protected], seen)
-    toolbox = Toolbox([*builtin, *host_tools], seen)
+    toolbox = Toolbox(host_tools, protected)
+    await run_blocking(toolbox.reconfigure, config)
     async with open_plain_nursery() as nursery:
         if config.document.mcp.servers:
             await import_off_loop("subagents.tools.mcp_servers")
@@ -56,6 +63,11 @@ async def open_toolbox(
             toolbox.sources = sources_of(config, nursery)
         yield toolbox
         nursery.cancel_scope.cancel()
+
+
+def check_settings(config: Config) -> None:
+    """Raises `ConfigError` if the built-in tools can't be made from this config."""
+    _builtin_tools(config, (), SeenFiles())
 
 
 def _builtin_tools(config: Config, protected: Sequence[Path], seen: SeenFiles) -> list[Tool]:

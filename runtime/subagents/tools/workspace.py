@@ -16,6 +16,7 @@ from subagents.config.files import user_path
 from subagents.config.schema import WorkspaceAccess
 from subagents.config.settings import Config
 from subagents.errors import ToolError
+from subagents.policy.tenants import folders_near
 from subagents.tools.attempt import WorktreePaths
 from subagents.tools.tool import ToolContext, attempt_of
 
@@ -42,10 +43,12 @@ class Workspace:
 
     @classmethod
     def of(cls, config: Config, context: ToolContext, protected: Sequence[Path]) -> "Workspace":
-        root = context.workspace
+        root, agent = context.workspace, config.agent(context.agent_id)
+        tenants = map(Path, folders_near(config, str(root), *agent.read_paths))
+        protected = [*protected, *(path for path in tenants if path != root)]
         attachments = context.attachments and context.attachments.resolve()
         hidden = tuple(path for path in protected if path not in root.parents)
-        listed = map(Path, config.agent(context.agent_id).read_paths)
+        listed = map(Path, agent.read_paths)
         read_paths = tuple(p for p in listed if not any(map(p.is_relative_to, protected)))
         enclosing = tuple(path for path in protected if path in root.parents)
         kept = context.kept_results and context.kept_results.resolve()
@@ -84,7 +87,9 @@ class Workspace:
             also = "".join(f" You may also read {each}." for each in others[:5])
             raise ToolError(f"{written} is outside the workspace, {self.root}.{also}")
         elif self.hides(path):
-            raise ToolError(f"{written} is protected: it is the runtime's state or config.")
+            raise ToolError(
+                f"{written} is protected: it is the runtime's state or config, or a tenant's."
+            )
         elif writing and self._is_read_only(path):
             raise ToolError(f"{written} is read-only. Write in the workspace, {self.root}.")
         elif writing and self.access != "rw":

@@ -10,7 +10,7 @@ from subagents.domain.options import SpawnOptions
 from subagents.domain.runs import Location, WorktreeSpec
 from subagents.domain.text import one_line, storable
 from subagents.errors import Forbidden, InvalidRequest, Refused
-from subagents.policy import folders, runtimes
+from subagents.policy import folders, runtimes, tenants
 from subagents.workplaces.git import Git, GitError
 
 _MAX_PATH = 4096
@@ -20,11 +20,16 @@ _UNCOMMITTED = (
 
 
 def locate(
-    config: Config, state_dir: str | None, requester_agent: str, options: SpawnOptions
+    config: Config,
+    state_dir: str | None,
+    requester_agent: str,
+    tenant: str | None,
+    options: SpawnOptions,
 ) -> Location | Refused:
     """A refusal is returned for admission to raise, as a repeated idempotency key comes first."""
     try:
         agent = config.agent(runtimes.choose(config, requester_agent, options)[1])
+        agent = tenants.confined(config, agent, tenant)
         workspace, written = agent.workspace or config.current_dir, options.cwd or "."
         if len(written) > _MAX_PATH or not written.isprintable():
             raise InvalidRequest(f'cwd "{one_line(written, 80)}" is not a path')
@@ -32,6 +37,7 @@ def locate(
         if storable(folder) != folder:
             raise InvalidRequest(f"the path of cwd {storable(folder)} is not UTF-8")
         folders.check_allowed("cwd", folder, agent, workspace, state_dir)
+        tenants.check_not_anothers(config, "cwd", folder, workspace)
         # A cluster's workspaces may be on its nodes alone.
         is_there = config.document.cluster.ray or os.path.isdir(folder)  # noqa: PTH112
         if not is_there and folder != workspace:
@@ -43,7 +49,7 @@ def locate(
             return Location(cwd)
         folders.check_worktree_is_possible(config, agent)
         try:
-            worktree = _worktree(agent, workspace, folder, options.worktree_base_ref)
+            worktree = _worktree(agent, workspace, folder, options.worktree_base_ref, tenant)
             is_behind = not options.worktree_base_ref and _has_changes(folder, worktree, state_dir)
         except (GitError, OSError) as error:
             raise InvalidRequest(
@@ -55,7 +61,9 @@ def locate(
         return refusal
 
 
-def _worktree(agent: Agent, workspace: str, folder: str, base_ref: str | None) -> WorktreeSpec:
+def _worktree(
+    agent: Agent, workspace: str, folder: str, base_ref: str | None, tenant: str | None
+) -> WorktreeSpec:
     git = Git(folder)
     found = git("rev-parse", "--show-toplevel", "--git-dir", "--git-common-dir").split("\n")
     if len(found) != 3 or any(storable(path) != path for path in found):
@@ -64,6 +72,9 @@ def _worktree(agent: Agent, workspace: str, folder: str, base_ref: str | None) -
     folders.check_allowed("the repository's root", checkout, agent, workspace)
     if not folders.is_within(folder, checkout):
         raise GitError(f"its files are in {checkout}")
+    if tenant and not all(folders.is_within(path, workspace) for path in (own_dir, git_dir)):
+        # A child can write a `.git` that points to another tenant's repository.
+        raise Forbidden("worktree needs a repository that is wholly in the tenant's workspace")
     if agent.sandbox.mode != "off" and not _belongs_to(checkout, own_dir, git_dir):
         # A sandboxed command can write a `.git` that points to any repository on the machine.
         try:

@@ -13,6 +13,7 @@ import trio
 from subagents.child.link import Link
 from subagents.child.resources import ChildResources
 from subagents.domain.output import is_too_deep
+from subagents.domain.runs import route_data
 from subagents.domain.text import exceeds, one_line, storable
 from subagents.domain.transcript import (
     AssistantTurn,
@@ -65,11 +66,13 @@ class Job:
         self.context = ToolContext(
             spec.run_id,
             spec.session_key,
-            spec.requester,
+            spec.requester_key,
             spec.agent_id,
             spec.run_id,
             Path(spec.workspace),
             folder,
+            tenant=spec.tenant,
+            route=route_data(spec.route),
         )
         self.saved = last_save and msgspec.json.decode(last_save.data)
         self._link, self._saved_text = link, last_save.data if last_save else None

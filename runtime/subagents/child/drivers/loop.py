@@ -12,6 +12,7 @@ from subagents.child.resources import NO_TOOLS, ChildResources, ToolSet
 from subagents.child.router import Router
 from subagents.child.summariser import Summariser
 from subagents.child.tool_executor import ToolExecutor
+from subagents.config.settings import Config
 from subagents.domain import output, prompt
 from subagents.domain.context import Context
 from subagents.domain.environment import environment_line
@@ -59,10 +60,11 @@ class LoopDriver:
 
     async def _prepare(self, start: Start, link: Link, attachments: Path | None) -> "AgentLoop":
         resources, spec = self._resources, start.spec
-        agent = resources.config.agent(spec.agent_id)
+        config = resources.config
+        agent = config.agent(spec.agent_id)
         tool_set, servers = NO_TOOLS, None
         if any(map(resources.backends.takes_tools, spec.models)):
-            policy = tool_policy(resources.config, agent, spec.tools, spec.models)
+            policy = tool_policy(config, agent, spec.tools, spec.models)
             if resources.toolbox.sources:
                 from subagents.child.mcp_use import AttemptServers
 
@@ -77,13 +79,14 @@ class LoopDriver:
         if not tool_set.tools.keys().isdisjoint(WORKSPACE_TOOLS):
             instructions = f"{environment_line(spec)}\n\n{instructions}".rstrip()
         system = prompt.system_prompt(spec, instructions, has_tools, paths, can_ask)
-        return AgentLoop(start, link, resources, system, tool_set, attachments, servers)
+        return AgentLoop(start, link, resources, system, tool_set, attachments, servers, config)
 
 
 class AgentLoop:
     """One attempt of the loop. Its only state is the transcript, so to resume is to go on."""
 
     __slots__ = (
+        "_config",
         "_context",
         "_deferred",
         "_executor",
@@ -92,6 +95,7 @@ class AgentLoop:
         "_link",
         "_messages",
         "_next_turn",
+        "_resources",
         "_servers",
         "_spec",
         "_summariser",
@@ -106,7 +110,10 @@ class AgentLoop:
         tool_set: ToolSet,
         attachments: Path | None = None,
         servers: "AttemptServers | None" = None,
+        config: Config | None = None,
     ) -> None:
+        """`config` is the one that chose `tool_set`, if one did. The loop then follows reloads."""
+        self._config, self._resources = config, resources
         self._spec, self._link, self._servers = start.spec, link, servers
         self._limits = resources.config.agent(start.spec.agent_id).subagents
         self._context = context = Context(system, tool_set.schemas, start.history)
@@ -132,9 +139,8 @@ class AgentLoop:
                 with trio.CancelScope() as link.turn:
                     await self._run_batch()
                     while await self._needs_turn():
-                        if self._servers:
-                            tool_set = self._executor.tool_set = await self._servers.tool_set()
-                            self._context.set_tools(tool_set.schemas)
+                        if self._servers or self._is_behind_config:
+                            await self._choose_tools()
                         # After a summary it looks again, for the steers that came meanwhile.
                         if not await self._summariser.make_room(self._next_turn.likely_model):
                             await self._act_on(await self._next_turn.take())
@@ -149,7 +155,26 @@ class AgentLoop:
             self._context.add(entry)
         self._link.record(*entries)
 
+    @property
+    def _is_behind_config(self) -> bool:
+        return self._config is not None and self._config is not self._resources.config
+
+    async def _choose_tools(self) -> None:
+        """Take up what the MCP servers offer now, under the config that is now in force."""
+        spec, executor, config = self._spec, self._executor, self._resources.config
+        policy = tool_policy(config, config.agent(spec.agent_id), spec.tools, spec.models)
+        if self._servers:
+            executor.tool_set = await self._servers.tool_set(policy)
+        elif executor.tool_set is not NO_TOOLS:
+            executor.tool_set = self._resources.tool_set(policy)
+        self._context.set_tools(executor.tool_set.schemas)
+        if config is not self._config:
+            self._config, self._limits = config, config.agent(spec.agent_id).subagents
+            executor.reconfigure(config)
+
     async def _act_on(self, turn: AssistantTurn) -> None:
+        if turn.calls and self._is_behind_config:
+            await self._choose_tools()
         self._context.add(turn)
         if not turn.calls:
             self._link.record_last(turn)
@@ -253,6 +278,8 @@ class AgentLoop:
             await trio.lowlevel.checkpoint_if_cancelled()
             if call.id in asking:
                 return
+            if self._is_behind_config:
+                await self._choose_tools()
             if (result := await self._executor.execute(call, self._deferred)) is None:
                 asking.add(call.id)
                 return

@@ -9,13 +9,12 @@ from subagents.domain import session_keys
 from subagents.domain.lifecycle import Status
 from subagents.domain.text import folded
 from subagents.domain.transcript import Usage
-from subagents.store.browsing import EndedUsage, RunSearch, StoredStep, Waits
+from subagents.store.browsing import RunSearch, StoredStep, Waits
 from subagents.store.records import RunRow, StoredSteer
 from subagents.store.sql import questions
 from subagents.store.sql.connection import Connection
 from subagents.store.sql.rows import (
     ENTRY,
-    ON_ANY_SHELF,
     RUNNING,
     last_number,
     paged_steps,
@@ -112,24 +111,6 @@ class SqlBrowsing:
             "WHERE expires_at IS NOT NULL GROUP BY kind"
         )
         return Waits(delayed, dict(kinds), questions.next_expiry(db))
-
-    def ended_usage(self, since: float) -> list[EndedUsage]:
-        tokens = (
-            f"total({self._db.field('outcome', f'usage.{n}')})" for n in Usage.__struct_fields__
-        )
-        cost = self._db.field("outcome", "cost")
-        rows = self._db.execute(
-            "SELECT date(ended_at, 'unixepoch') AS day, "
-            f"{self._db.field('outcome', 'model')} AS model, "
-            f"count(*), total({cost}), count(*) - count({cost}), {', '.join(tokens)} FROM runs "
-            f"WHERE {ON_ANY_SHELF} AND ended_at >= ? AND model IS NOT NULL "
-            "GROUP BY day, model ORDER BY day, model",
-            (since,),
-        )
-        return [
-            EndedUsage(day, model, runs, Usage(*map(int, counts)), usd, unknown)
-            for day, model, runs, usd, unknown, *counts in rows
-        ]
 
     def tenant_usage(self, first_day: int, limit: int) -> list[TenantUsage]:
         rows = self._db.execute(

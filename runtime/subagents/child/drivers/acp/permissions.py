@@ -94,7 +94,7 @@ class Permissions:
         config, spec = self._config, self._start.spec
         if config.document.acp.permission_mode != "approve-all" and kind not in _READING_KINDS:
             return True
-        agents = (spec.agent_id, session_keys.parse(config, spec.requester)[1])
+        agents = (spec.agent_id, session_keys.agent_of(config, spec.requester))
         return any(
             tool_policy(config, config.agent(agent), None).asks_before(tool, "builtin")
             for agent in agents

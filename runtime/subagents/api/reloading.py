@@ -1,0 +1,93 @@
+"""Checking a new config, before the supervisor is asked to put it in force."""
+
+import logging
+from collections.abc import Mapping, Sequence
+
+import attrs
+import trio
+from msgspec.structs import replace
+
+from subagents.config.loading import ConfigSource, load_config
+from subagents.config.settings import Config
+from subagents.domain.text import one_line
+from subagents.errors import ConfigError
+from subagents.models.prices import Prices
+from subagents.policy.tools import list_warnings
+from subagents.protocol.requests import Reload
+from subagents.runloop import run_blocking
+from subagents.supervisor.ref import SupervisorRef
+from subagents.tools.sandbox import sandbox_problem
+from subagents.tools.toolbox import check_settings
+
+log = logging.getLogger("subagents.config")
+
+
+class Reloader:
+    """Reloads one supervisor's config. `reloaded` is set at the next reload."""
+
+    def __init__(self, ref: SupervisorRef, source: ConfigSource) -> None:
+        self.reloaded = trio.Event()
+        self._ref, self._source = ref, _to_read_again(source, ref.config)
+        self._turn = trio.Lock()
+
+    async def reload(self, source: ConfigSource) -> list[str]:
+        """Gives the new config's warnings."""
+        async with self._turn:
+            ref, old = self._ref, self._ref.config
+            source = self._source if source is None else source
+            loaded = await run_blocking(load_config, source)
+            await _check_change(old, loaded)
+            await load_prices_if_needed(loaded, ref.prices)
+            # What was hidden stays hidden: an old key may still be good, and an old file holds it.
+            files = tuple(dict.fromkeys((*old.files, *loaded.files)))
+            new = attrs.evolve(loaded, hidden=old.hidden, files=files)
+            old.hidden.add_configured(loaded.hidden.configured)
+            await ref.ask(Reload(new))
+            ref.prices.reconfigure(new)
+            self._source = _to_read_again(source, loaded)
+            self.reloaded.set()
+            self.reloaded = trio.Event()
+            return log_warnings(new, ref.host_tools)
+
+
+def log_warnings(config: Config, host_tools: Sequence[str]) -> list[str]:
+    warnings = (*config.warnings, *list_warnings(config, list(host_tools)))
+    shown = [one_line(config.redact(warning), 1000) for warning in warnings]
+    for warning in shown:
+        log.warning("%s", warning)
+    return shown
+
+
+async def load_prices_if_needed(config: Config, prices: Prices) -> None:
+    """Admission can't wait for them, and refuses a USD budget for a model with no price."""
+    budgets = [agent.subagents.budget for agent in (config.defaults, *config.agents.values())]
+    tenants = (config.tenants.defaults, *config.tenants.entries.values())
+    limits = [*(b.usd for b in budgets), *(b.usd_per_day for b in budgets)]
+    if any(limit is not None for limit in (*limits, *(t.usd_per_day for t in tenants))):
+        await prices.load()
+
+
+def _to_read_again(source: ConfigSource, loaded: Config) -> ConfigSource:
+    return source if isinstance(source, Mapping) else loaded.path or source
+
+
+async def _check_change(old: Config, new: Config) -> None:
+    """Raises `ConfigError`."""
+    before, after = old.document, new.document
+    fixed = {
+        "mcp": before.mcp == after.mcp,
+        "channels": before.channels == after.channels,
+        "cluster": before.cluster == after.cluster,
+        "server (other than its tokens)": before.server
+        == replace(after.server, tokens=before.server.tokens),
+    }
+    if changed := [name for name, is_same in fixed.items() if not is_same]:
+        raise ConfigError(f"{', '.join(changed)} can't change without a restart")
+    await run_blocking(check_settings, new)
+    is_first_sandbox = _has_sandbox(new) and not _has_sandbox(old) and not after.cluster.ray
+    if is_first_sandbox and (problem := await sandbox_problem()):
+        raise ConfigError(f"sandbox.mode can't be used: {problem}")
+
+
+def _has_sandbox(config: Config) -> bool:
+    return any(a.sandbox.mode != "off" for a in (config.defaults, *config.agents.values()))

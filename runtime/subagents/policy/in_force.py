@@ -1,0 +1,58 @@
+"""The config in force. The supervisor's parts all hold one `Policy`, which a reload changes."""
+
+from collections.abc import Callable, Collection, Mapping
+
+import attrs
+
+from subagents.caching import BoundedCache
+from subagents.config.settings import Config
+from subagents.domain.conclusion import ArchivePolicy, archive_policy
+from subagents.policy import tenants
+from subagents.policy.models import KeySource, ModelCatalog
+from subagents.policy.tools import ToolOrigin
+
+CONFIGS_CREDENTIAL = ""
+
+
+@attrs.define(eq=False)
+class Policy:
+    """The config, and the facts about this host that admission depends on."""
+
+    config: Config
+    host_models: tuple[str, ...]
+    has_local_engine: bool
+    tools: Mapping[str, ToolOrigin]
+    has_price: Callable[[str], bool]
+    thread_problem: Callable[[str | None], str | None]
+    has_approve_hook: bool
+    has_credentials_hook: bool = False
+    sandbox_problem: Callable[[], str | None] = lambda: None
+    functions: Collection[str] = ()
+    archive: ArchivePolicy = attrs.field(init=False)
+    _catalogs: BoundedCache[object, ModelCatalog] = attrs.field(factory=BoundedCache, init=False)
+
+    def __attrs_post_init__(self) -> None:
+        self.adopt(self.config)
+
+    def adopt(self, config: Config) -> None:
+        self.config, self.archive = config, archive_policy(config)
+        self._catalogs.clear()
+
+    def models(self, agent_id: str, tenant: str | None) -> ModelCatalog:
+        """The models that a tenant's children of this agent may use. Tenants alike share one."""
+        config = self.config
+        keys: KeySource = "config" if tenants.may_use_configs_keys(config, tenant) else "none"
+        keys = "hook" if self.has_credentials_hook else keys
+        of_tenant = config.tenant(tenant).allow_models if tenant else None
+        kind = (keys, config.agent(agent_id).subagents.allow_models, of_tenant)
+        if (catalog := self._catalogs.get(kind)) is None:
+            lists = tuple(allowed for allowed in kind[1:] if allowed is not None)
+            catalog = ModelCatalog(config, self.host_models, self.has_local_engine, keys, lists)
+            self._catalogs[kind] = catalog
+        return catalog
+
+    def credential_of(self, tenant: str | None) -> str:
+        """Whose cooldowns a tenant's calls are under."""
+        if tenant and (self.has_credentials_hook or not self.config.tenant(tenant).shared_keys):
+            return tenant
+        return CONFIGS_CREDENTIAL

@@ -1,0 +1,52 @@
+"""Erasing a tenant: its runs are killed, and then its rows and its folders go."""
+
+from pathlib import Path
+
+import trio
+
+from subagents.domain.runs import RunSpec
+from subagents.domain.tenants import tenant_of
+from subagents.policy.tenants import shared_folders
+from subagents.protocol.requests import MarkErasing
+from subagents.runloop import open_plain_nursery, run_blocking
+from subagents.store.operations import EraseTenant, TenantErased
+from subagents.supervisor.ref import SupervisorRef
+from subagents.workplaces.scratch import remove_tree
+
+_KILLS_AT_ONCE = 500
+_PAUSE_SECONDS = 0.01
+
+
+async def erase_tenant(ref: SupervisorRef, tenant: str) -> None:
+    await ref.ask(MarkErasing(tenant, on=True))
+    is_erased = False
+    try:
+        while not is_erased:
+            rows = await ref.within(tenant).read(lambda reader: reader.unfinished_spawns(None))
+            await _kill(ref, [row.spec for row in reversed(rows)])
+            erased: TenantErased = await ref.around.store.write(EraseTenant(tenant))
+            ref.outbox.withdraw(erased.announces)
+            if not (is_erased := erased.is_done) and rows:
+                await trio.sleep(_PAUSE_SECONDS)  # a killed run may still be closing its worktree
+        for cache in (ref.sessions, ref.listings):
+            for requester in [each for each in cache if tenant_of(each) == tenant]:
+                del cache[requester]
+        await run_blocking(_remove_folders, shared_folders(ref.config), tenant)
+    finally:
+        with trio.CancelScope(shield=True):
+            await ref.ask(MarkErasing(tenant, on=False, is_erased=is_erased))
+
+
+async def _kill(ref: SupervisorRef, newest_first: list[RunSpec]) -> None:
+    """Those that hold slots are the oldest. They go last, or others would start in their place."""
+    for start in range(0, len(newest_first), _KILLS_AT_ONCE):
+        async with open_plain_nursery(first_only=True) as nursery:
+            for spec in newest_first[start : start + _KILLS_AT_ONCE]:
+                nursery.start_soon(ref.kill, spec)
+
+
+def _remove_folders(places: tuple[str, ...], tenant: str) -> None:
+    """Only the folders that we make. A workspace that the config names is the host's own."""
+    for place in map(Path, places):
+        if not place.is_symlink():
+            remove_tree(place / tenant)

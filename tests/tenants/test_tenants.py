@@ -1,0 +1,193 @@
+"""Tenants: their keys, limits, folders and erasure, and reloading the config."""
+
+import random
+
+import msgspec
+import pytest
+import trio
+
+from subagents import ConfigError, Forbidden, ToolContext, open_supervisor
+from subagents.testing import ScriptedModel, call, hang
+from tests.support.provider import Provider, Reply
+
+
+def settings(tmp_path, **rest):
+    return {"agents": {"defaults": {"workspace": str(tmp_path)}}, **rest}
+
+
+def results(model):
+    return [request.messages[-1].text for request in model.requests[1:]]
+
+
+@pytest.mark.parametrize("seed", range(5))
+async def test_nothing_that_a_tenant_is_shown_is_anothers(tmp_path, seed):
+    rng, names = random.Random(seed), ("acme", "bolt", None)
+    marks = {name: [f"secret-of-{name}"] for name in names}
+    shown = {name: [] for name in names}
+    model = ScriptedModel(lambda request: request.messages[-1].text)
+    config = settings(tmp_path, tools={"sessions": {"visibility": "all"}})
+    async with open_supervisor(config, models={"t/m": model}) as supervisor:
+        streams = {name: supervisor._within(name).events() for name in names[:2]}
+        for _ in range(120):
+            name = rng.choice(names)
+            me = supervisor.requester(rng.choice(["main", f"chat-{marks[name][0]}"]), tenant=name)
+            target = rng.choice([mark for each in marks.values() for mark in each] + ["same"])
+            tool, arguments = rng.choice(
+                [
+                    ("sessions_spawn", {"task": marks[name][0], "label": "same"}),
+                    ("sessions_spawn", {"task": marks[name][0], "idempotencyKey": "one"}),
+                    ("sessions_spawn", {"task": "next", "after": [target]}),
+                    ("sessions_list", {"messageLimit": 3}),
+                    ("sessions_history", {"sessionKey": target}),
+                    ("sessions_send", {"sessionKey": target, "message": marks[name][0]}),
+                    ("sessions_send", {"sessionKey": "main", "message": marks[name][0]}),
+                    ("subagents", {"action": "list"}),
+                    ("subagents", {"action": rng.choice(["kill", "result"]), "target": target}),
+                ]
+            )
+            reply = await me.call_tool(tool, arguments)
+            if tool == "sessions_spawn" and "runId" in reply:
+                marks[name] += [reply["runId"], reply["childSessionKey"]]
+            if "error" in reply:  # it quotes what was asked for
+                reply["error"] = reply["error"].replace(target[:80], "")
+            shown[name] += [reply, await me.announcements()]
+            if name:
+                shown[name].append(await supervisor.runs(tenant=name))
+    for name, stream in streams.items():
+        shown[name] += [event async for event in stream]
+    for name in names:
+        text = msgspec.json.encode(shown[name]).decode()
+        assert marks[name][1] in text and "\\u001f" not in text
+        assert not [m for other in names if other != name for m in marks[other] if m in text]
+
+
+async def test_each_call_has_its_tenants_key_and_a_bad_hook_fails_it_alone(tmp_path):
+    async def credentials(tenant, provider):
+        if tenant == "broken":
+            raise RuntimeError("the vault is sealed")
+        return "sk-of-acme-0123456789" if tenant == "acme" else None
+
+    with Provider() as provider:
+        lab = {"baseUrl": provider.url, "api": "openai-completions", "apiKey": "sk-of-the-host"}
+        config = settings(
+            tmp_path,
+            models={"providers": {"lab": lab}},
+            tenants={"entries": {"guest": {"sharedKeys": True}}},
+        )
+        async with open_supervisor(config, credentials=credentials) as supervisor:
+
+            async def run(tenant):
+                me = supervisor.requester(tenant=tenant)
+                return await (await me.spawn("Say hello", model="lab/m")).wait()
+
+            assert "the vault is sealed" in (await run("broken")).error
+            assert "gave no key" in (await run("keyless")).error
+            provider.script(Reply(status=401, error="bad key sk-of-acme-0123456789"))
+            assert "bad key [redacted]" in (await run("acme")).error
+            assert (await run("guest")).status == "success"
+    sent = [request.headers["authorization"] for request in provider.requests]
+    assert sent == ["Bearer sk-of-acme-0123456789", "Bearer sk-of-the-host"]
+
+
+async def test_a_tenant_has_its_own_models_slots_and_budget(tmp_path):
+    models = {"a/m": ScriptedModel(hang), "b/m": ScriptedModel()}
+    entries = {"acme": {"allowModels": ["a/*"], "maxConcurrent": 1}, "bolt": {"usdPerDay": 1}}
+    config = settings(tmp_path, tenants={"entries": entries})
+    config["agents"]["defaults"]["models"] = {"b/m": {"cost": {"input": 1e5, "output": 0}}}
+    async with open_supervisor(config, models=models) as supervisor:
+        with pytest.raises(Forbidden, match=r"choose from: a/m") as refusal:
+            await supervisor.requester(tenant="acme").spawn("Work", model="typo")
+        assert "b/m" not in str(refusal.value)
+        first, second = [await supervisor.requester(k, tenant="acme").spawn("Work") for k in "xy"]
+        await (await supervisor.requester("x", tenant="bolt").spawn("Work", model="b/m")).wait()
+        assert (await second.info()).status == "queued"
+        await first.kill()
+        while (await second.info()).status != "running":
+            await trio.sleep(0.01)
+        with pytest.raises(Forbidden, match="usdPerDay"):
+            await supervisor.requester("y", tenant="bolt").spawn("Work", model="b/m")
+        [row] = await supervisor.usage(tenant="bolt")
+        assert (row.model, row.calls, row.cost) == ("b/m", 1, 1)
+        assert (await supervisor.load()).spent_today == {}
+        await second.kill()
+
+
+async def test_a_tenants_folder_is_hidden_and_erased_with_its_rows(tmp_path):
+    seen, theirs = [], tmp_path / ".subagents-tenants/acme/note"
+
+    async def who(context: ToolContext) -> str:
+        """Say who asks."""
+        seen.append((context.tenant, context.requester, context.route))
+        return "ok"
+
+    writer = ScriptedModel([call("write", path="note", content="private"), call("who")], "Done")
+    reader = ScriptedModel(call("read", path=str(theirs)), "Done")
+    models = {"t/write": writer, "t/read": reader, "t/hang": ScriptedModel(hang)}
+    async with open_supervisor(settings(tmp_path), models=models, tools=[who]) as supervisor:
+        me = supervisor.requester("chat", tenant="acme", route={"user": 17})
+        await (await me.spawn("Work")).wait()
+        assert (seen, theirs.read_text()) == ([("acme", "chat", {"user": 17})], "private")
+        for other in (supervisor.requester(tenant="bolt"), supervisor.requester()):
+            await (await other.spawn("Work", model="t/read")).wait()
+            assert reader.requests[-1].messages[-1].is_error
+            with pytest.raises(Forbidden):
+                await other.spawn("Work", cwd=theirs.parent)
+        await me.spawn_many(["Wait"] * 20, model="t/hang")
+        await supervisor.erase(tenant="acme")
+        assert not theirs.parent.exists()
+        assert await supervisor.usage(tenant="acme") == await me.announcements() == []
+        assert {run.tenant for run in await supervisor.runs()} == {"bolt", None}
+
+
+async def test_a_reload_binds_the_next_call_and_a_bad_one_changes_nothing(tmp_path):
+    async def reload_then_write(request):
+        reached.set()
+        await reloaded.wait()
+        return call("write", path="note", content="text")
+
+    reached, reloaded = trio.Event(), trio.Event()
+    model = ScriptedModel(reload_then_write, "Done")
+    async with open_supervisor(settings(tmp_path), models={"t/m": model}) as supervisor:
+        run, before = await supervisor.requester().spawn("Work"), supervisor.config
+        await reached.wait()
+        for bad in ({"tenants": {"defaults": {"usdPerDya": 1}}}, {"cluster": {"ray": {}}}):
+            with pytest.raises(ConfigError):
+                await supervisor.reload(bad)
+        assert supervisor.config is before
+        await supervisor.reload(settings(tmp_path, tools={"deny": ["write"]}))
+        reloaded.set()
+        assert (await run.wait()).status == "success"
+    assert "is not available" in results(model)[0]
+
+
+async def test_a_confined_token_reaches_only_its_tenant(tmp_path):
+    import httpx2
+
+    from subagents.server import serve
+
+    config = settings(tmp_path, server={"tokens": [{"token": "token-of-acme", "tenant": "acme"}]})
+    async with (
+        open_supervisor(config, models={"t/m": ScriptedModel()}) as supervisor,
+        trio.open_nursery() as nursery,
+    ):
+        address = await nursery.start(
+            lambda task_status: serve(supervisor, port=0, task_status=task_status)
+        )
+        own, other = [await supervisor.requester(tenant=t).spawn("Work") for t in ("acme", "bolt")]
+        headers = {"authorization": "Bearer token-of-acme"}
+        async with httpx2.AsyncClient(
+            base_url=address.url, headers=headers, trust_env=False
+        ) as http:
+            for path in ("/runs", "/search"):
+                assert [run["run_id"] for run in (await http.get(path)).json()["runs"]] == [
+                    own.run_id
+                ]
+            for tail in ("", "/steps", "/transcript"):
+                assert (await http.get(f"/runs/{own.run_id}{tail}")).status_code == 200
+                assert (await http.get(f"/runs/{other.run_id}{tail}")).status_code == 404
+            assert (await http.post(f"/runs/{other.run_id}/kill")).status_code == 404
+            refused = [http.get("/metrics"), http.post("/reload"), http.get("/usage?tenant=bolt")]
+            assert [(await each).status_code for each in refused] == [403] * 3
+            await supervisor.reload(settings(tmp_path))
+            assert (await http.get("/runs")).status_code == 401
+        nursery.cancel_scope.cancel()
