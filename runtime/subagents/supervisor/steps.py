@@ -103,10 +103,8 @@ class Steps:
         yield from self._runs.exited(run, exit)
 
     def ask_model(self, run: LiveRun, ask: AskModel) -> Effects:
-        if not ask.models:  # a function or an ACP agent, which asks only about its budgets
-            yield from self._permits.ask(run, ask)
-            return
-        if run.host_calls:  # an interrupting steer ended its tool batch with these unanswered
+        # With no models it is a function or an ACP agent, which asks only about its budgets.
+        if ask.models and run.host_calls:  # an interrupt ended its batch with these unanswered
             run.host_calls = {}
             yield CancelHostCalls(ask.run_id)
             yield from self._show_hooks(run)
