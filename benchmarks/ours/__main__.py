@@ -8,7 +8,7 @@ from pathlib import Path
 
 import trio
 
-from benchmarks.ours import compared, groups, growth, pressure, waiting
+from benchmarks.ours import compared, groups, growth, pressure, tenants, waiting
 from benchmarks.provider_events import MESSAGES, RESPONSES
 
 WORKLOADS = {
@@ -30,6 +30,8 @@ WORKLOADS = {
     "approvals": waiting.approvals,
     "group": groups.accept,
     "long-queue": groups.long_queue,
+    "tenants": tenants.many,
+    "tenants-neighbour": tenants.neighbour,
 }
 
 

@@ -132,7 +132,7 @@ def message_from(sender: str, recipient: str, route: str | None, text: str, id: 
         route=route_data(route),
         status=Status.SUCCESS,
         result=text,
-        text=f"Message from {sender}:\n{quote(text)}",
+        text=f"Message from {key_of(sender)}:\n{quote(text)}",
     )
 
 
