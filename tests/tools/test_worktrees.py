@@ -443,3 +443,10 @@ async def test_no_change_is_lost_to_how_the_repository_is_set_up(repo, setup):
         outcome = await outcome_of(desk, sh("mkdir -p new src; echo x | tee a new/c src/b"))
     assert (outcome.changed_files, outcome.notes) == (("a", "new/c", "src/b"), ())
     assert git(repo, "show", f"{outcome.branch}:src/b") == "x" and worktrees(repo) == []
+
+
+async def test_a_child_is_told_its_read_paths(repo, tmp_path):
+    config = {"agents": {"defaults": {"readPaths": [str(tmp_path / "venv")]}}}
+    async with open_desk(config, workspace=repo) as desk:
+        await desk.offered(worktree=True)
+    assert f"You can also read, but not change: {tmp_path}/venv." in desk.model.requests[0].system

@@ -1,7 +1,5 @@
 """The MCP servers of one attempt: which tools they give it now, and what their absence means."""
 
-import trio
-
 from subagents.child.link import Link, RunFailed
 from subagents.child.resources import ChildResources, ToolSet
 from subagents.domain.lifecycle import Reason
@@ -12,28 +10,27 @@ from subagents.protocol.child_messages import Start
 from subagents.tools.mcp_servers import McpUse, may_serve
 from subagents.tools.tool import Tool
 
-_STOP_SECONDS = 3
-
 
 class AttemptServers:
-    """The servers that one attempt may call. Once `start` has returned, it must be closed."""
+    """The servers that one attempt may call."""
 
     def __init__(
         self, start: Start, link: Link, resources: ChildResources, policy: ToolPolicy
     ) -> None:
         self._link, self._resources, self._policy = link, resources, policy
         carried = first.recent if isinstance(first := start.history[0], Summary) else ()
-        called = {e.name for e in (*carried, *start.history) if isinstance(e, ToolResult)}
-        self._uses = [
-            McpUse(source, self._anchor, any(name.startswith(source.prefix) for name in called))
-            for source in resources.toolbox.sources
-            if may_serve(source.name, policy)
-        ]
+        self._called = {e.name for e in (*carried, *start.history) if isinstance(e, ToolResult)}
+        self._sources = [each for each in resources.toolbox.sources if may_serve(each.name, policy)]
+        self._uses: list[McpUse] = []
         self._noted: set[str] = set()
 
     async def start(self) -> ToolSet:
         """Raises `RunFailed` if a required server can't start."""
-        for source in [use.source for use in self._uses if use.source.start()]:
+        assert self._link.attempt_scope is not None
+        for source in self._sources:
+            self._uses.append(use := await source.use_by(self._link.attempt_scope))
+            use.had_state = any(name.startswith(source.prefix) for name in self._called)
+        for source in [source for source in self._sources if source.start()]:
             await source.standing.wait_started()
         for use in self._uses:
             if use.instance.listing is None or use.source.settings.required:
@@ -41,10 +38,7 @@ class AttemptServers:
         self._report_problems()
         # One that comes up later is left for later runs, so that this one's tools stay the same.
         self._uses = [use for use in self._uses if use.instance.listing]
-        tool_set = await self.tool_set(self._policy)
-        for use in self._uses:
-            use.source.users[self._link.run_id] = use
-        return tool_set
+        return await self.tool_set(self._policy)
 
     async def tool_set(self, policy: ToolPolicy) -> ToolSet:
         """The tools for the next model call. Raises `RunFailed` if a required server has failed."""
@@ -54,19 +48,6 @@ class AttemptServers:
             if listing := await use.instance.current_listing():
                 served += use.source.tools(listing)
         return self._resources.tool_set(policy, tuple(served))
-
-    async def aclose(self) -> None:
-        """Stop the run's own servers, even if cancelled."""
-        with trio.move_on_after(_STOP_SECONDS, shield=True):
-            async with trio.open_nursery() as nursery:
-                for use in self._uses:
-                    if use.source.users.get(self._link.run_id) is use:
-                        del use.source.users[self._link.run_id]
-                    if use.own:
-                        nursery.start_soon(use.own.stop)
-
-    def _anchor(self) -> None:
-        self._link.anchors += 1
 
     def _report_problems(self) -> None:
         for use in self._uses:

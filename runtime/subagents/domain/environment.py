@@ -1,6 +1,7 @@
 """What a child with file or shell tools is told of where and when it works."""
 
 import sys
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from subagents.domain.runs import RunSpec
@@ -8,7 +9,7 @@ from subagents.domain.runs import RunSpec
 _PLATFORM = {"linux": "Linux", "darwin": "macOS"}.get(sys.platform, sys.platform)
 
 
-def environment_line(spec: RunSpec) -> str:
+def environment_line(spec: RunSpec, read_paths: Sequence[str]) -> str:
     """It is the same in each request of a session, so a provider's prompt cache keeps hitting."""
     today = datetime.fromtimestamp(spec.spawned_at or spec.created_at, UTC)
     folder = "none" if spec.sandbox == "none" else spec.workspace
@@ -18,6 +19,8 @@ def environment_line(spec: RunSpec) -> str:
             f" The workspace is your own Git worktree of {spec.worktree.checkout}, without the "
             "files that Git ignores. Work only in it. Your changes will be committed for you."
         )
+    if read_paths:
+        line += f" You can also read, but not change: {', '.join(read_paths)}."
     if spec.sandbox:
         line += (
             " Commands are sandboxed, with a /tmp that only they see and no network but loopback."

@@ -67,6 +67,7 @@ class AttemptScope:
         the wait.
         """
         if self._is_over:
+            await trio.lowlevel.checkpoint_if_cancelled()  # a kill is no fault of the caller's
             raise ToolError("The run has ended.")
         if (held := self._held.get(key)) is None:
             held = self._held[key] = _Held()

@@ -2,7 +2,8 @@
 
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from typing import Any
 
@@ -15,13 +16,15 @@ from subagents.domain.schemas import ToolSchema
 from subagents.errors import ConfigError, ToolError
 from subagents.policy.tool_names import matches, server_prefix
 from subagents.policy.tools import ToolPolicy, may_match
+from subagents.tools.attempt import AttemptScope
 from subagents.tools.mcp_arguments import conform, conform_for_approval
 from subagents.tools.mcp_instance import ListedTool, Listing, McpInstance
-from subagents.tools.tool import Tool, ToolContext, ToolOutput
+from subagents.tools.tool import Tool, ToolContext, ToolOutput, attempt_of
 
 RETRY_SECONDS = 30
 
 _MAX_NAME = 64
+_STOP_SECONDS = 3
 _RESTARTED = (
     "[The MCP server was started again, so what it held from your earlier calls is gone.]\n"
 )
@@ -40,8 +43,6 @@ class McpSource:
         self.settings = config.document.mcp.servers[name]
         self._new_instance = partial(McpInstance, name, config, nursery)
         self.standing = self._new_instance(None)
-        # Where the calls of each running run go, by its id.
-        self.users: dict[str, McpUse] = {}
         self._tools = BoundedCache[Listing, tuple[Tool, ...]](16)
 
     def start(self) -> bool:
@@ -61,6 +62,10 @@ class McpSource:
         if instance.listing is None:
             instance.start()
         return instance.failed_at is None
+
+    async def use_by(self, attempt: AttemptScope) -> "McpUse":
+        """The same for each call of an attempt. Any instance of its own ends with the attempt."""
+        return await attempt.hold(self, partial(_open_use, self, attempt))
 
     def take_instance(self) -> McpInstance:
         """An instance that has served no call, and is now the caller's to stop."""
@@ -100,7 +105,8 @@ class McpSource:
     async def _call(
         self, tool: ListedTool, arguments: dict[str, Any], context: ToolContext
     ) -> ToolOutput:
-        return await self.users[context.run_id].call(tool.name, conform(arguments, tool.parameters))
+        use = await self.use_by(attempt_of(context))
+        return await use.call(tool.name, conform(arguments, tool.parameters))
 
 
 @attrs.define(eq=False)
@@ -112,7 +118,8 @@ class McpUse:
     """
 
     source: McpSource
-    _anchor: Callable[[], None]
+    _attempt: AttemptScope
+    _until_end: ExitStack
     had_state: bool = False
     own: McpInstance | None = None
     problem: str | None = None
@@ -125,7 +132,8 @@ class McpUse:
     async def call(self, name: str, arguments: dict[str, Any]) -> ToolOutput:
         if self.own is None and self.source.settings.scope == "run":
             self.own = self.source.take_instance()
-            self._anchor()  # leaving memory to wait would lose what the server holds
+            # Leaving memory to wait would lose what the server holds.
+            self._until_end.enter_context(self._attempt.anchored())
         instance = self.instance
         try:
             output = await instance.call(name, arguments)
@@ -140,6 +148,18 @@ class McpUse:
             return ""
         was_lost, self.had_state, self._starts_seen = self.had_state, True, self.own.starts
         return _RESTARTED if was_lost else ""
+
+
+@asynccontextmanager
+async def _open_use(source: McpSource, attempt: AttemptScope) -> AsyncIterator[McpUse]:
+    with ExitStack() as until_end:
+        use = McpUse(source, attempt, until_end)
+        try:
+            yield use
+        finally:
+            if use.own:
+                with trio.move_on_after(_STOP_SECONDS, shield=True):
+                    await use.own.stop()
 
 
 def may_serve(server: str, policy: ToolPolicy) -> bool:

@@ -77,7 +77,7 @@ class LoopDriver:
         has_tools, can_ask = bool(tool_set.schemas), ASK_PARENT in tool_set.tools
         instructions = agent.instructions
         if not tool_set.tools.keys().isdisjoint(WORKSPACE_TOOLS):
-            instructions = f"{environment_line(spec)}\n\n{instructions}".rstrip()
+            instructions = f"{environment_line(spec, agent.read_paths)}\n\n{instructions}".rstrip()
         system = prompt.system_prompt(spec, instructions, has_tools, paths, can_ask)
         return AgentLoop(start, link, resources, system, tool_set, attachments, servers, config)
 
@@ -146,8 +146,6 @@ class AgentLoop:
                             await self._act_on(await self._next_turn.take())
                     return
         finally:
-            if self._servers:
-                await self._servers.aclose()
             await self._kept.aclose()
 
     def add(self, *entries: Entry) -> None:
