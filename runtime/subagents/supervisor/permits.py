@@ -69,8 +69,6 @@ class ModelPermits:
     ) -> None:
         self.cooldowns = Cooldowns({}, 1, paces_apart=policy.has_credentials_hook)
         self.changed = False
-        # Any run from before a restart may be one.
-        self.paces_timed_runs = bool(recovered.queued) and not self.cooldowns.is_clear
         self._policy, self._ledger, self._watchers = policy, ledger, watchers
         self._waiters: dict[LiveRun, _Waiter] = {}
         self._calls: dict[LiveRun, _Call] = {}
@@ -80,6 +78,8 @@ class ModelPermits:
         self._failures_in_a_row: BoundedCache[str, int] = BoundedCache(4096)
         self._saved: list[tuple[object, ...]] = []
         self.configure()
+        # Any run from before a restart may be paced, and have a timeout.
+        self.paces_timed_runs = bool(recovered.queued) and not self.cooldowns.is_clear
         now = trio.current_time()
         for outage in recovered.outages:
             # It is probed at once, as the restart may have brought a new key or address.
