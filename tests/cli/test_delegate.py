@@ -157,7 +157,7 @@ def test_a_lead_that_cannot_start_leaves_nothing(shell, provider, arguments, cau
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_resume_takes_up_the_lead_where_it_was(shell, provider, number):
     gate = threading.Event()
-    steps = Reply(calls=[*spawns("ant", "bee"), WAIT]), Reply(calls=[WAIT]), merge
+    steps = Reply(calls=[*spawns("ant", "bee"), WAIT]), merge
     asked = cast(provider, *steps, child=lambda r: Reply(r.prompts[0].upper(), gate=gate))
     process = shell.start("delegate", write_config(provider.config()), "Go")
     until(lambda: len(provider.requests) == 3)
@@ -168,7 +168,7 @@ def test_resume_takes_up_the_lead_where_it_was(shell, provider, number):
     ended = shell.call("resume")
     assert (ended.code, ended.out) == (0, "ANT + BEE\n")
     assert "warning" not in ended.err
-    assert (len(asked), asked[-1].prompts) == (3, ["Go"])
+    assert (len(asked), asked[-1].prompts) == (2, ["Go"])
     assert shell.call("resume").err == NOTHING_TO_RESUME
 
 

@@ -206,7 +206,9 @@ async def test_what_comes_in_the_middle_of_a_summary_is_safe(server, tmp_path, e
         history = await supervisor.history(run.session_key)
     if event == "kill":
         assert (outcome.status, outcome.turns) == ("killed", model.turns)
-        assert "Did STEP" not in outcome.result
+        # Its result is the summary that was finished, and not the one under way.
+        assert "Did STEP" in outcome.result
+        assert f"Did STEP-{model.turns}." not in outcome.result
         return
     assert (facts_in(outcome.result), outcome.turns) == (all_facts(25), 26)
     ids = [message.call_id for message in history if hasattr(message, "call_id")]
