@@ -17,6 +17,14 @@ REQUIREMENTS = {
         "langgraph==1.3.6",
         "langgraph-checkpoint-sqlite==3.1.2",
     ),
+    "on-postgres": (
+        "dbos==3.9.0",
+        "langchain==1.7.1",
+        "langgraph==1.3.6",
+        "langgraph-checkpoint-postgres==3.2.0",
+        "langgraph-checkpoint-sqlite==3.1.2",
+        "psycopg[binary,pool]",
+    ),
     "openai-agents": ("openai-agents==0.28.0",),
     "pydantic-ai": ("pydantic-ai-slim[openai]==2.82.0",),
 }

@@ -24,6 +24,9 @@ for name in list(os.environ):
         del os.environ[name]
 
 
+pytest_plugins = ["tests.support.postgres"]
+
+
 @pytest.fixture(autouse=True)
 def private_state_home(tmp_path_factory, monkeypatch):
     """No test touches the user's own state directory."""

@@ -16,7 +16,7 @@ from benchmarks.meter import expect
 from benchmarks.peers.work import RunOnce, Work
 
 
-def _local_model(work: Work) -> BaseChatModel:
+def local_model(work: Work) -> BaseChatModel:
     call = {"id": "c0", "name": "add", "args": json.loads(work.arguments)}
 
     class Model(BaseChatModel):
@@ -49,7 +49,7 @@ def _remote_model(base_url: str) -> BaseChatModel:
 
 @asynccontextmanager
 async def open_agent(work: Work) -> AsyncIterator[RunOnce]:
-    model = _remote_model(work.base_url) if work.base_url else _local_model(work)
+    model = _remote_model(work.base_url) if work.base_url else local_model(work)
     finished = 0
 
     async def run_once() -> object:

@@ -23,6 +23,7 @@ ONE_AT_A_TIME = {"agents": {"defaults": {"subagents": {"maxConcurrent": 1}}}}
         ("host", "last_seen", "success"),
     ],
 )
+@pytest.mark.sqlite
 async def test_text_in_place_of_a_number_costs_at_most_its_own_run(tmp_path, table, column, status):
     models = {"test/m": ScriptedModel(hang)}
     async with open_supervisor(ONE_AT_A_TIME, state_dir=tmp_path, models=models) as supervisor:

@@ -16,9 +16,11 @@ from subagents import StateDirInUse, StoreError, open_supervisor
 from subagents.store.sqlite import migrations
 from subagents.testing import call, hang
 from tests.support.host import host, said, settle
+from tests.support.postgres import flush_to
 
 
 def sql(state_dir, statement, *values):
+    flush_to(state_dir, state_dir)
     with closing(sqlite3.connect(state_dir / "subagents.db", isolation_level=None)) as db:
         return db.execute(statement, values).fetchall()
 
@@ -35,6 +37,7 @@ def full_disk(state_dir):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
+@pytest.mark.sqlite
 async def test_the_store_is_private_durable_and_has_one_thread(tmp_path):
     def store_threads():
         return sum(thread.name.startswith("subagents-store") for thread in threading.enumerate())
@@ -58,6 +61,7 @@ async def test_the_store_is_private_durable_and_has_one_thread(tmp_path):
     assert store_threads() == 0
 
 
+@pytest.mark.sqlite
 async def test_a_burst_shares_its_commits(tmp_path):
     statements = []
     async with host(hang, state_dir=tmp_path) as h:
@@ -70,6 +74,7 @@ async def test_a_burst_shares_its_commits(tmp_path):
         assert 0 < statements.count("COMMIT") < 20
 
 
+@pytest.mark.sqlite
 async def test_a_second_process_gets_a_clear_error(tmp_path):
     script = (
         "import sys, trio, subagents\n"
@@ -87,6 +92,7 @@ async def test_a_second_process_gets_a_clear_error(tmp_path):
         await (await h.me.spawn("unharmed")).wait()
 
 
+@pytest.mark.sqlite
 async def test_a_full_disk_refuses_a_spawn_until_there_is_room(tmp_path, autojump_clock):
     async with host(hang, state_dir=tmp_path) as h:
         live = await h.me.spawn("live")
@@ -105,6 +111,7 @@ async def test_a_full_disk_refuses_a_spawn_until_there_is_room(tmp_path, autojum
     assert [said(request) for request in h.model.requests] == [["live"], ["accepted"]]
 
 
+@pytest.mark.sqlite
 async def test_runs_wait_out_a_full_disk_and_lose_nothing(tmp_path, autojump_clock, caplog):
     effects = []
 
@@ -160,7 +167,7 @@ def test_a_read_only_directory_is_a_clear_error():
     ("table", "column", "where"),
     [("runs", "spec", "number = 1"), ("steps", "entry", "run = 1"), ("steers", "text", "run = 1")],
 )
-@pytest.mark.parametrize("garbage", [b"\xff\0{", b"{}", 7])
+@pytest.mark.parametrize("garbage", [b"\xff\0{", b"{}", pytest.param(7, marks=pytest.mark.sqlite)])
 async def test_a_corrupt_record_is_set_aside_and_the_others_recover(
     table, column, where, garbage, tmp_path, autojump_clock, caplog
 ):
@@ -221,6 +228,7 @@ async def test_a_file_that_cannot_be_used_is_left_as_it_is(
 
 
 @pytest.mark.parametrize("works", [True, False])
+@pytest.mark.sqlite
 async def test_a_migration_applies_whole_or_not_at_all(
     works, tmp_path, autojump_clock, monkeypatch
 ):

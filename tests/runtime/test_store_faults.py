@@ -113,6 +113,7 @@ async def test_a_plain_hook_that_answers_late_refuses(autojump_clock):
         assert "not approved within 20s" in (await (await h.me.spawn("task")).wait()).result
 
 
+@pytest.mark.sqlite
 async def test_a_suspend_on_a_full_disk_raises_and_can_be_repeated(tmp_path, autojump_clock):
     script = (call("nap", seconds=1), hang)
     async with host(*script, state_dir=tmp_path) as h:
@@ -135,6 +136,7 @@ async def test_a_suspend_on_a_full_disk_raises_and_can_be_repeated(tmp_path, aut
         *(("runs", column, "number = 2") for column in ("state", "id", "requester")),
     ],
 )
+@pytest.mark.sqlite
 async def test_one_bad_byte_fails_one_run(table, column, where, tmp_path, autojump_clock):
     async with host(hang, config=limits(maxConcurrent=1), state_dir=tmp_path) as h:
         for task in "abc":
@@ -148,6 +150,7 @@ async def test_one_bad_byte_fails_one_run(table, column, where, tmp_path, autoju
 
 
 @pytest.mark.parametrize("table", ["steps", "outbox"])
+@pytest.mark.sqlite
 async def test_a_record_that_the_store_refuses_fails_only_its_run(table, tmp_path, autojump_clock):
     def first(request):
         return AssistantTurn(said(request)[0].upper(), (call("nap", seconds=1),))
@@ -167,6 +170,7 @@ async def test_a_record_that_the_store_refuses_fails_only_its_run(table, tmp_pat
 
 
 @pytest.mark.parametrize("change", ["attempt = attempt + 1", "ended_at = 1, state = 'killed'"])
+@pytest.mark.sqlite
 async def test_a_run_whose_row_has_moved_on_stops(change, tmp_path, autojump_clock, caplog):
     effects = []
 
@@ -194,6 +198,7 @@ async def test_acknowledging_what_is_no_announce_fails_only_that_call(thing, aut
 
 
 @pytest.mark.parametrize("how", ["deleted", "replaced", "log deleted", "folder moved"])
+@pytest.mark.sqlite
 async def test_a_store_that_is_taken_away_is_an_error(how, tmp_path, autojump_clock):
     state_dir = tmp_path / "state"
     path = state_dir / "subagents.db"
@@ -209,6 +214,7 @@ async def test_a_store_that_is_taken_away_is_an_error(how, tmp_path, autojump_cl
             await supervisor.requester().spawn("task")
 
 
+@pytest.mark.sqlite
 async def test_a_locked_store_answers_and_loses_nothing(tmp_path):
     async with host(hang, state_dir=tmp_path) as h:
         run = await h.me.spawn("task")

@@ -10,6 +10,7 @@ from trio.testing import wait_all_tasks_blocked as settle
 from subagents import open_supervisor, tool
 from subagents.models import AssistantTurn, ToolResult, UserTurn
 from subagents.testing import ScriptedModel
+from tests.support.postgres import flush_to
 
 __all__ = ["crash_image", "host", "limits", "nap", "said", "settle", "stuck"]
 
@@ -74,4 +75,4 @@ def said(request):
 
 def crash_image(state_dir, destination):
     """What a SIGKILL would leave now. Only for a virtual clock, where the store runs inline."""
-    return shutil.copytree(state_dir, destination)
+    return flush_to(shutil.copytree(state_dir, destination), state_dir)

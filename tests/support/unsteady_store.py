@@ -6,6 +6,8 @@ from unittest.mock import patch
 
 import trio
 
+from subagents.store.postgres.database import PostgresDatabase
+from subagents.store.postgres.wire import Failed
 from subagents.store.sqlite.database import SqliteDatabase
 from subagents.store.store import Query, Store
 
@@ -40,6 +42,7 @@ class Weather:
 @contextmanager
 def unsteady_store():
     weather, commit, do = Weather(), Store._commit, SqliteDatabase._do
+    do_on_postgres = PostgresDatabase._do
 
     async def delayed_commit(store, batch, is_failing):
         await weather.before_commit([job for job, _ in batch])
@@ -53,7 +56,14 @@ def unsteady_store():
             raise error
         return result
 
+    def failing_do_on_postgres(database, job):
+        result = do_on_postgres(database, job)
+        if weather.is_failing and not isinstance(job, Query):
+            raise Failed("database or disk is full", "53100")
+        return result
+
     with (
+        patch.object(PostgresDatabase, "_do", failing_do_on_postgres),
         patch.object(Store, "_commit", delayed_commit),
         patch.object(SqliteDatabase, "_do", failing_do),
     ):

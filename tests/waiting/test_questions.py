@@ -213,6 +213,7 @@ async def test_a_sink_may_answer_even_as_the_block_is_left(autojump_clock):
     assert (till.refunded, heard) == ([7, 7], ["question", "question", "result"])
 
 
+@pytest.mark.sqlite
 async def test_with_no_state_directory_leaving_denies_what_is_open(autojump_clock):
     till, heard = Till(), []
     models = {"test/model": ScriptedModel(REFUND, ASK, echo)}

@@ -11,6 +11,7 @@ from subagents.aio.host_loop import HostChannel, HostLoop, HostModel
 from subagents.aio.job import on_host_loop
 from subagents.aio.trio_thread import TrioThread
 from subagents.api import opening
+from subagents.api.storage import DEFAULT_NAMESPACE
 from subagents.channels.protocol import Channel
 from subagents.child.drivers.function import JobFunction, checked_functions
 from subagents.config.loading import ConfigSource
@@ -34,6 +35,9 @@ async def open_supervisor(
     tracer_provider: object = None,
     runtimes: Mapping[str, JobFunction] | None = None,
     credentials: Credentials | None = None,
+    database: str | None = None,
+    namespace: str = DEFAULT_NAMESPACE,
+    standby: bool = False,
 ) -> AsyncIterator[Supervisor]:
     """`subagents.open_supervisor` for an asyncio host, with the same arguments and errors.
 
@@ -49,6 +53,9 @@ async def open_supervisor(
     manager = opening.open_supervisor(
         config,
         state_dir=state_dir,
+        database=database,
+        namespace=namespace,
+        standby=standby,
         tools=[host.tool(own) for own in made],
         # What is not a model goes through as it is, to be refused by name.
         models={

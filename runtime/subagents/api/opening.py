@@ -14,6 +14,7 @@ import msgspec
 import trio
 
 from subagents.api.reloading import Reloader, load_prices_if_needed, log_warnings
+from subagents.api.storage import DEFAULT_NAMESPACE, open_chosen_store
 from subagents.api.supervisor import Supervisor
 from subagents.channels.protocol import Channel
 from subagents.channels.switchboard import Switchboard, open_switchboard
@@ -37,15 +38,15 @@ from subagents.policy.tool_names import ASK_PARENT, GRANTABLE_SESSION_TOOLS
 from subagents.policy.tools import BUILTIN_TOOLS, ToolOrigin
 from subagents.protocol import requests
 from subagents.protocol.child_messages import FromChild, WatchText
-from subagents.runloop import open_plain_nursery, run_blocking
+from subagents.runloop import clock_is_virtual, open_plain_nursery, run_blocking
 from subagents.session_tools import dispatch
 from subagents.session_tools.schemas import TOOLS, schema
-from subagents.store.sqlite.database import open_database
-from subagents.store.store import Store, open_store
+from subagents.store.store import Store
 from subagents.supervisor.actor import Placement, SupervisorActor, Surroundings
 from subagents.supervisor.broadcast import Broadcast
 from subagents.supervisor.host_calls import ApprovalRequest, Credentials, HostCode
 from subagents.supervisor.leads import Leads
+from subagents.supervisor.leasing import watch_lease
 from subagents.supervisor.outbox import Outbox, Sink
 from subagents.supervisor.outcomes import Outcomes
 from subagents.supervisor.ref import SupervisorRef
@@ -67,6 +68,9 @@ async def open_supervisor(
     tracer_provider: object = None,
     runtimes: Mapping[str, JobFunction] | None = None,
     credentials: Credentials | None = None,
+    database: str | None = None,
+    namespace: str = DEFAULT_NAMESPACE,
+    standby: bool = False,
 ) -> AsyncIterator[Supervisor]:
     """Run a supervisor for the length of an `async with` block.
 
@@ -79,6 +83,9 @@ async def open_supervisor(
     `tracer_provider`, runs, model calls and tool calls are recorded as spans. `runtimes` names
     async functions that take a `Job`, which a spawn can choose as its child. `credentials` is
     given a tenant and a provider's name before each model call, and gives the key to use.
+
+    With a PostgreSQL URL as `database`, state is in its `namespace`, and `state_dir` holds only
+    local files. A `standby` waits here until that namespace has no owner, and then takes it over.
 
     Leaving the block waits for live runs, and tries each pending announce once more. Cancellation
     or an exception instead stops the runs, within five seconds, to resume at the next open; the
@@ -104,7 +111,7 @@ async def open_supervisor(
     async with (
         _open_listener(tracer_provider) as listener,
         open_switchboard(loaded, channels or {}) as switchboard,
-        open_store(open_database(folder), actor.mailbox.post) as store,
+        open_chosen_store(loaded, folder, database, namespace, standby, actor.mailbox) as store,
         open_plain_nursery() as nursery,
     ):
         host = HostCode(approve, switchboard.open_thread, call_session_tool, credentials)
@@ -147,6 +154,8 @@ async def open_supervisor(
 
 
 async def _close(ref: SupervisorRef, actor: SupervisorActor) -> None:
+    if lease := ref.around.store.lease:
+        lease.hurry()
     try:
         with trio.CancelScope(shield=True), suppress(SupervisorClosed):
             await ref.suspend()
@@ -170,6 +179,8 @@ async def _open_surroundings(
     nursery: trio.Nursery,
 ) -> AsyncIterator[Surroundings]:
     post = actor.mailbox.post
+    if store.lease and not clock_is_virtual():
+        nursery.start_soon(watch_lease, store.lease, actor.mailbox)
     async with (
         open_worktrees(resources.config, resources.scratch, is_durable) as worktrees,
         _open_placement(resources, nursery, post, worktrees) as placement,

@@ -78,6 +78,7 @@ async def _check_change(old: Config, new: Config) -> None:
         "mcp": before.mcp == after.mcp,
         "channels": before.channels == after.channels,
         "cluster": before.cluster == after.cluster,
+        "database": before.database == after.database,
         "server (other than its tokens)": before.server
         == replace(after.server, tokens=before.server.tokens),
     }

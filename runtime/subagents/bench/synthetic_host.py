@@ -137,6 +137,7 @@ async def open_synthetic_host(
     base_url: str | None = None,
     api: str = "openai-completions",
     retain_days: float = 30,
+    database: str | None = None,
 ) -> AsyncIterator[SyntheticHost]:
     """Only the caps differ from a host's defaults, and `add` is the only tool.
 
@@ -164,6 +165,7 @@ async def open_synthetic_host(
     async with open_supervisor(
         config,
         state_dir=state_dir,
+        database=database,
         tools=[work.add],
         models={MODEL: work, SILENT_MODEL: silent},
         on_announce=work.hear,

@@ -32,6 +32,7 @@ _COMMANDS = {
         "serve": ("serving:serve", "Run a supervisor with an HTTP API and a dashboard."),
         "mcp": ("serving:mcp", "Offer the session tools to an MCP client."),
         "reload": ("remote:reload", "Have a live host read its config file again."),
+        "copy-state": ("copy_state:copy_state", "Copy a stopped store to or from PostgreSQL."),
     },
     "Watch and control runs": {
         "spawn": ("remote:spawn", "Start a sub-agent on a server."),
@@ -52,7 +53,7 @@ _COMMANDS = {
 }
 # These start runs, settle questions or change the config, none of which a sub-agent may do.
 _NOT_FOR_CHILDREN = {"run", "delegate", "send", "retry", "resume", "serve", "mcp", "spawn"}
-_NOT_FOR_CHILDREN |= {"approve", "deny", "answer", "reload"}
+_NOT_FOR_CHILDREN |= {"approve", "deny", "answer", "reload", "copy_state"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -103,7 +104,7 @@ def _dispatch(arguments: Sequence[str] | None) -> int | None:
             command(*bound.args, **bound.kwargs)
             return None
         if command.__name__ in _NOT_FOR_CHILDREN:
-            _refuse_in_a_child(command.__name__)
+            _refuse_in_a_child(command.__name__.replace("_", "-"))
     code: int | None = command(*bound.args, **bound.kwargs)
     return code
 

@@ -16,6 +16,10 @@ ConfigFlag = Annotated[Path | None, Parameter(help="A JSON5 config file.", env_v
 StateDirFlag = Annotated[
     Path | None, Parameter(help="Where to keep state. Default: a free directory of your own.")
 ]
+DatabaseFlag = Annotated[
+    str | None, Parameter(help="A PostgreSQL URL to keep state at.", env_var="SUBAGENTS_DATABASE")
+]
+NamespaceFlag = Annotated[str, Parameter(help="Which of the database's stores to use.")]
 JsonFlag = Annotated[bool, Parameter(help="Print one JSON object a line.")]
 ModelFlag = Annotated[str | None, Parameter(help="An alias, or provider/model.")]
 TaskTypeFlag = Annotated[str | None, Parameter(help="A route, which picks the model.")]

@@ -3,8 +3,8 @@
 import hashlib
 import importlib
 import itertools
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,15 +15,15 @@ from cyclopts import Parameter
 
 from subagents import server
 from subagents.api.opening import open_supervisor
+from subagents.api.storage import DEFAULT_NAMESPACE
 from subagents.api.supervisor import Supervisor
 from subagents.cli.exits import Stopped, run_async
-from subagents.cli.flags import ConfigFlag
+from subagents.cli.flags import ConfigFlag, DatabaseFlag, NamespaceFlag
 from subagents.cli.startup import importing
 from subagents.cli.state_dirs import mcp_root, protecting_state, server_dir
 from subagents.cli.terminal import results, say, showing_log, tell
 from subagents.config.files import user_path
 from subagents.config.loading import load_config
-from subagents.config.settings import Config
 from subagents.errors import StateDirInUse, SubagentsError, missing_extra
 from subagents.runloop import open_plain_nursery
 from subagents.server.address import DEFAULT_PORT
@@ -38,16 +38,27 @@ def serve(
     ] = None,
     host: Annotated[str, Parameter(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Parameter(help="0 takes any free port.")] = DEFAULT_PORT,
+    database: DatabaseFlag = None,
+    namespace: NamespaceFlag = DEFAULT_NAMESPACE,
+    standby: Annotated[bool, Parameter(help="Wait to take over the namespace.")] = False,
 ) -> None:
     _require("subagents.server.app", "`subagents serve`", "server")
     loaded = protecting_state(load_config(config))
 
     async def main() -> None:
+        opening = open_supervisor(
+            loaded,
+            state_dir=state_dir or server_dir(),
+            database=database or None,
+            namespace=namespace,
+            standby=standby,
+        )
         async with (
-            open_supervisor(loaded, state_dir=state_dir or server_dir()) as supervisor,
+            _after_standing_by(opening, host, port, standby) as (supervisor, own_port),
             open_plain_nursery() as nursery,
         ):
-            address = await nursery.start(partial(server.serve, supervisor, host=host, port=port))
+            serving = partial(server.serve, supervisor, host=host, port=own_port)
+            address = await nursery.start(serving)
             say(f"Listening on {address.url}")
             say(f"State and token: {supervisor.state_dir}")
             # Anywhere but a terminal is likely a log.
@@ -59,6 +70,24 @@ def serve(
     tell("subagents: stopped. Unfinished runs resume at the next start")
 
 
+@asynccontextmanager
+async def _after_standing_by(
+    opening: AbstractAsyncContextManager[Supervisor], host: str, port: int, standby: bool
+) -> AsyncIterator[tuple[Supervisor, int]]:
+    """Gives the supervisor, and the port that a standby has answered on meanwhile."""
+    from subagents.server.standby import Standby
+
+    async with open_plain_nursery() as nursery:
+        waiting = Standby()
+        if standby:
+            url, port = await nursery.start(waiting.serve, host, port)
+            say(f"Standing by on {url}")
+        async with opening as supervisor:
+            if standby:
+                await waiting.stop()
+            yield supervisor, port
+
+
 def mcp(
     *,
     config: ConfigFlag = None,
@@ -66,6 +95,8 @@ def mcp(
         Path | None,
         Parameter(help="Where to keep state. Default: a free one for this folder and config."),
     ] = None,
+    database: DatabaseFlag = None,
+    namespace: NamespaceFlag = DEFAULT_NAMESPACE,
 ) -> None:
     if not find_spec("mcp"):  # which is imported later, once the client has had its first answers
         raise SubagentsError(missing_extra("`subagents mcp`", "mcp"))
@@ -74,9 +105,10 @@ def mcp(
 
     mark_descendants()
     loaded = protecting_state(load_config(config))
-    opened = (
-        open_supervisor(loaded, state_dir=state_dir) if state_dir else _open_free(loaded, config)
-    )
+    opener = partial(open_supervisor, loaded, database=database or None, namespace=namespace)
+    if database and not state_dir:
+        state_dir = mcp_root() / f"namespace-{quote(namespace, safe='')}"
+    opened = opener(state_dir=state_dir) if state_dir else _open_free(opener, config)
 
     async def main() -> None:
         async with opened as supervisor, open_control(supervisor):
@@ -88,14 +120,16 @@ def mcp(
 
 
 @asynccontextmanager
-async def _open_free(config: Config, file: Path | None) -> AsyncIterator[Supervisor]:
+async def _open_free(
+    opener: Callable[..., AbstractAsyncContextManager[Supervisor]], file: Path | None
+) -> AsyncIterator[Supervisor]:
     """A client gets back its own project's runs, and a second one at once gets its own state."""
     project = b"\0".join([bytes(Path.cwd()), bytes(user_path(file).resolve()) if file else b""])
     name = hashlib.sha256(project).hexdigest()[:12]
     async with AsyncExitStack() as stack:
         for number in itertools.count(1):
             with suppress(StateDirInUse):
-                opened = open_supervisor(config, state_dir=mcp_root() / f"{name}-{number}")
+                opened = opener(state_dir=mcp_root() / f"{name}-{number}")
                 supervisor = await stack.enter_async_context(opened)
                 break
         yield supervisor

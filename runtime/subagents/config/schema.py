@@ -365,6 +365,10 @@ class Tenants(Section, frozen=True):
     entries: dict[str, Tenant] = {}
 
 
+class Database(Section, frozen=True):
+    lease_seconds: Annotated[float, Meta(ge=1, le=86400)] = 10
+
+
 class Document(Section, frozen=True):
     """The whole file."""
 
@@ -377,3 +381,4 @@ class Document(Section, frozen=True):
     server: Server = Server()
     cluster: Cluster = Cluster()
     tenants: Tenants = field(default_factory=Tenants)
+    database: Database = Database()

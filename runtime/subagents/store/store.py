@@ -46,9 +46,25 @@ class Database(Protocol):
         """Do the jobs in order, in one transaction, and give each one's result.
 
         A job that fails by its own fault gives a `StoreError`, and the others commit. If nothing
-        can be written, each operation gives `Unavailable`, and queries still work. Raises
+        can be written, each operation gives `Unavailable`, and queries are still tried. Raises
         `StoreError` if an operation that must be retried never could commit.
         """
+
+
+class Lease(Protocol):
+    """A claim on a database that other machines share. It ends unless it is renewed."""
+
+    seconds: float
+    trouble: str
+    # Why it is over for good.
+    loss: str | None
+
+    @property
+    def is_held(self) -> bool:
+        """Whether nobody can have taken over, nor can before the children have had time to stop."""
+
+    def hurry(self) -> None:
+        """The supervisor is closing, so a commit mustn't wait long for a silent server."""
 
 
 class Committed(Struct, frozen=True):
@@ -73,6 +89,7 @@ class Store:
         post: Callable[[Committed], None],
     ) -> None:
         self._database, self._thread, self._post = database, thread, post
+        self.lease: Lease | None = None
         self._jobs: list[tuple[Operation | Query, Any]] = []
         self._submitted = trio.Event()
         self._awaited: set[Future[Any]] = set()

@@ -31,7 +31,14 @@ from subagents.supervisor.effects import (
 from subagents.supervisor.groups import Groups
 from subagents.supervisor.intake import Intake
 from subagents.supervisor.ledger import Ledger
-from subagents.supervisor.mailbox import Asked, GitFinished, HostAnswered, Mail, ThreadOpened
+from subagents.supervisor.mailbox import (
+    Asked,
+    GitFinished,
+    HostAnswered,
+    LeaseChanged,
+    Mail,
+    ThreadOpened,
+)
 from subagents.supervisor.measuring import measure
 from subagents.supervisor.outcomes import Outcomes
 from subagents.supervisor.permits import ModelPermits
@@ -91,6 +98,8 @@ class Handlers:
             case GitFinished():
                 run = self._runs.live.get(mail.run_id)
                 return run.worktree_closed(mail.entries) if run else iter(())
+            case LeaseChanged():
+                return self._runs.set_paused(not mail.is_held)
             case timers.Timer():
                 return self._on_timer(mail)
             case _:
@@ -109,7 +118,8 @@ class Handlers:
             yield from scheduler.reconsider()
             deadline = min(permits.next_deadline(), scheduler.next_deadline())
             yield SetTimer(timers.Reconsider(), deadline)
-        yield from scheduler.fill()
+        if not self._runs.paused:
+            yield from scheduler.fill()
         yield from self._intake.admit_some()
         if self._drains:
             yield from self._finish_draining()

@@ -47,8 +47,14 @@ class GitFinished(Struct, frozen=True):
     entries: tuple[Entry, ...]
 
 
+class LeaseChanged(Struct, frozen=True):
+    """The store's lease couldn't be renewed in time, or now has been."""
+
+    is_held: bool
+
+
 HostReplied = HostAnswered | ThreadOpened | GitFinished
-Mail = Asked | FromChild | Committed | TimerFired | HostReplied
+Mail = Asked | FromChild | Committed | TimerFired | HostReplied | LeaseChanged
 
 
 class Mailbox:

@@ -174,7 +174,8 @@ class SupervisorRef:
         while True:
             has_questions = await self.ask(requests.Drain(deny_questions), cancellable=True)
             had_announces = await self.outbox.flush()
-            deny_questions = has_questions and not (had_announces or self.state_dir)
+            is_durable = self.state_dir or self.around.store.lease
+            deny_questions = has_questions and not (had_announces or is_durable)
             if not (had_announces or deny_questions):
                 return
 

@@ -17,7 +17,14 @@ from subagents.protocol.child_messages import Exited, Start, Stop
 from subagents.protocol.requests import Kill
 from subagents.runloop import wall_time
 from subagents.store import operations as op
-from subagents.store.records import MAX_CRASHES, Attempt, RunRow, StoredSteer, Unfinished
+from subagents.store.records import (
+    MAX_CRASHES,
+    Attempt,
+    RunRow,
+    StoredSteer,
+    Unfinished,
+    waits_for_host,
+)
 from subagents.store.store import Unavailable
 from subagents.supervisor.broadcast import Broadcast
 from subagents.supervisor.effects import (
@@ -54,7 +61,7 @@ class Runs:
         watchers: Broadcast,
     ) -> None:
         self.live: dict[str, LiveRun] = {}
-        self.suspended = False
+        self.suspended = self.paused = False
         # How many runs have left `live`, and wait for the commit that queues, parks or ends them.
         self.leaving = 0
         # The steers that are being stored, by run, in case that run starts meanwhile.
@@ -108,7 +115,7 @@ class Runs:
             yield from self.move(run, Trigger.MUST_END, ending)
         elif stored.problem:
             yield from self.move(run, Trigger.MUST_END, interrupted(stored.problem))
-        elif self.suspended:
+        elif self.suspended or (self.paused and not waits_for_host(spec)):
             yield from self.move(run, Trigger.HOST_STOPS)
         else:
             if stored.after_restart:
@@ -192,6 +199,13 @@ class Runs:
         self.suspended = True
         for run in list(self.live.values()):
             yield from self.move(run, Trigger.HOST_STOPS)
+
+    def set_paused(self, paused: bool) -> Effects:
+        """Queue every child while another host might take it over. A lead is its host's alone."""
+        self.paused = paused
+        for run in list(self.live.values()):
+            if paused and not waits_for_host(run.spec):
+                yield from self.move(run, Trigger.HOST_STOPS)
 
     def kill(self, asked: Asked, request: Kill) -> Effects:
         if (run := self.live.get(request.run_id)) is None:

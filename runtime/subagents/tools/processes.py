@@ -166,7 +166,7 @@ def host_environment(config: Config) -> dict[str, str]:
     """The host's variables, without the providers' or the server's, or any known secret."""
     providers = (name.upper().replace("-", "_") for name in config.providers)
     names = {f"{name}_{suffix}" for name in providers for suffix in _PROVIDER_SUFFIXES}
-    names |= {"SUBAGENTS_TOKEN", *_GIT_PLACES}
+    names |= {"SUBAGENTS_TOKEN", "SUBAGENTS_DATABASE", *_GIT_PLACES}
     # A short key is a placeholder, such as "none", and would match unrelated values.
     long_secrets = [secret for secret in config.secrets if len(secret) >= _SHORTEST_SECRET]
     return {

@@ -26,9 +26,9 @@ def attach_results(db: Connection, run: Unfinished) -> Unfinished:
     if not spec.is_function:  # which wants its task as it was written
         opening = replace(opening, text=opening_turn(opening.text, files).text)
     db.execute(
-        "UPDATE steps SET entry = ? "
-        "WHERE number = (SELECT min(number) FROM steps WHERE session = ?)",
-        (encode(opening), session),
+        "UPDATE steps SET entry = ? WHERE session = ? "
+        "AND number = (SELECT min(number) FROM steps WHERE session = ?)",
+        (encode(opening), session, session),
     )
     started: RunSpec = replace(spec, after=())
     db.execute("UPDATE runs SET spec = ? WHERE number = ?", (encode(started), run.attempt.row))

@@ -1,0 +1,1 @@
+"""PostgreSQL under faults and under load, on servers that these programs start."""

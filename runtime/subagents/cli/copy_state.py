@@ -1,0 +1,38 @@
+"""`subagents copy-state`: a stopped store, from a state directory to PostgreSQL or back."""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from subagents.api.storage import DEFAULT_NAMESPACE, require_driver
+from subagents.cli.flags import NamespaceFlag
+from subagents.cli.terminal import say
+from subagents.config.files import user_path
+from subagents.errors import InvalidRequest
+
+
+def copy_state(
+    source: Annotated[str, Parameter(name="FROM", help="A state directory, or a database's URL.")],
+    target: Annotated[str, Parameter(name="TO", help="The other of the two. It must be empty.")],
+    /,
+    *,
+    namespace: NamespaceFlag = DEFAULT_NAMESPACE,
+) -> None:
+    if ("://" in source) == ("://" in target):
+        raise InvalidRequest("one of FROM and TO must be a state directory, and the other a URL")
+    require_driver()
+    from subagents.store.postgres import copying
+    from subagents.store.postgres.address import Address
+
+    if "://" in target:
+        address = Address(target, namespace)
+        runs, place = copying.copy_to_postgres(_folder(source), address), address.name
+    else:
+        runs, place = copying.copy_to_sqlite(Address(source, namespace), _folder(target)), target
+    say(f"Copied {runs:,} {'run' if runs == 1 else 'runs'} to {place}")
+    say("Don't open the original again: its unfinished runs would run in both places")
+
+
+def _folder(written: str) -> Path:
+    return user_path(Path(written)).absolute()

@@ -1,0 +1,1 @@
+"""PostgreSQL as a `Database`, for hosts that must outlive their machine."""

@@ -1,0 +1,234 @@
+"""Who owns a namespace: one row, on the database's clock.
+
+Each use of the row is one message, so a frozen or cut-off owner never holds its lock.
+"""
+
+import logging
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from subagents.errors import StateDirInUse, StoreError
+from subagents.store.postgres.address import Address
+from subagents.store.postgres.migrations import FORMAT, LEASE, MIGRATIONS
+from subagents.store.postgres.wire import Failed, Wire, rows_of
+
+# Shares of the lease's length. The last leaves the rest for the children to stop in.
+_RENEW_AFTER, _SILENCE_ALLOWED, _TRUSTED_FOR = 0.15, 0.3, 0.7
+_RETRY_SECONDS = 0.1
+_OPENING_SILENCE_SECONDS = 10
+_RELEASE_SECONDS = 1
+_OLDEST_SERVER = 13
+_MADE_MEANWHILE = ("23505", "42P06", "42P07", "42710")
+_GONE = ("42P01", "3F000")
+
+log = logging.getLogger("subagents.store")
+
+
+class Lease:
+    """A claim on a namespace, which a thread of its own renews, however long a commit takes."""
+
+    def __init__(self, address: Address, seconds: float) -> None:
+        self.address, self.seconds = address, seconds
+        self.epoch = self.batch = 0
+        self.has_waited = False
+        # How many renewals have failed, and the last reason.
+        self.breaks, self.trouble = 0, "the lease wasn't renewed in time"
+        # Why it is over for good.
+        self.loss: str | None = None
+        self.closing_since: float | None = None
+        self._holder, self._format = uuid.uuid4().hex, 0
+        self._table = f"{address.schema}.lease"
+        self._trusted_until = 0.0
+        self._patience: float = _OPENING_SILENCE_SECONDS
+        self._wire = Wire(address, lambda silence: silence > self._patience)
+        self._stop = threading.Event()
+
+    @property
+    def is_held(self) -> bool:
+        return self.loss is None and time.monotonic() < self._trusted_until
+
+    def hurry(self) -> None:
+        self.closing_since = self.closing_since or time.monotonic()
+
+    def close(self) -> None:
+        """For a lease that was never `kept`. One that was closes its own connection."""
+        if not self._stop.is_set():
+            self._wire.close()
+
+    def take(self, may_create: bool = True) -> None:
+        """Raises `StateDirInUse` if it is worth asking again, and `StoreError` if not."""
+        try:
+            if not self.has_waited:
+                self._find_or_create(may_create)
+            began = time.monotonic()
+            taken = self._ask(
+                f"UPDATE {self._table} SET holder = '{self._holder}', epoch = epoch + 1, "
+                f"{self._extension} WHERE holder IS NULL OR holder = '{self._holder}' "
+                "OR expires_at < clock_timestamp() RETURNING epoch, batch, format"
+            )
+        except Failed as error:
+            if not (self.has_waited and error.is_passing):
+                raise StoreError(f"{self.address.name} can't be used: {error}") from None
+            taken = []
+        if not taken:
+            self.has_waited = True
+            raise StateDirInUse(
+                f"{self.address.name} is in use by another supervisor, or by one that died too "
+                "recently for its lease to have ended; stop that one, choose another namespace, "
+                "or wait as a standby"
+            )
+        self.epoch, self.batch, self._format = taken[0]
+        self._trusted_until = began + self.seconds * _TRUSTED_FOR
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """Renew a lease that has been taken, migrate under it, and hand it over at the end."""
+        self._patience = self.seconds * _SILENCE_ALLOWED
+        thread = threading.Thread(target=self._keep, name="subagents-lease", daemon=True)
+        thread.start()
+        try:
+            self._migrate()
+            yield
+        finally:
+            self._stop.set()
+            thread.join(_RELEASE_SECONDS)
+
+    def fence(self) -> bytes:
+        """SQL that counts the next batch. Unless this is still the owner, it breaks NOT NULL."""
+        return (
+            f"UPDATE {self._table} SET batch = CASE WHEN {self._is_mine} "
+            f"AND batch = {self.batch} THEN batch + 1 END"
+        ).encode()
+
+    def has_committed(self, wire: Wire) -> bool:
+        """Whether the batch whose COMMIT got no answer was applied. If not, it never will be.
+
+        That COMMIT may still be on its way, so its number is passed over. Raises `Failed`.
+        """
+        before, applied, void = self.batch, self.batch + 1, self.batch + 2
+        rows = _ask(
+            wire,
+            f"UPDATE {self._table} SET batch = CASE batch WHEN {before} THEN {void} ELSE batch END "
+            f"WHERE {self._is_mine} RETURNING batch",
+        )
+        if not rows:
+            self._lose_to_another()
+        elif rows[0][0] not in (applied, void):
+            self.loss = (
+                f"{self.address.name} has lost commits, as after a restore or a failover to a "
+                "replica that was behind. Open it again to go on from what it has"
+            )
+        else:
+            self.batch = rows[0][0]
+        return self.batch == applied
+
+    @property
+    def _is_mine(self) -> str:
+        return f"holder = '{self._holder}' AND epoch = {self.epoch}"
+
+    @property
+    def _extension(self) -> str:
+        return f"expires_at = clock_timestamp() + interval '{self.seconds:f} seconds'"
+
+    def _ask(self, statement: str) -> list[Any]:
+        return _ask(self._wire, statement)
+
+    def _keep(self) -> None:
+        pause = self.seconds * _RENEW_AFTER
+        while self.loss is None and not self._stop.wait(pause):
+            pause = self.seconds * _RENEW_AFTER if self._renew() else _RETRY_SECONDS
+        for _ in range(2):  # the first may only find that the connection has gone
+            with suppress(Failed):
+                self._ask(f"UPDATE {self._table} SET holder = NULL WHERE {self._is_mine}")
+                break
+        self._wire.close()
+
+    def _renew(self) -> bool:
+        began = time.monotonic()
+        renewal = f"UPDATE {self._table} SET {self._extension} WHERE {self._is_mine} RETURNING 1"
+        try:
+            if self._ask(renewal):
+                self._trusted_until = began + self.seconds * _TRUSTED_FOR
+            else:
+                self._lose_to_another()
+        except Failed as error:
+            self.breaks, self.trouble = self.breaks + 1, str(error)
+            if error.code in _GONE:
+                self.loss = f"{self.address.name} was removed while it was in use"
+            return False
+        return True
+
+    def _lose_to_another(self) -> None:
+        self.loss = f"another supervisor has taken over {self.address.name}"
+
+    def _find_or_create(self, may_create: bool, is_second_look: bool = False) -> None:
+        address = self.address
+        ((version, encoding, syncs, has_schema, tables, is_ours),) = self._ask(
+            "SELECT current_setting('server_version_num')::int / 10000, "
+            "current_setting('server_encoding'), current_setting('synchronous_commit') != 'off', "
+            "count(space.oid) > 0, count(relname), bool_or(relname = 'lease' AND EXISTS "
+            "(SELECT 1 FROM pg_attribute WHERE attrelid = class.oid AND attname = 'batch')) "
+            "FROM pg_namespace AS space LEFT JOIN pg_class AS class ON relnamespace = space.oid "
+            f"WHERE nspname = '{address.schema_name}'"
+        )
+        if version < _OLDEST_SERVER or encoding not in ("UTF8", "SQL_ASCII"):
+            raise StoreError(
+                f"{address.name} needs PostgreSQL {_OLDEST_SERVER} or later and the UTF8 encoding, "
+                f"but has {version} and {encoding}"
+            )
+        if not (syncs or is_second_look):
+            log.warning("%s has synchronous_commit off, so its crash may lose runs", address.name)
+        if is_ours:
+            self._check_format(self._ask(f"SELECT format FROM {self._table}")[0][0])
+        elif tables:
+            raise StoreError(
+                f"the schema {address.schema} is another program's; choose another namespace"
+            )
+        elif not may_create:
+            raise StoreError(f"{address.name} holds no sub-agent state")
+        else:
+            creation = "" if has_schema else f"CREATE SCHEMA {address.schema};"
+            try:
+                self._ask(f"{creation} SET LOCAL search_path = {address.schema}; {LEASE}")
+            except Failed as error:
+                if is_second_look or error.code not in _MADE_MEANWHILE:
+                    raise
+                self._find_or_create(may_create, is_second_look=True)
+
+    def _check_format(self, found: int) -> None:
+        if found > FORMAT:
+            raise StoreError(
+                f"{self.address.name} has format {found}, from a newer release; this one reads up "
+                f"to format {FORMAT}. Upgrade trio-subagents"
+            )
+
+    def _migrate(self) -> None:
+        """In one transaction, so that a failure changes nothing."""
+        self._check_format(self._format)
+        if scripts := [script for number, script in MIGRATIONS.items() if number > self._format]:
+            wire = Wire(self.address, lambda silence: not self.is_held)
+            try:
+                _ask(
+                    wire,
+                    f"SET LOCAL search_path = {self.address.schema}; {';'.join(scripts)}; "
+                    f"UPDATE lease SET format = {FORMAT}; {self.fence().decode()}",
+                )
+            except Failed as error:
+                raise StoreError(f"{self.address.name} can't be set up: {error}") from None
+            finally:
+                wire.close()
+            self.batch += 1
+
+
+def _ask(wire: Wire, statements: str) -> list[Any]:
+    """The last statement's rows, from a transaction that is one message."""
+    try:
+        message = f"BEGIN ISOLATION LEVEL READ COMMITTED; {statements}; COMMIT"
+        return rows_of(wire.exchange(message.encode())[-2])
+    except Failed:
+        wire.close()
+        raise
