@@ -97,6 +97,8 @@ async def open_supervisor(
     folder = None if state_dir is None else Path(os.path.realpath(user_path(state_dir)))
     resources = _resource_spec(loaded, folder, tools, models or {}, checked_functions(runtimes))
     log_warnings(loaded, [own.name for own in resources.tools])
+    for warning in _hidden_workspace(loaded, folder):
+        logging.getLogger("subagents.config").warning("%s", warning)
     actor, prices = SupervisorActor(), Prices(loaded)
 
     async def call_session_tool(spec: RunSpec, call: ToolCall) -> str:
