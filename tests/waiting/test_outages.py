@@ -239,8 +239,8 @@ async def test_crashes_count_nothing_against_a_stored_wait(tmp_path, autojump_cl
         await trio.sleep(100)
         crash_image(tmp_path / "0", tmp_path / "1")
     for life in range(1, 6):
+        before = len(model.times)  # the probe may be quicker than the open
         async with hosting(model, state_dir=tmp_path / str(life)) as h:
-            before = len(model.times)
             await settle()
             assert len(model.times) - before == 1
             await trio.sleep(100)
