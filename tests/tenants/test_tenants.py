@@ -1,6 +1,7 @@
 """Tenants: their keys, limits, folders and erasure, and reloading the config."""
 
 import random
+import threading
 
 import msgspec
 import pytest
@@ -191,3 +192,24 @@ async def test_a_confined_token_reaches_only_its_tenant(tmp_path):
             await supervisor.reload(settings(tmp_path))
             assert (await http.get("/runs")).status_code == 401
         nursery.cancel_scope.cancel()
+
+
+async def test_a_plain_hook_that_hangs_fails_its_call_alone(tmp_path, monkeypatch):
+    def credentials(tenant, provider):
+        if tenant == "stuck":
+            released.wait(5)
+        return "sk-of-a-tenant-0123456789"
+
+    released = threading.Event()
+    monkeypatch.setattr("subagents.supervisor.host_calls._CREDENTIALS_SECONDS", 1)
+    with Provider() as provider:
+        lab = {"baseUrl": provider.url, "api": "openai-completions"}
+        config = settings(tmp_path, models={"providers": {"lab": lab}})
+        async with open_supervisor(config, credentials=credentials) as supervisor:
+            stuck, other = [
+                await supervisor.requester(tenant=tenant).spawn("Work", model="lab/m")
+                for tenant in ("stuck", "acme")
+            ]
+            assert (await other.wait()).status == "success"
+            assert "no answer within 1s" in str((await stuck.wait()).error)
+            released.set()

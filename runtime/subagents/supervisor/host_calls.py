@@ -15,7 +15,7 @@ from subagents.errors import InvalidRequest, describe
 from subagents.policy.in_force import Policy
 from subagents.policy.tenants import may_use_configs_keys
 from subagents.protocol.child_messages import AskHook, AskKey, CallSessionTool, Denied, Granted
-from subagents.runloop import must_propagate
+from subagents.runloop import clock_is_virtual, must_propagate
 from subagents.supervisor.mailbox import Asked, HostAnswered, HostReplied, ThreadOpened
 
 _OPEN_THREAD_SECONDS = 30
@@ -95,8 +95,7 @@ class HostCalls:
         problem = f"it gave no answer within {_CREDENTIALS_SECONDS}s"
         try:
             with trio.move_on_after(_CREDENTIALS_SECONDS):
-                key = hook(tenant, ask.provider) if hook else None
-                key = await key if inspect.isawaitable(key) else key
+                key = await _ask(hook, tenant, ask.provider) if hook else None
                 if isinstance(key, str) and (key := key.strip()):
                     self._policy.config.hidden.lend(key)
                     if key.isascii() and key.isprintable():
@@ -157,3 +156,15 @@ class HostCalls:
         else:
             bound = replace(spec, route=route, thread=thread)
             self._post(ThreadOpened(asked, replace(admitted, spec=bound)))
+
+
+async def _ask(hook: Credentials, tenant: str | None, provider: str) -> object:
+    """A plain hook gets a thread outside the shared pool, as one that hangs never gives it back."""
+    key: object
+    if inspect.iscoroutinefunction(hook) or clock_is_virtual():
+        key = hook(tenant, provider)
+    else:
+        key = await trio.to_thread.run_sync(
+            hook, tenant, provider, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
+        )
+    return await key if inspect.isawaitable(key) else key
