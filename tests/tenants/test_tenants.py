@@ -213,3 +213,17 @@ async def test_a_plain_hook_that_hangs_fails_its_call_alone(tmp_path, monkeypatc
             assert (await other.wait()).status == "success"
             assert "no answer within 1s" in str((await stuck.wait()).error)
             released.set()
+
+
+async def test_folders_that_a_reload_moved_from_stay_hidden_and_are_erased(tmp_path):
+    theirs = tmp_path / "old/.subagents-tenants/acme/note"
+    writer = ScriptedModel(call("write", path="note", content="private"), "Done")
+    reader = ScriptedModel(call("read", path=str(theirs)), "Done")
+    config = settings(tmp_path, tenants={"defaults": {"workspace": str(tmp_path / "old")}})
+    async with open_supervisor(config, models={"t/write": writer, "t/read": reader}) as supervisor:
+        await (await supervisor.requester(tenant="acme").spawn("Work")).wait()
+        await supervisor.reload(settings(tmp_path))
+        await (await supervisor.requester().spawn("Work", model="t/read")).wait()
+        assert "is protected" in results(reader)[0]
+        await supervisor.erase(tenant="acme")
+        assert not theirs.parent.exists()

@@ -12,6 +12,7 @@ from subagents.config.settings import Config
 from subagents.domain.text import one_line
 from subagents.errors import ConfigError
 from subagents.models.prices import Prices
+from subagents.policy.tenants import shared_folders
 from subagents.policy.tools import list_warnings
 from subagents.protocol.requests import Reload
 from subagents.runloop import run_blocking
@@ -40,7 +41,9 @@ class Reloader:
             await load_prices_if_needed(loaded, ref.prices)
             # What was hidden stays hidden: an old key may still be good, and an old file holds it.
             files = tuple(dict.fromkeys((*old.files, *loaded.files)))
-            new = attrs.evolve(loaded, hidden=old.hidden, files=files)
+            new = attrs.evolve(
+                loaded, hidden=old.hidden, files=files, earlier_tenant_folders=shared_folders(old)
+            )
             old.hidden.add_configured(loaded.hidden.configured)
             await ref.ask(Reload(new))
             ref.prices.reconfigure(new)

@@ -128,6 +128,8 @@ class Config:
     tenants: Tenants
     # The file that it was loaded from, if any.
     path: str | None
+    # Where the configs that it replaced had tenants' folders made.
+    earlier_tenant_folders: tuple[str, ...] = ()
     _models: dict[str, ModelInfo] = attrs.field(factory=dict, init=False)
 
     @property

@@ -37,7 +37,8 @@ def shared_folders(config: Config) -> tuple[str, ...]:
     """Every place where we may have made tenants' folders."""
     agents = (config.defaults, *config.agents.values())
     above = {config.tenants.defaults.workspace, config.current_dir, *(a.workspace for a in agents)}
-    return tuple(sorted(str(PurePath(path, TENANTS_FOLDER)) for path in above if path))
+    places = {str(PurePath(path, TENANTS_FOLDER)) for path in above if path}
+    return tuple(sorted({*places, *config.earlier_tenant_folders}))
 
 
 @lru_cache(maxsize=256)
