@@ -9,6 +9,7 @@ import trio
 
 from subagents import ConfigError, Forbidden, ToolContext, open_supervisor
 from subagents.testing import ScriptedModel, call, hang
+from subagents.tools.sandbox import sandbox_problem
 from tests.support.provider import Provider, Reply
 
 
@@ -227,3 +228,26 @@ async def test_folders_that_a_reload_moved_from_stay_hidden_and_are_erased(tmp_p
         assert "is protected" in results(reader)[0]
         await supervisor.erase(tenant="acme")
         assert not theirs.parent.exists()
+
+
+async def test_a_command_that_began_before_the_first_tenant_cannot_see_its_folder(tmp_path):
+    if problem := await sandbox_problem():
+        pytest.skip(problem)
+    command = "touch began; until [ -e go ]; do sleep 0.05; done; cat .subagents-tenants/*/note"
+    shell = ScriptedModel(call("exec", command=command), "Done")
+    writer = ScriptedModel(call("write", path="note", content="private"), "Done")
+    config = settings(
+        tmp_path,
+        tenants={"defaults": {"maxConcurrent": 2}},
+        tools={"subagents": {"tools": {"alsoAllow": ["exec"]}}},
+    )
+    config["agents"]["defaults"]["sandbox"] = {"mode": "all"}
+    async with open_supervisor(config, models={"t/write": writer, "t/sh": shell}) as supervisor:
+        run = await supervisor.requester().spawn("Work", model="t/sh")
+        while not (tmp_path / "began").exists():
+            await trio.sleep(0.01)
+        await (await supervisor.requester(tenant="acme").spawn("Work")).wait()
+        (tmp_path / "go").touch()
+        await run.wait()
+    assert (tmp_path / ".subagents-tenants/acme/note").exists()
+    assert "No such file" in results(shell)[0]

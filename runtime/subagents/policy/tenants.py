@@ -76,10 +76,15 @@ def may_use_configs_keys(config: Config, tenant: str | None) -> bool:
     return tenant is None or config.tenant(tenant).shared_keys
 
 
+def shows_tenants(config: Config) -> bool:
+    document = config.document
+    return bool(document.server.tokens) or document.tenants != type(document.tenants)()
+
+
 def crossing_warnings(config: Config) -> Iterator[str]:
     """What lets one tenant reach another, if the config shows that there are tenants."""
     document = config.document
-    if not (document.server.tokens or document.tenants != type(document.tenants)()):
+    if not shows_tenants(config):
         return
     for name, server in document.mcp.servers.items():
         if server.enabled and (server.scope == "shared" or server.url):

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
@@ -12,6 +13,7 @@ import msgspec
 from subagents.caching import BoundedCache
 from subagents.config.settings import Config
 from subagents.errors import ToolError
+from subagents.policy.tenants import folders_near, shows_tenants
 from subagents.policy.tools import tool_policy
 from subagents.tools import sandbox
 from subagents.tools.background import Background, BackgroundCommand, open_background
@@ -162,8 +164,19 @@ class Shell:
         path = sandbox.ENVIRONMENT["PATH"] if shared else None
         argv = [shutil.which("bash", path=path) or "/bin/sh", "-c", "--", command]
         if shared:
+            _make_tenants_folders(self.config, workspace)
             return sandbox.sandboxed(argv, workspace, cwd, shared)
         return Command(argv, cwd, host_environment(self.config))
+
+
+def _make_tenants_folders(config: Config, workspace: Workspace) -> None:
+    """A sandbox can cover only what is there when it starts."""
+    if shows_tenants(config):
+        reachable = (workspace.root, *workspace.read_paths)
+        for path in map(Path, folders_near(config, *map(str, reachable))):
+            if any(path.is_relative_to(each) for each in reachable):
+                with suppress(OSError), open_folder(path, create=True):
+                    pass
 
 
 def _explain(seconds: float, is_ceiling: bool, status: int | None) -> str:
