@@ -94,6 +94,8 @@ CASES = [
     Case("approvals", 100_000, {OURS_DURABLE: 1}),
     Case("group", 10_000, {OURS_DURABLE: 1}),
     Case("long-queue", 1_000_000, {OURS_DURABLE: 1}),
+    Case("tenants", 10_000, {OURS_DURABLE: 1}),
+    Case("tenants-neighbour", 100_000, {OURS_DURABLE: 1}),
     Case("soak", 100_000, {OURS_DURABLE: 1}),
 ]
 WORKLOADS = list(dict.fromkeys(case.workload for case in CASES))

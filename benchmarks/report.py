@@ -88,6 +88,18 @@ _SECTIONS = {
             "run_seconds": "To run them (s)",
         },
     ),
+    "tenants": (
+        "One tenant, or a tenant for each run",
+        "Runs",
+        {"one_cpu_us": "One: CPU per run (µs)", "many_cpu_us": "Many: CPU per run (µs)"}
+        | {"one_growth_kib": "One: memory added (KiB)"}
+        | {"many_growth_kib": "Many: memory added (KiB)"},
+    ),
+    "tenants-neighbour": (
+        "Beside a tenant with a long queue and a rate-limited key",
+        "Queued runs",
+        {"other_ms": "Another tenant's run (ms)", "busy_calls_first": "Limited calls meanwhile"},
+    ),
     "soak": ("Soak", "Runs", {"cpu_us": "CPU per run (µs)", "runs_per_second": "Runs a second"}),
 }
 _TENTH = {

@@ -35,8 +35,9 @@ class Target:
 
 
 def targets(results: Results) -> list[Target]:
-    groups = (_overhead, _memory, _streams, _launches, _steadiness, _scaling, _groups, _waiting)
-    return [target for group in groups for target in group(results)]
+    costs = (_overhead, _memory, _streams, _launches, _steadiness, _scaling)
+    features = (_groups, _waiting, _tenants)
+    return [target for group in (*costs, *features) for target in group(results)]
 
 
 def _over(top: float | None, bottom: float | None) -> float | None:
@@ -147,3 +148,10 @@ def _waiting(results: Results) -> Iterator[Target]:
     yield Target("100,000 approvals: memory added / 50 MiB", _over(added, 50), "<", 1)
     pair = [results.median("approvals", n, OURS_DURABLE, "restart_ms") for n in (100_000, 1000)]
     yield Target("Time to restart: 100,000 approvals / 1,000", _over(*pair), "≤", 2)
+
+
+def _tenants(results: Results) -> Iterator[Target]:
+    ratio = results.median("tenants", 10_000, OURS_DURABLE, "cpu_ratio")
+    yield Target("CPU per run: 10,000 tenants / one", ratio, "≤", 1.3)
+    calls = results.median("tenants-neighbour", 100_000, OURS_DURABLE, "busy_calls_first")
+    yield Target("A rate-limited tenant's calls before another's run has ended", calls, "≤", 0)
