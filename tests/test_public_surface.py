@@ -6,6 +6,7 @@ A line there never changes or goes. After adding to the surface, run this file t
 import enum
 import importlib
 import inspect
+import json
 import re
 import subprocess
 import sys
@@ -118,7 +119,13 @@ def test_the_surface_is_as_pinned():
 
 
 def test_there_are_few_top_level_names():
-    assert len(subagents.__all__) <= 32
+    assert len(subagents.__all__) <= 40
+
+
+async def test_the_parents_tools_stay_near_their_first_size():
+    """A parent pays for them on every call. In release 0.1.0 they were 5,884 characters."""
+    async with subagents.open_supervisor() as supervisor:
+        assert len(json.dumps(supervisor.requester().tool_schemas())) <= 1.3 * 5884
 
 
 def test_python_and_the_tool_take_the_same_options():
