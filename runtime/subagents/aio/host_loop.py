@@ -35,6 +35,17 @@ class HostLoop:
     def tool(self, tool: Tool) -> Tool:
         return attrs.evolve(tool, run=partial(self.call, tool.run)) if tool.any_loop else tool
 
+    def unless_plain(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """For a hook whose caller gives a plain one a thread. Only its awaiting is on the loop."""
+        if inspect.iscoroutinefunction(function):
+            return partial(self.call, function)
+
+        def plain(*args: Any) -> Any:
+            result = function(*args)
+            return self.call(lambda: result) if inspect.isawaitable(result) else result
+
+        return plain
+
     async def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call a plain or async function in a task of its own, in a copy of this context.
 

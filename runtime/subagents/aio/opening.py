@@ -42,8 +42,8 @@ async def open_supervisor(
     """`subagents.open_supervisor` for an asyncio host, with the same arguments and errors.
 
     Async tools, `models`, `on_announce`, `approve`, `channels`, `runtimes` and `credentials` run
-    on the caller's loop, where a kill or a timeout cancels them. Cancelling the block stops the
-    runs, to resume later.
+    on the caller's loop, where a kill or a timeout cancels them; a plain `credentials` function
+    runs in a thread. Cancelling the block stops the runs, to resume later.
 
     A handle's method is either cancelled, as its docstring describes, or returns its result: a
     cancellation that comes too late to stop it arrives at the task's next `await`.
@@ -66,7 +66,7 @@ async def open_supervisor(
         approve=None if approve is None else partial(host.call, approve),
         channels={name: HostChannel(host, own) for name, own in (channels or {}).items()},
         tracer_provider=tracer_provider,
-        credentials=None if credentials is None else partial(host.call, credentials),
+        credentials=None if credentials is None else host.unless_plain(credentials),
         runtimes={
             name: on_host_loop(host, thread, own)
             for name, own in checked_functions(runtimes).items()

@@ -164,7 +164,10 @@ async def _ask(hook: Credentials, tenant: str | None, provider: str) -> object:
     if inspect.iscoroutinefunction(hook) or clock_is_virtual():
         key = hook(tenant, provider)
     else:
-        key = await trio.to_thread.run_sync(
-            hook, tenant, provider, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1)
+        # In a list, as trio refuses a coroutine from a thread, and a lambda may give one.
+        [key] = await trio.to_thread.run_sync(
+            lambda: [hook(tenant, provider)],
+            abandon_on_cancel=True,
+            limiter=trio.CapacityLimiter(1),
         )
     return await key if inspect.isawaitable(key) else key
