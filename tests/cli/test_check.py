@@ -58,6 +58,41 @@ def test_agents_may_be_entries_as_well_as_a_list(shell):
     assert rows(as_entries)[1:6] == rows(shell.call("check", OPENCLAW))[1:6]
 
 
+def warnings_of(shell, config):
+    return shell.call("check", write_config(config)).out.partition("Warnings:")[2]
+
+
+def test_a_workspace_that_tenants_share_is_a_warning(shell, tmp_path):
+    folders = {
+        "acme": "both",
+        "bolt": "both/../both/",
+        "cask": "main",
+        "dune": "main/.subagents-tenants/echo",
+        "fern": "main/.subagents-tenants/fern",
+        "gale": "both/inner",
+    }
+    entries = {name: {"workspace": f"{tmp_path}/{folder}"} for name, folder in folders.items()}
+    agents = {"defaults": {"workspace": f"{tmp_path}/main"}}
+    said = " ".join(warnings_of(shell, {"agents": agents, "tenants": {"entries": entries}}).split())
+    assert [name for name in folders if f"{name}.workspace" in said] == ["bolt", "cask", "dune"]
+    assert 'bolt.workspace is also the workspace of tenant "acme"' in said
+
+
+def test_an_entry_of_allow_models_that_matches_nothing_is_a_warning(shell):
+    lab = {"baseUrl": "http://127.0.0.1:1", "models": [{"id": "big"}]}
+    good, bad = ["lab/big", "LAB/*", "sonnet", "openai/any", "*/big"], ["big", "lab/bog", "lob/*"]
+    allowed = {"allowModels": good + bad}
+    for where in (
+        {"tenants": {"defaults": allowed}},
+        {"tenants": {"entries": {"acme": allowed}}},
+        {"agents": {"defaults": {"subagents": allowed}}},
+    ):
+        said = " ".join(
+            warnings_of(shell, {"models": {"providers": {"lab": lab}}, **where}).split()
+        )
+        assert [entry for entry in good + bad if f'"{entry}" matches no model' in said] == bad
+
+
 def test_a_mistyped_key_is_an_error_that_suggests_the_right_one(shell):
     file = saved("{agents: {defaults: {subagents: {alowAgents: []}}}}", "config")
     assert 'did you mean "allowAgents"?' in shell.call("check", file).refusal

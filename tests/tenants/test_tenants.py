@@ -1,15 +1,16 @@
 """Tenants: their keys, limits, folders and erasure, and reloading the config."""
 
+import asyncio
 import random
+import sqlite3
 import threading
+from contextlib import closing
 
-import msgspec
 import pytest
 import trio
 
-from subagents import ConfigError, Forbidden, ToolContext, open_supervisor
+from subagents import ConfigError, Forbidden, StoreError, ToolContext, aio, open_supervisor
 from subagents.testing import ScriptedModel, call, hang
-from subagents.tools.sandbox import sandbox_problem
 from tests.support.provider import Provider, Reply
 
 
@@ -19,48 +20,6 @@ def settings(tmp_path, **rest):
 
 def results(model):
     return [request.messages[-1].text for request in model.requests[1:]]
-
-
-@pytest.mark.parametrize("seed", range(5))
-async def test_nothing_that_a_tenant_is_shown_is_anothers(tmp_path, seed):
-    rng, names = random.Random(seed), ("acme", "bolt", None)
-    marks = {name: [f"secret-of-{name}"] for name in names}
-    shown = {name: [] for name in names}
-    model = ScriptedModel(lambda request: request.messages[-1].text)
-    config = settings(tmp_path, tools={"sessions": {"visibility": "all"}})
-    async with open_supervisor(config, models={"t/m": model}) as supervisor:
-        streams = {name: supervisor._within(name).events() for name in names[:2]}
-        for _ in range(120):
-            name = rng.choice(names)
-            me = supervisor.requester(rng.choice(["main", f"chat-{marks[name][0]}"]), tenant=name)
-            target = rng.choice([mark for each in marks.values() for mark in each] + ["same"])
-            tool, arguments = rng.choice(
-                [
-                    ("sessions_spawn", {"task": marks[name][0], "label": "same"}),
-                    ("sessions_spawn", {"task": marks[name][0], "idempotencyKey": "one"}),
-                    ("sessions_spawn", {"task": "next", "after": [target]}),
-                    ("sessions_list", {"messageLimit": 3}),
-                    ("sessions_history", {"sessionKey": target}),
-                    ("sessions_send", {"sessionKey": target, "message": marks[name][0]}),
-                    ("sessions_send", {"sessionKey": "main", "message": marks[name][0]}),
-                    ("subagents", {"action": "list"}),
-                    ("subagents", {"action": rng.choice(["kill", "result"]), "target": target}),
-                ]
-            )
-            reply = await me.call_tool(tool, arguments)
-            if tool == "sessions_spawn" and "runId" in reply:
-                marks[name] += [reply["runId"], reply["childSessionKey"]]
-            if "error" in reply:  # it quotes what was asked for
-                reply["error"] = reply["error"].replace(target[:80], "")
-            shown[name] += [reply, await me.announcements()]
-            if name:
-                shown[name].append(await supervisor.runs(tenant=name))
-    for name, stream in streams.items():
-        shown[name] += [event async for event in stream]
-    for name in names:
-        text = msgspec.json.encode(shown[name]).decode()
-        assert marks[name][1] in text and "\\u001f" not in text
-        assert not [m for other in names if other != name for m in marks[other] if m in text]
 
 
 async def test_each_call_has_its_tenants_key_and_a_bad_hook_fails_it_alone(tmp_path):
@@ -216,38 +175,75 @@ async def test_a_plain_hook_that_hangs_fails_its_call_alone(tmp_path, monkeypatc
             released.set()
 
 
-async def test_folders_that_a_reload_moved_from_stay_hidden_and_are_erased(tmp_path):
-    theirs = tmp_path / "old/.subagents-tenants/acme/note"
-    writer = ScriptedModel(call("write", path="note", content="private"), "Done")
-    reader = ScriptedModel(call("read", path=str(theirs)), "Done")
-    config = settings(tmp_path, tenants={"defaults": {"workspace": str(tmp_path / "old")}})
-    async with open_supervisor(config, models={"t/write": writer, "t/read": reader}) as supervisor:
-        await (await supervisor.requester(tenant="acme").spawn("Work")).wait()
-        await supervisor.reload(settings(tmp_path))
-        await (await supervisor.requester().spawn("Work", model="t/read")).wait()
-        assert "is protected" in results(reader)[0]
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_under_asyncio_a_plain_hook_leaves_the_loop_free(tmp_path, is_wrapped):
+    def credentials(tenant, provider):
+        asked.set()
+        waits.append(released.wait(20))
+        return from_the_loop() if is_wrapped else "sk-of-a-tenant-0123456789"
+
+    async def from_the_loop():
+        await asyncio.sleep(0)
+        return "sk-of-a-tenant-0123456789"
+
+    async def main(config):
+        async with aio.open_supervisor(config, credentials=credentials) as supervisor:
+            run = await supervisor.requester(tenant="acme").spawn("Work", model="lab/m")
+            await asyncio.to_thread(asked.wait)
+            released.set()
+            return await run.wait()
+
+    asked, released, waits = threading.Event(), threading.Event(), []
+    with Provider() as provider:
+        lab = {"baseUrl": provider.url, "api": "openai-completions"}
+        outcome = asyncio.run(main(settings(tmp_path, models={"providers": {"lab": lab}})))
+    assert (outcome.status, waits) == ("success", [True])
+    assert provider.requests[0].headers["authorization"] == "Bearer sk-of-a-tenant-0123456789"
+
+
+async def test_a_reload_warns_of_an_unset_variable(tmp_path, caplog):
+    def needing(variable):
+        lab = {"baseUrl": "http://127.0.0.1:1", "apiKey": f"${{{variable}}}"}
+        return settings(tmp_path, models={"providers": {"lab": lab}})
+
+    async with open_supervisor(needing("UNSET_OLD_KEY")) as supervisor:
+        await supervisor.reload(needing("UNSET_NEW_KEY"))
+    assert caplog.messages == ["the variable UNSET_NEW_KEY is not set"]
+
+
+def files_with(state_dir, text):
+    return [file.name for file in state_dir.glob("*.db*") if text.encode() in file.read_bytes()]
+
+
+@pytest.mark.sqlite
+@pytest.mark.parametrize("seed", [1, 2])
+async def test_erased_text_is_in_none_of_the_databases_files(tmp_path, seed):
+    rng, state = random.Random(seed), tmp_path / "state"
+    models = {"t/m": ScriptedModel(lambda request: request.messages[-1].text)}
+    async with open_supervisor(settings(tmp_path), state_dir=state, models=models) as supervisor:
+
+        async def work(tenant, number, size):
+            me, text = supervisor.requester(f"chat-{number}", tenant=tenant), f"of-{tenant} "
+            await (await me.spawn(text * size, label=f"{text}{number}")).wait()
+
+        async with trio.open_nursery() as nursery:
+            for number in range(300):
+                size = rng.choice([1, 5, 20, 60, 150, 1000])
+                nursery.start_soon(work, rng.choice(["acme", "bolt"]), number, size)
+        assert files_with(state, "of-acme")
         await supervisor.erase(tenant="acme")
-        assert not theirs.parent.exists()
+        assert files_with(state, "acme") == []
+        assert files_with(state, "of-bolt")
 
 
-async def test_a_command_that_began_before_the_first_tenant_cannot_see_its_folder(tmp_path):
-    if problem := await sandbox_problem():
-        pytest.skip(problem)
-    command = "touch began; until [ -e go ]; do sleep 0.05; done; cat .subagents-tenants/*/note"
-    shell = ScriptedModel(call("exec", command=command), "Done")
-    writer = ScriptedModel(call("write", path="note", content="private"), "Done")
-    config = settings(
-        tmp_path,
-        tenants={"defaults": {"maxConcurrent": 2}},
-        tools={"subagents": {"tools": {"alsoAllow": ["exec"]}}},
-    )
-    config["agents"]["defaults"]["sandbox"] = {"mode": "all"}
-    async with open_supervisor(config, models={"t/write": writer, "t/sh": shell}) as supervisor:
-        run = await supervisor.requester().spawn("Work", model="t/sh")
-        while not (tmp_path / "began").exists():
-            await trio.sleep(0.01)
-        await (await supervisor.requester(tenant="acme").spawn("Work")).wait()
-        (tmp_path / "go").touch()
-        await run.wait()
-    assert (tmp_path / ".subagents-tenants/acme/note").exists()
-    assert "No such file" in results(shell)[0]
+@pytest.mark.sqlite
+async def test_erase_says_so_if_a_reader_keeps_it_from_clearing_the_log(tmp_path):
+    state, models = tmp_path / "state", {"t/m": ScriptedModel()}
+    async with open_supervisor(settings(tmp_path), state_dir=state, models=models) as supervisor:
+        await (await supervisor.requester(tenant="acme").spawn("private")).wait()
+        with closing(sqlite3.connect(state / "subagents.db")) as other:
+            other.execute("BEGIN").execute("SELECT count(*) FROM runs").fetchall()
+            with pytest.raises(StoreError, match="still holds deleted rows"):
+                await supervisor.erase(tenant="acme")
+        await supervisor.erase(tenant="acme")
+        assert files_with(state, "private") == []

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import attrs
 import msgspec
 import trio
 
@@ -94,6 +95,8 @@ async def open_supervisor(
     Raises `ConfigError`, `StateDirInUse`, or `StoreError`.
     """
     loaded = await run_blocking(load_config, config)
+    if credentials is not None:
+        loaded = attrs.evolve(loaded, expects_tenants=True)
     folder = None if state_dir is None else Path(os.path.realpath(user_path(state_dir)))
     resources = _resource_spec(loaded, folder, tools, models or {}, checked_functions(runtimes))
     log_warnings(loaded, [own.name for own in resources.tools])

@@ -12,10 +12,11 @@ from subagents.config.settings import Config
 from subagents.domain.text import one_line
 from subagents.errors import ConfigError
 from subagents.models.prices import Prices
-from subagents.policy.tenants import shared_folders
+from subagents.policy.tenants import configured_folders, shows_tenants
 from subagents.policy.tools import list_warnings
 from subagents.protocol.requests import Reload
 from subagents.runloop import run_blocking
+from subagents.store.operations import KeepTenantFolders
 from subagents.supervisor.ref import SupervisorRef
 from subagents.tools.sandbox import sandbox_problem
 from subagents.tools.toolbox import check_settings
@@ -41,8 +42,13 @@ class Reloader:
             await load_prices_if_needed(loaded, ref.prices)
             # What was hidden stays hidden: an old key may still be good, and an old file holds it.
             files = tuple(dict.fromkeys((*old.files, *loaded.files)))
+            folders = await ref.around.store.write(KeepTenantFolders(configured_folders(loaded)))
             new = attrs.evolve(
-                loaded, hidden=old.hidden, files=files, earlier_tenant_folders=shared_folders(old)
+                loaded,
+                hidden=old.hidden,
+                files=files,
+                earlier_tenant_folders=folders,
+                expects_tenants=shows_tenants(old),
             )
             old.hidden.add_configured(loaded.hidden.configured)
             await ref.ask(Reload(new))
@@ -50,11 +56,11 @@ class Reloader:
             self._source = _to_read_again(source, loaded)
             self.reloaded.set()
             self.reloaded = trio.Event()
-            return log_warnings(new, ref.host_tools)
+            return log_warnings(new, ref.host_tools, *new.unset_warnings)
 
 
-def log_warnings(config: Config, host_tools: Sequence[str]) -> list[str]:
-    warnings = (*config.warnings, *list_warnings(config, list(host_tools)))
+def log_warnings(config: Config, host_tools: Sequence[str], *more: str) -> list[str]:
+    warnings = (*config.warnings, *list_warnings(config, list(host_tools)), *more)
     shown = [one_line(config.redact(warning), 1000) for warning in warnings]
     for warning in shown:
         log.warning("%s", warning)

@@ -198,6 +198,8 @@ class Supervisor(QuestionMethods):
         """Kill a tenant's runs, and remove its rows, its usage and the folders that we made for it.
 
         Its spawns are refused meanwhile. If this is cancelled, call it again to finish.
+        A SQLite file is rewritten to leave no trace, and other writes wait for that. Raises
+        `StoreError` if it can't be, as when another program is reading it.
         """
         self._check_is_operator("erase a tenant")
         await erase_tenant(self._ref, checked_tenant(tenant))

@@ -83,8 +83,28 @@ def _check_named(file: Path, source: dict[str, Any], kind: str) -> list[str]:
 
 
 def _warnings_of(config: Config) -> list[str]:
-    unset = [f"the variable {name} is not set" for name in sorted(config.unset_variables)]
-    return [*config.warnings, *list_warnings(config), *crossing_warnings(config), *unset]
+    found = (*list_warnings(config), *crossing_warnings(config), *_idle_allowances(config))
+    return [*config.warnings, *found, *config.unset_warnings]
+
+
+def _idle_allowances(config: Config) -> list[str]:
+    catalog, tenants = ModelCatalog(config, (), has_local_engine()), config.tenants
+    lists = {
+        **{f'agent "{a.id}": subagents': a.subagents.allow_models for a in config.agents.values()},
+        "tenants.defaults": tenants.defaults.allow_models,
+        **{
+            f"tenants.entries.{name}": entry.allow_models
+            for name, entry in tenants.entries.items()
+            if entry.allow_models != tenants.defaults.allow_models
+        },
+    }
+    return [
+        f'{owner}.allowModels: "{entry}" matches no model of this config; write provider/model, '
+        "an alias or a glob"
+        for owner, entries in lists.items()
+        for entry in entries or ()
+        if not catalog.could_match(entry)
+    ]
 
 
 def _check_config(file: Path | None, state_dir: Path | None) -> list[str]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import attrs
 
@@ -110,6 +110,13 @@ class ModelInfo:
     compat: Mapping[str, object]
 
 
+class TenantFolder(NamedTuple):
+    """A tenant's own workspace or, with the tenant "", a place where we make one for each."""
+
+    tenant: str
+    path: str
+
+
 @attrs.frozen(eq=False, repr=False)
 class Config:
     """Everything that a supervisor is configured with. It can be pickled."""
@@ -128,13 +135,19 @@ class Config:
     tenants: Tenants
     # The file that it was loaded from, if any.
     path: str | None
-    # Where the configs that it replaced had tenants' folders made.
-    earlier_tenant_folders: tuple[str, ...] = ()
+    # Where earlier configs, of this supervisor or of its store, put tenants.
+    earlier_tenant_folders: tuple[TenantFolder, ...] = ()
+    # Whether something other than the document shows that the host has tenants.
+    expects_tenants: bool = False
     _models: dict[str, ModelInfo] = attrs.field(factory=dict, init=False)
 
     @property
     def secrets(self) -> tuple[str, ...]:
         return self.hidden.all
+
+    @property
+    def unset_warnings(self) -> list[str]:
+        return [f"the variable {name} is not set" for name in sorted(self.unset_variables)]
 
     def tenant(self, tenant: str) -> Tenant:
         """A tenant's limits. One with no entry has the defaults."""

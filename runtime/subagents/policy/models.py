@@ -111,8 +111,7 @@ class ModelCatalog:
         if provider is None and prefix and model_id and name in self.known():
             return f"models.providers.{prefix} is not configured, and there is no such preset"
         preset = PRESETS.get(prefix)
-        hosted = prefix in _HOSTED_DEFAULTS or (preset and provider and not provider.base_url)
-        open_ended = provider and (not provider.models or hosted)
+        open_ended = provider and _takes_any_id(prefix, provider)
         if provider is None or not model_id or not (open_ended or name in self.known()):
             return f"it is unknown (choose from: {self._choices()})"
         path = f"models.providers.{prefix}"
@@ -134,6 +133,20 @@ class ModelCatalog:
         if provider.base_url and not provider.base_url.startswith(("http://", "https://")):
             return f"{path}.baseUrl must start with http:// or https://"
         return None
+
+    def could_match(self, entry: str) -> bool:
+        """Whether an entry of `allowModels` covers any model that can be named."""
+        pattern = self._all_aliases().get(entry.strip().lower(), entry).strip().lower()
+        if any(matches(name, (pattern,)) for name in self.known()):
+            return True
+        open_ended = [n for n, own in self.config.providers.items() if _takes_any_id(n, own)]
+        fixed = re.split(r"[*?[]", pattern)[0]
+        return any(
+            prefix.startswith(fixed)
+            if fixed != pattern and "/" not in fixed
+            else fixed.startswith(prefix)
+            for prefix in (f"{name.lower()}/" for name in (*open_ended, LOCAL_PROVIDER))
+        )
 
     def retirements(self, names: Iterable[str]) -> list[str]:
         """A warning for each of these models that its provider has retired."""
@@ -263,6 +276,11 @@ class ModelCatalog:
                 return False
             return bool(provider.api_key or provider.base_url)
         return name in self.host_models or (prefix == LOCAL_PROVIDER and self.has_local_engine)
+
+
+def _takes_any_id(name: str, provider: Provider) -> bool:
+    is_hosted = name in _HOSTED_DEFAULTS or (name in PRESETS and not provider.base_url)
+    return is_hosted or not provider.models
 
 
 def _has_key(provider: Provider) -> bool:

@@ -6,7 +6,7 @@ from pathlib import PurePath
 
 import attrs
 
-from subagents.config.settings import Agent, Config
+from subagents.config.settings import Agent, Config, TenantFolder
 from subagents.errors import Forbidden
 from subagents.policy.tools import tool_policy
 
@@ -33,22 +33,42 @@ def confined(config: Config, agent: Agent, tenant: str | None, earlier: str | No
 
 
 @lru_cache(maxsize=8)
-def shared_folders(config: Config) -> tuple[str, ...]:
-    """Every place where we may have made tenants' folders."""
+def configured_folders(config: Config) -> tuple[TenantFolder, ...]:
+    """Everywhere that this config may put a tenant."""
     agents = (config.defaults, *config.agents.values())
     above = {config.tenants.defaults.workspace, config.current_dir, *(a.workspace for a in agents)}
-    places = {str(PurePath(path, TENANTS_FOLDER)) for path in above if path}
-    return tuple(sorted({*places, *config.earlier_tenant_folders}))
+    places = sorted(str(PurePath(path, TENANTS_FOLDER)) for path in above if path)
+    entries = config.tenants.entries.items()
+    own = (TenantFolder(name, entry.workspace) for name, entry in entries if entry.workspace)
+    return (*(TenantFolder("", place) for place in places), *own)
+
+
+@lru_cache(maxsize=8)
+def _all_folders(config: Config) -> tuple[TenantFolder, ...]:
+    """With the earlier ones, but for any that is now a part of its own tenant's workspace."""
+
+    def is_absorbed(folder: TenantFolder) -> bool:
+        entry = config.tenants.entries.get(folder.tenant)
+        return bool(
+            entry and entry.workspace and PurePath(folder.path).is_relative_to(entry.workspace)
+        )
+
+    earlier = (each for each in config.earlier_tenant_folders if not is_absorbed(each))
+    return tuple(dict.fromkeys((*configured_folders(config), *earlier)))
+
+
+def shared_folders(config: Config) -> list[str]:
+    """Every place where we may have made tenants' folders."""
+    return [path for tenant, path in _all_folders(config) if not tenant]
 
 
 @lru_cache(maxsize=256)
 def folders_near(config: Config, *reachable: str) -> tuple[str, ...]:
     """The tenants' folders that are in one of these, or hold one."""
     near = tuple(f"{path.rstrip('/')}/" for path in reachable)
-    own = (entry.workspace for entry in config.tenants.entries.values() if entry.workspace)
     return tuple(
         path
-        for path in (*shared_folders(config), *own)
+        for _, path in _all_folders(config)
         if f"{path}/".startswith(near) or any(each.startswith(f"{path}/") for each in near)
     )
 
@@ -78,7 +98,8 @@ def may_use_configs_keys(config: Config, tenant: str | None) -> bool:
 
 def shows_tenants(config: Config) -> bool:
     document = config.document
-    return bool(document.server.tokens) or document.tenants != type(document.tenants)()
+    is_named = bool(document.server.tokens) or document.tenants != type(document.tenants)()
+    return is_named or config.expects_tenants
 
 
 def crossing_warnings(config: Config) -> Iterator[str]:
@@ -86,6 +107,7 @@ def crossing_warnings(config: Config) -> Iterator[str]:
     document = config.document
     if not shows_tenants(config):
         return
+    yield from _shared_workspaces(config)
     for name, server in document.mcp.servers.items():
         if server.enabled and (server.scope == "shared" or server.url):
             advice = "" if server.url else '; set its scope to "run"'
@@ -97,3 +119,23 @@ def crossing_warnings(config: Config) -> Iterator[str]:
                 f'agent "{agent.id}" has exec and no sandbox, so one tenant can read another\'s '
                 "files; set its sandbox.mode, or deny exec"
             )
+
+
+def _shared_workspaces(config: Config) -> Iterator[str]:
+    """One folder inside another is no fault, as it is hidden from the outer one's children."""
+    users = {
+        agent.workspace or config.current_dir: f'agent "{agent.id}", for runs with no tenant'
+        for agent in config.agents.values()
+    }
+    places = shared_folders(config)
+    for tenant, path in configured_folders(config):
+        if not tenant:
+            continue
+        key, folder = f"tenants.entries.{tenant}.workspace", PurePath(path)
+        if path in users:
+            yield f"{key} is also the workspace of {users[path]}, so they share its files"
+        elif any(
+            folder.is_relative_to(p) and not folder.is_relative_to(f"{p}/{tenant}") for p in places
+        ):
+            yield f"{key} is among the folders of other tenants, in {TENANTS_FOLDER}"
+        users.setdefault(path, f'tenant "{tenant}"')

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from msgspec import Struct, field
 
+from subagents.config.settings import TenantFolder
 from subagents.domain.announce import Announce
 from subagents.domain.conclusion import ArchivePolicy, Conclusion
 from subagents.domain.groups import GroupTerms
@@ -50,6 +51,7 @@ class Recover(_Reported, frozen=True):
     now: float
     longest_absence: float
     archive: ArchivePolicy
+    tenant_folders: tuple[TenantFolder, ...]
 
 
 class Recovered(Struct, frozen=True):
@@ -63,6 +65,8 @@ class Recovered(Struct, frozen=True):
     outages: list[Outage]
     next_question_expires: float | None
     groups: list[OpenGroup]
+    # None if nothing of any tenant's is stored.
+    tenant_folders: tuple[TenantFolder, ...] | None
 
 
 class Accept(_Reported, frozen=True):
@@ -414,6 +418,17 @@ class TenantErased(Struct, frozen=True):
     is_done: bool
 
 
+class KeepTenantFolders(_Reported, frozen=True):
+    """Add to the folders that tenants have had, less those of `erased`. Gives them all."""
+
+    folders: tuple[TenantFolder, ...]
+    erased: str | None = None
+
+
+class Scrub(_Reported, frozen=True):
+    """Clear the copies of deleted rows out of the database's files, if those are ours to clear."""
+
+
 class MarkSeen(_Reported, frozen=True):
     """Note that the host is up. Once it commits, so has everything before it."""
 
@@ -443,5 +458,7 @@ Operation = (
     | Acknowledge
     | Sweep
     | EraseTenant
+    | KeepTenantFolders
+    | Scrub
     | MarkSeen
 )

@@ -11,6 +11,7 @@ from subagents.config.settings import Config
 from subagents.errors import SupervisorClosed
 from subagents.future import Future
 from subagents.policy.in_force import Policy
+from subagents.policy.tenants import configured_folders
 from subagents.protocol.child_messages import ToChild
 from subagents.protocol.requests import Request
 from subagents.runloop import open_plain_nursery, wall_time
@@ -102,6 +103,13 @@ class SupervisorActor:
                     nursery.start_soon(around.store.serve)
                     self.mailbox.wants_text_of = around.watchers.wants_text_of
                     recovered = await self._recover(around.store, policy)
+                    if folders := recovered.tenant_folders:
+                        policy.adopt(
+                            attrs.evolve(
+                                policy.config, earlier_tenant_folders=folders, expects_tenants=True
+                            )
+                        )
+                        around.placement.reconfigure(policy.config)
                     policy.sandbox_problem = lambda: around.placement.sandbox_problem
                     handlers = Handlers(policy, recovered, around.watchers, around.outcomes)
                     around.watchers.tenant_of_run = handlers.tenant_of_run
@@ -115,7 +123,8 @@ class SupervisorActor:
                     self._fail_the_waiting(around)
 
     async def _recover(self, store: Store, policy: Policy) -> Recovered:
-        store.submit(Recover(wall_time(), _LONGEST_ABSENCE_SECONDS, policy.archive))
+        folders = configured_folders(policy.config)
+        store.submit(Recover(wall_time(), _LONGEST_ABSENCE_SECONDS, policy.archive, folders))
         await self.mailbox.wait()
         (mail,) = self.mailbox.take_some()
         assert isinstance(mail, Committed)

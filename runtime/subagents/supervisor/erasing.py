@@ -6,10 +6,10 @@ import trio
 
 from subagents.domain.runs import RunSpec
 from subagents.domain.tenants import tenant_of
-from subagents.policy.tenants import shared_folders
+from subagents.policy.tenants import configured_folders, shared_folders
 from subagents.protocol.requests import MarkErasing
 from subagents.runloop import open_plain_nursery, run_blocking
-from subagents.store.operations import EraseTenant, TenantErased
+from subagents.store.operations import EraseTenant, KeepTenantFolders, Scrub, TenantErased
 from subagents.supervisor.ref import SupervisorRef
 from subagents.workplaces.scratch import remove_tree
 
@@ -32,6 +32,8 @@ async def erase_tenant(ref: SupervisorRef, tenant: str) -> None:
             for requester in [each for each in cache if tenant_of(each) == tenant]:
                 del cache[requester]
         await run_blocking(_remove_folders, shared_folders(ref.config), tenant)
+        await ref.around.store.write(KeepTenantFolders(configured_folders(ref.config), tenant))
+        await ref.around.store.write(Scrub())
     finally:
         with trio.CancelScope(shield=True):
             await ref.ask(MarkErasing(tenant, on=False, is_erased=is_erased))
@@ -45,7 +47,7 @@ async def _kill(ref: SupervisorRef, newest_first: list[RunSpec]) -> None:
                 nursery.start_soon(ref.kill, spec)
 
 
-def _remove_folders(places: tuple[str, ...], tenant: str) -> None:
+def _remove_folders(places: list[str], tenant: str) -> None:
     """Only the folders that we make. A workspace that the config names is the host's own."""
     for place in map(Path, places):
         if not place.is_symlink():

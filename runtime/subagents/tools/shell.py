@@ -13,7 +13,7 @@ import msgspec
 from subagents.caching import BoundedCache
 from subagents.config.settings import Config
 from subagents.errors import ToolError
-from subagents.policy.tenants import folders_near, shows_tenants
+from subagents.policy.tenants import configured_folders, folders_near, shows_tenants
 from subagents.policy.tools import tool_policy
 from subagents.tools import sandbox
 from subagents.tools.background import Background, BackgroundCommand, open_background
@@ -173,7 +173,9 @@ def _make_tenants_folders(config: Config, workspace: Workspace) -> None:
     """A sandbox can cover only what is there when it starts."""
     if shows_tenants(config):
         reachable = (workspace.root, *workspace.read_paths)
-        for path in map(Path, folders_near(config, *map(str, reachable))):
+        near = folders_near(config, *map(str, reachable))
+        in_use = {folder.path for folder in configured_folders(config)}
+        for path in map(Path, in_use.intersection(near)):
             if any(path.is_relative_to(each) for each in reachable):
                 with suppress(OSError), open_folder(path, create=True):
                     pass

@@ -179,6 +179,8 @@ MIGRATIONS = {
     );
     CREATE INDEX dependencies_by_dependency ON dependencies (dependency);
 
+    CREATE TABLE tenant_folders (tenant {_TEXT} NOT NULL, path bytea NOT NULL);
+
     CREATE TABLE usage (
         tenant {_TEXT} NOT NULL,
         day bigint NOT NULL,

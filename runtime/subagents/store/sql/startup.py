@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from subagents.store.operations import MarkSeen, Recover, Recovered, SaveOutages
 from subagents.store.records import Lane, Outage, day_of
-from subagents.store.sql import groups, questions, queue
+from subagents.store.sql import groups, questions, queue, tenants
 from subagents.store.sql.connection import Connection
 from subagents.store.sql.endings import Endings
 from subagents.store.sql.rows import RUNNING, last_number
@@ -60,6 +60,7 @@ def recover(db: Connection, write: Recover) -> Recovered:
         outages,
         questions.next_expiry(db),
         groups.open_groups(db),
+        tenants.recover_folders(db, write.tenant_folders),
     )
 
 

@@ -1,10 +1,13 @@
-"""What is stored by tenant: its usage, and erasing all of it."""
+"""What is stored by tenant: its usage, its folders, and erasing all of it."""
+
+import os
 
 from msgspec.structs import astuple
 
+from subagents.config.settings import TenantFolder
 from subagents.domain.tenants import joined, tenant_of
 from subagents.domain.transcript import Entry
-from subagents.store.operations import EraseTenant, Steps, TenantErased
+from subagents.store.operations import EraseTenant, KeepTenantFolders, Steps, TenantErased
 from subagents.store.sql.connection import Connection
 from subagents.store.usage import billed_call
 
@@ -33,6 +36,30 @@ def add_usage(db: Connection, steps: Steps, entry: Entry) -> None:
                 *astuple(usage),
             ),
         )
+
+
+def keep_folders(db: Connection, write: KeepTenantFolders) -> tuple[TenantFolder, ...]:
+    if write.erased:
+        db.execute("DELETE FROM tenant_folders WHERE tenant = ?", (write.erased,))
+    rows = db.execute("SELECT tenant, CAST(path AS BLOB) FROM tenant_folders").fetchall()
+    kept = {TenantFolder(tenant, os.fsdecode(path)) for tenant, path in rows}
+    new = [(tenant, os.fsencode(path)) for tenant, path in set(write.folders) - kept]
+    db.executemany("INSERT INTO tenant_folders VALUES (?, ?)", new)
+    return tuple(sorted(kept.union(write.folders)))
+
+
+def recover_folders(
+    db: Connection, configured: tuple[TenantFolder, ...]
+) -> tuple[TenantFolder, ...] | None:
+    """A store with no tenants forgets the earlier folders, as nothing of its own is in them."""
+    has_tenants = any(
+        db.execute(f"SELECT 1 FROM {rows} LIMIT 1").fetchall()
+        for rows in ("usage WHERE tenant > ''", "runs INDEXED BY runs_by_tenant WHERE tenant != ''")
+    )
+    if not has_tenants:
+        db.execute("DELETE FROM tenant_folders")
+    folders = keep_folders(db, KeepTenantFolders(configured))
+    return folders if has_tenants else None
 
 
 def erase(db: Connection, write: EraseTenant) -> TenantErased:

@@ -39,6 +39,8 @@ WRITERS: dict[type[op.Operation], Callable[[Connection, Any], Any]] = {
     op.Post: outbox.post,
     op.Acknowledge: outbox.acknowledge,
     op.EraseTenant: tenants.erase,
+    op.KeepTenantFolders: tenants.keep_folders,
+    op.Scrub: lambda db, write: None,  # it can't be done inside a transaction
     op.Sweep: retention.sweep,
 }
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from subagents.errors import StoreError, describe
-from subagents.store.operations import OnFailure, Operation
+from subagents.store.operations import OnFailure, Operation, Scrub
 from subagents.store.reader import Reader
 from subagents.store.sql.reads import SqlReader
 from subagents.store.sql.writes import apply
@@ -60,6 +60,12 @@ class SqliteDatabase:
         else:
             # SQLite goes on writing to a file that has been deleted, where nobody will find it.
             if _identity_of(self._files) == self._identity:
+                if self._files and Scrub in map(type, jobs):
+                    problem = self._scrub()
+                    return [
+                        problem if isinstance(job, Scrub) else result
+                        for job, result in zip(jobs, results, strict=True)
+                    ]
                 return results
             failure = StoreError(f"{name} was removed or replaced while it was in use")
         if any(not isinstance(job, Query) and job.on_failure is OnFailure.RETRY for job in jobs):
@@ -80,6 +86,23 @@ class SqliteDatabase:
             results = [self._do_alone(job) for job in jobs]
         connection.execute("COMMIT")
         return results
+
+    def _scrub(self) -> StoreError | None:
+        """`secure_delete` misses the log, and the copies that a row left when it changed pages."""
+        try:
+            # The log is emptied first too, so that a reader who pins it doesn't cost a rewrite.
+            if self._empty_log():
+                self.connection.execute("VACUUM")
+                if self._empty_log():
+                    return None
+            why = "another program is reading it"
+        except sqlite3.Error as error:
+            why = str(error)
+        return StoreError(f"{self.connection.name} still holds deleted rows ({why}); try again")
+
+    def _empty_log(self) -> bool:
+        is_busy, *_ = self.connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+        return not is_busy
 
     def _do(self, job: Operation | Query) -> Any:
         if isinstance(job, Query):

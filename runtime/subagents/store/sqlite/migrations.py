@@ -172,6 +172,9 @@ MIGRATIONS = [
     CREATE INDEX runs_by_tenant ON runs (tenant, shelved, ended_at) WHERE tenant != '';
     CREATE INDEX outbox_by_tenant ON outbox (tenant) WHERE tenant != '';
 
+    -- Where configs have put tenants. With the tenant '', a place that has a folder for each.
+    CREATE TABLE tenant_folders (tenant TEXT NOT NULL, path BLOB NOT NULL);
+
     -- It outlasts the runs, as a host bills from it. Format 1 gives what its ended runs add up to.
     CREATE TABLE usage (
         tenant TEXT NOT NULL,
