@@ -76,10 +76,10 @@ class Site:
         return response.json()["result"]["details"]
 
     @asynccontextmanager
-    async def stream(self, path):
+    async def stream(self, path, headers=None):
         async def read(task_status):
             # In a task, since only a cancellation closes all of httpx2's generators.
-            async with self.http.stream("GET", path) as response, send:
+            async with self.http.stream("GET", path, headers=headers) as response, send:
                 task_status.started()
                 async for event in httpx2.EventSource(response, max_event_size=None):
                     send.send_nowait(event)
