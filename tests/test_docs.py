@@ -8,26 +8,20 @@ import sys
 import threading
 from pathlib import Path
 
+import json5
 import msgspec
 import pytest
 
 from subagents import Reason
+from subagents.config.loading import load_config
 from subagents.config.schema import Subagents
 from subagents.domain.phases import MOVES
 from tests.support.host import host
+from tests.support.manual import block, text_of
 from tests.support.provider import Provider, Reply
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def text_of(page):
-    return (ROOT / page).read_text(encoding="utf-8")
-
-
-def block(page, language):
-    [code] = re.findall(rf"```{language}\n(.*?)```", text_of(page), re.DOTALL)
-    return code
 
 
 def test_the_readmes_example(tmp_path):
@@ -39,20 +33,20 @@ def test_the_readmes_example(tmp_path):
     with Provider(respond) as server:
         url = server.settings()["baseUrl"].removesuffix("/v1")
         environment = os.environ | {"ANTHROPIC_API_KEY": "test-key", "ANTHROPIC_BASE_URL": url}
-        command = [sys.executable, "-c", block("README.md", "python")]
+        command = [sys.executable, "-c", block("../README.md")]
         printed = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
     assert "Status: success\nResult:\n> Order 17 shipped on Monday. Order 18 shipped" in printed
     assert server.requests[0].size < 4000  # with the default tools, and one more
 
 
-@pytest.mark.parametrize("page", ["docs/api.md", "docs/writing-tasks.md"])
+@pytest.mark.parametrize("page", ["api.md#Testing your host", "tasks.md#Writing a task"])
 def test_an_example_runs(page):
-    exec(block(page, "python"), {"__name__": __name__})
+    exec(block(page), {"__name__": __name__})
 
 
 async def test_the_example_config_resolves(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("LAB_KEY", "test-key")
-    (tmp_path / "c.json5").write_text(block("docs/config.md", "json5"))
+    (tmp_path / "c.json5").write_text(block("config.md", "json5"))
     async with host(config=tmp_path / "c.json5") as h:
         assert h.supervisor.config.ignored == ()
         await (await h.me.spawn("task", agent_id="coder", model="test/model")).wait()
@@ -60,20 +54,52 @@ async def test_the_example_config_resolves(tmp_path, monkeypatch, caplog):
     assert not caplog.records
 
 
+def test_the_tenants_config_loads_with_every_key_used(monkeypatch):
+    monkeypatch.setenv("ACME_TOKEN", "test-token")
+    config = load_config(json5.loads(block("tenants.md", "json5")))
+    assert (config.ignored, config.warnings) == ((), ())
+    assert (config.tenant("acme").max_concurrent, config.tenant("acme").usd_per_day) == (8, 20)
+
+
+def test_the_tutorials_host_survives_a_crash_and_waits_for_an_approval(tmp_path):
+    code = block("tutorial.md").replace("trio.sleep(5)", "trio.sleep(float(sys.argv[2]))")
+
+    def python(*arguments):
+        return subprocess.check_output([sys.executable, *arguments], cwd=tmp_path, text=True)
+
+    assert python("-c", code, "order-1", "0").startswith('charging\npacking\nSub-agent "order-1"')
+    assert python("-c", code, "order-1", "0") == ""
+
+    slow = [sys.executable, "-uc", code, "order-2", "600"]
+    with subprocess.Popen(slow, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as crashing:
+        printed = [crashing.stdout.readline(), crashing.stdout.readline()]
+        crashing.kill()
+    assert printed == ["charging\n", "packing\n"]
+    resumed = python("-c", code, "order-2", "0")
+    assert resumed.startswith("packing\nSub-agent") and "Notes: Resumed after a restart" in resumed
+
+    asking = code.replace("@tool\n", "@tool(ask=True)\n")
+    asked = python("-c", asking, "order-3", "0")
+    assert asked.startswith('Sub-agent "order-3" needs an approval.')
+    question_id = re.search(r"Question (\w+)", asked)[1]
+    python("-m", "subagents", "approve", question_id, "--state-dir", "state")
+    assert python("-c", asking, "order-3", "0").startswith("charging\npacking\nSub-agent")
+
+
 def test_the_lifecycle_diagram_is_the_real_table():
-    drawn = set(re.findall(r"(\w+) --> (\w+)", block("docs/design.md", "mermaid")))
+    drawn = set(re.findall(r"(\w+) --> (\w+)", block("design.md", "mermaid")))
     assert drawn == {(old, new) for old, moves in MOVES.items() for new, _ in moves.values()}
-    assert all(f"`{reason}`" in text_of("docs/design.md") for reason in Reason)
+    assert all(f"`{reason}`" in text_of("api.md") for reason in Reason)
 
 
 async def test_the_references_are_whole():
     for field in msgspec.structs.fields(Subagents):
-        assert f"`{field.encode_name}`" in text_of("docs/config.md")
+        assert f"`{field.encode_name}`" in text_of("config.md")
     async with host() as h:
         for schema in h.me.tool_schemas("mcp"):
-            assert schema["name"] in text_of("docs/session-tools.md")
+            assert schema["name"] in text_of("delegating.md")
             for name in schema["inputSchema"]["properties"]:
-                assert f"`{name}`" in text_of("docs/session-tools.md")
+                assert f"`{name}`" in text_of("delegating.md")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -84,8 +110,8 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", text_of(path), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
-    if page.parent.name == "docs":
-        assert f"(docs/{page.name})" in text_of("README.md")
+    if page.parent == ROOT / "docs":
+        assert f"(docs/{page.name})" in text_of("../README.md")
 
 
 def test_the_job_service_reports_every_result_across_a_kill(tmp_path):

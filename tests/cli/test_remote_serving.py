@@ -76,8 +76,8 @@ def test_a_missing_extra_is_one_line(shell, command, library):
 
 
 def documented_client(config, mode):
-    """The official client, started as docs/mcp.md says."""
-    block = re.search(r"```json\n(.*?)```", (DOCS / "mcp.md").read_text(), re.DOTALL)[1]
+    """The official client, started as docs/delegating.md says."""
+    block = re.search(r"```json\n(.*?)```", (DOCS / "delegating.md").read_text(), re.DOTALL)[1]
     *arguments, _ = json.loads(block)["mcpServers"]["subagents"]["args"]
     arguments = ["-m", "subagents", *arguments, config.partition("=")[2]]
     server = StdioServerParameters(command=sys.executable, args=arguments, env=dict(os.environ))

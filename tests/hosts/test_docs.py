@@ -1,10 +1,9 @@
-"""The code on the asyncio, channels and observability pages."""
+"""The docs' code for asyncio, channels, events and traces."""
 
 import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 from typing import get_args
 
 import json5
@@ -14,39 +13,27 @@ from subagents import events, open_supervisor
 from subagents.config.loading import load_config
 from subagents.testing import ScriptedModel
 from tests.support.chat import until
+from tests.support.manual import block, defined_in, text_of
 from tests.support.provider import Provider, Reply
-
-DOCS = Path(__file__).parents[2] / "docs"
-
-
-def blocks(page, language="python"):
-    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-
-
-def defined_in(page):
-    names = {}
-    for code in blocks(page):
-        exec(code, names)
-    return names
 
 
 def test_the_asyncio_example_runs():
     with Provider(lambda request: f"It {request.results[0]}.", key="key-for-tests") as server:
         server.script(Reply(calls=[("lookup", {"order_id": "17"})]))
         env = os.environ | {"OPENAI_BASE_URL": server.url, "OPENAI_API_KEY": server.key}
-        command = [sys.executable, "-c", *blocks("asyncio.md")]
+        command = [sys.executable, "-c", block("api.md#asyncio")]
         assert subprocess.check_output(command, env=env, text=True) == "It shipped.\n"
 
 
 def test_the_channels_config_loads_with_every_key_used():
-    [text] = blocks("channels.md", "json5")
+    text = block("results.md", "json5")
     config = load_config(json5.loads(text))
     assert config.ignored == ()
     assert config.document.channels.webhook.url.startswith("https:")
 
 
 async def test_the_thread_and_channel_examples_work(chat, capsys):
-    page = defined_in("channels.md")
+    page = defined_in("results.md")
     models, channels = {"a/b": ScriptedModel("One", "Two")}, {"console": page["Console"]()}
     async with open_supervisor(chat.config, models=models, channels=channels) as supervisor:
         await page["start"](supervisor, "C100")
@@ -59,7 +46,7 @@ async def test_the_thread_and_channel_examples_work(chat, capsys):
 
 
 async def test_the_event_and_trace_examples_work(capsys):
-    page, exporter = defined_in("observability.md"), InMemorySpanExporter()
+    page, exporter = defined_in("results.md"), InMemorySpanExporter()
     provider, opening = page["traced"](exporter, models={"a/b": ScriptedModel()})
     async with opening as supervisor:
         stream = supervisor.events()
@@ -71,7 +58,7 @@ async def test_the_event_and_trace_examples_work(capsys):
 
 
 def test_every_event_is_documented_with_its_fields():
-    rows = dict(re.findall(r"^\| `(\w+)` \|(.*)", (DOCS / "observability.md").read_text(), re.M))
+    rows = dict(re.findall(r"^\| `(\w+)` \|(.*)", text_of("results.md#Events"), re.M))
     for kind in get_args(events.Event):
         fields = set(kind.__struct_fields__) - {"run_id"}
         assert all(f"`{field}`" in rows[kind.__name__] for field in fields)

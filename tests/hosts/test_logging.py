@@ -75,5 +75,5 @@ def test_the_docs_list_every_logger():
         for path in sources
         for n in re.findall(r'getLogger\("(subagents\..*?)"', path.read_text())
     }
-    page = (Path(__file__).parents[2] / "docs/observability.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/results.md").read_text()
     assert set(re.findall(r"^\| `(subagents[.\w]*)` \| [A-Z]{4}", page, re.MULTILINE)) == used

@@ -1,20 +1,19 @@
 """The examples in docs/models.md."""
 
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import json5
 import msgspec
 import pytest
 
 from subagents.models.quirks import Quirks
+from tests.support.manual import block, blocks, text_of
 from tests.support.provider import MESSAGES, RESPONSES, Reply
 from tests.support.provider_calls import run_task
 
-PAGE = (Path(__file__).parents[2] / "docs/models.md").read_text(encoding="utf-8")
-PROVIDER, ROUTING = re.findall(r"```json5\n(.*?)```", PAGE, re.DOTALL)
+PAGE = text_of("models.md")
+PROVIDER, ROUTING = blocks("models.md", "json5")
 SONNET, OPUS = "claude-sonnet-5-5", "claude-opus-5-5"
 
 
@@ -62,7 +61,7 @@ async def test_the_provider_example_runs(server, monkeypatch):
 
 
 def test_the_model_example_runs():
-    [code] = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    code = block("models.md")
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "HELLO\n"
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from tests.support.provider import Provider, Reply
 
 RESULT = "".join(f'{number}: "naïve" 日本語\n' for number in range(1500)).strip()
-MANUAL = (Path(__file__).parents[2] / "docs/mcp.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/delegating.md").read_text()
 
 
 def next_move(names, outputs):

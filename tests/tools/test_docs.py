@@ -1,22 +1,12 @@
-import re
-from pathlib import Path
-
 import json5
 
 from subagents.config.loading import load_config
+from tests.support.manual import blocks, defined_in
 from tests.tools.desk import open_desk
-
-DOCS = Path(__file__).parents[2] / "docs"
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
 
 
 async def test_the_example_tool_and_approval_hook_work(workspace):
-    example = {}
-    for code in blocks("child-tools.md", "python"):
-        exec(code, example)
+    example = defined_in("child-tools.md")
     async with open_desk(
         workspace=workspace, tools=[example["lookup"]], approve=example["approve"]
     ) as desk:

@@ -1,15 +1,13 @@
 """The examples in docs/waiting.md."""
 
 import json
-import re
 import subprocess
 import sys
-from pathlib import Path
 
+from tests.support.manual import blocks
 from tests.support.provider import Provider, Reply
 
-PAGE = (Path(__file__).parents[2] / "docs/waiting.md").read_text(encoding="utf-8")
-HOST, TESTING = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+HOST, TESTING = blocks("waiting.md")
 
 
 def test_an_approval_arrives_after_a_restart(tmp_path):
