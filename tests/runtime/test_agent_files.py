@@ -1,12 +1,13 @@
 """Markdown agents and `.mcp.json`, in the forms in which they are published."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
 import pytest
 
-from subagents import ConfigError
+from subagents import ConfigError, InvalidRequest
 from subagents.config.loading import load_config
 from subagents.policy.tools import list_warnings
 from tests.support.provider import MESSAGES, Provider
@@ -119,12 +120,19 @@ def test_front_matter_need_not_be_yaml(folder, written, description):
         ("---\ntools: Read\ntools: Bash\n---", "tools is given twice"),
         ("---\ntool: Read\n---", 'did you mean "tools"'),
         ("---\nmaxTurns: many\n---", "maxturns"),
+        ("---\ndescription: café\n---", "not UTF-8"),
     ],
 )
-def test_a_definition_that_could_be_misread_is_refused_by_name(folder, text, problem):
-    (folder / "bad.md").write_text(text)
+async def test_a_definition_that_could_be_misread_stops_only_its_own_agent(folder, text, problem):
+    (folder / "bad.md").write_bytes(text.encode("latin-1"))
+    config = define(folder, "tools: Read")
+    assert re.search(f"bad.md.*{problem}", warnings_of(config))
+    async with open_desk(config) as desk:
+        assert set(await desk.offered(agent_id="helper")) == {"read"}
+        with pytest.raises(InvalidRequest, match=f"malformed.*bad.md.*{problem}"):
+            await desk.supervisor.requester().spawn("Go", agent_id="a" if "name" in text else "bad")
     with pytest.raises(ConfigError, match=f"bad.md.*{problem}"):
-        load_config({"agents": {"dirs": ["agents"]}})
+        load_config({"agents": {"defaults": {"instructionsFile": "agents/bad.md"}}})
 
 
 @pytest.mark.parametrize(
@@ -199,6 +207,27 @@ def test_variables_in_a_file_of_servers_mean_what_they_mean_at_home(folder, monk
     assert remote.transport == "sse" and config.redact("a-long-secret") == "[redacted]"
 
 
+@pytest.mark.parametrize("is_imported", [True, False])
+def test_a_servers_env_file_is_read_and_hidden(folder, is_imported):
+    servers = {"s": {"command": "x", "envFile": ".env", "env": {"MODE": "own"}}}
+    Path(".mcp.json").write_text(json.dumps({"mcpServers": servers}))
+    source = {"mcp": {"files": [".mcp.json"]} if is_imported else {"servers": servers}}
+    assert "mcp.servers.s.envFile is left out" in warnings_of(source)
+    lines = ["# OLD=1", "export API_KEY = a-long=secret # mine", "MODE=file", "EMPTY="]
+    lines += ['PEM="one\\n\\"two\\"', 'three"', "RAW='a\\n #b'"]
+    Path(".env").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    config = load_config(source)
+    assert config.document.mcp.servers["s"].env == {
+        "API_KEY": "a-long=secret",
+        "MODE": "own",
+        "EMPTY": "",
+        "PEM": 'one\n"two"\nthree',
+        "RAW": "a\\n #b",
+    }
+    assert (config.redact("a-long=secret"), config.ignored) == ("[redacted]", ())
+    assert str(Path(".env").resolve()) in config.files
+
+
 def test_a_bad_server_is_refused_with_its_file_and_key(folder):
     Path(".mcp.json").write_text('{"mcpServers": {"s": {"command": ["x"]}}}')
     with pytest.raises(ConfigError, match=r"\.mcp\.json: mcpServers\.s\.command"):
@@ -210,3 +239,14 @@ def test_a_servers_list_of_tools_limits_it_and_a_comment_is_no_server(folder):
     Path(".mcp.json").write_text(json.dumps({"mcpServers": servers}))
     (server,) = load_config({"mcp": {"files": [".mcp.json"]}}).document.mcp.servers.values()
     assert server.tool_filter.include == ("recall",)
+
+
+async def test_a_reload_that_would_break_a_working_agent_changes_nothing(folder):
+    (folder / "bad.md").write_text("---\ntool: Read\n---")
+    async with open_desk(config := define(folder, "tools: Read")) as desk:
+        before = desk.supervisor.config
+        define(folder, "tool: Read, Write")
+        with pytest.raises(ConfigError, match=r"helper\.md.*did you mean"):
+            await desk.supervisor.reload(config)
+        assert desk.supervisor.config is before
+        await desk.supervisor.reload(define(folder, "tools: Write"))

@@ -7,6 +7,7 @@ import attrs
 import trio
 from msgspec.structs import replace
 
+from subagents.config.agent_files import MALFORMED
 from subagents.config.loading import ConfigSource, load_config
 from subagents.config.settings import Config
 from subagents.domain.text import one_line
@@ -93,6 +94,11 @@ async def _check_change(old: Config, new: Config) -> None:
     }
     if changed := [name for name, is_same in fixed.items() if not is_same]:
         raise ConfigError(f"{', '.join(changed)} can't change without a restart")
+    for name, agent in new.agents.items():
+        # A slip in an edit must not fail the agent's queued runs.
+        was_usable = name in old.agents and not old.agents[name].restrictions.refusal
+        if was_usable and (refusal := agent.restrictions.refusal or "").startswith(MALFORMED):
+            raise ConfigError(f'agent "{name}": {refusal}')
     await run_blocking(check_settings, new)
     is_first_sandbox = _has_sandbox(new) and not _has_sandbox(old) and not after.cluster.ray
     if is_first_sandbox and (problem := await sandbox_problem()):

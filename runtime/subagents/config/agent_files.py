@@ -17,6 +17,9 @@ from subagents.config.keys import KeyReport
 from subagents.config.restrictions import Block
 from subagents.config.schema import Count, Duration
 from subagents.config.settings import AGENT_ID
+from subagents.errors import ConfigError
+
+MALFORMED = "its file is malformed"
 
 _ALLOW_KEYS = ("tools", "allowedtools")
 _RESTRICTING_KEYS = (
@@ -29,6 +32,7 @@ _KNOWN_KEYS = frozenset(
 _CHANGING_TOOLS = ["write", "edit", "exec"]
 # One entry of a list on a line: a name, and perhaps a rule in brackets, which may hold commas.
 _ENTRY = re.compile(r"""[^\s,;()\[\]"'“”‘’`]+(?:\s?\([^)]*\)?)?""")
+_NAME = re.compile(r"^name *:([^#\n]+)", re.IGNORECASE | re.MULTILINE)
 _EXCEPT = re.compile(r"\b(?:except|excluding|but not|without)\b(?![^(]*\))", re.IGNORECASE)
 
 
@@ -49,7 +53,8 @@ class AgentFile:
     name: str
     entry: dict[str, Any]
     models: tuple[str, ...]
-    disabled: bool
+    disabled: bool = False
+    problem: str | None = None
 
     def agent_id(self) -> str:
         """Its name, or else its file's, as an id. Raises `ConfigError`."""
@@ -76,20 +81,19 @@ class AgentFile:
 
 def add_agent_files(
     entries: dict[str, Block], section: dict[str, Any], folder: Path, report: KeyReport
-) -> tuple[dict[str, tuple[str, ...]], list[str]]:
+) -> tuple[dict[str, AgentFile], list[str]]:
     """Add what `agents.dirs` and each `instructionsFile` define to `entries`.
 
-    Returns the models that each agent's file would like, and the real paths that were read.
+    Returns each agent's file, with the models that still apply, and the real paths that were read.
     """
     folders = [folder / user_path(name) for name in section.get("dirs", ())]
     files = _read_folders(folders, report)
     for agent_id, block in entries.items():
         if name := block.raw.get("instructionsFile"):
             files[agent_id] = read_agent_file(folder / user_path(name), report)
-    models = {}
     for agent_id, file in files.items():
         block = entries.setdefault(agent_id, Block({}, f"agents.{agent_id}", report))
-        models[agent_id] = file.add_to(block.raw)
+        files[agent_id] = attrs.evolve(file, models=file.add_to(block.raw))
     paths = [*folders, *(file.path for file in files.values())]
     if name := (defaults := section.get("defaults", {})).get("instructionsFile"):
         shared = read_agent_file(folder / user_path(name), report)
@@ -98,7 +102,7 @@ def add_agent_files(
     # A file in a folder needs no mention, unless it is a link to somewhere else.
     real = [Path(os.path.realpath(path)) for path in paths]
     covered = set(real[: len(folders)])
-    return models, [str(path) for path in real if covered.isdisjoint(path.parents)]
+    return files, [str(path) for path in real if covered.isdisjoint(path.parents)]
 
 
 def is_agent_file(text: str) -> bool:
@@ -114,13 +118,31 @@ def _read_folders(folders: list[Path], report: KeyReport) -> dict[str, AgentFile
         if not folder.is_dir():
             raise report.error("agents.dirs", f"{folder} is not a folder")
         for path in _markdown_files(folder):
-            if not has_front_matter(read_text(path)):
-                report.ignored.append(f"{path} (no front matter)")
-            elif not (file := read_agent_file(path, report)).disabled:
+            if (file := _read_listed(path, report)) is None or file.disabled:
+                continue
+            try:
                 agent_id = file.agent_id()
-                if (first := agents.setdefault(agent_id, file)) is not file:
-                    report.warnings.append(f'{path} is left out: {first.path} is "{agent_id}" too')
+            except ConfigError as error:
+                report.warnings.append(f"{error}, so it is left out")
+                continue
+            if (first := agents.setdefault(agent_id, file)) is not file:
+                report.warnings.append(f'{path} is left out: {first.path} is "{agent_id}" too')
     return agents
+
+
+def _read_listed(path: Path, report: KeyReport) -> AgentFile | None:
+    """A malformed file keeps its id, or that would get the defaults and none of its limits."""
+    text = ""
+    try:
+        if has_front_matter(text := read_text(path)):
+            return read_agent_file(path, report)
+    except ConfigError as error:
+        report.warnings.append(f"{error}. Its agent can't be used")
+        name = named[1] if (named := _NAME.search(text)) else path.stem.removesuffix(".agent")
+        entry = {"description": f"Can't be used: {MALFORMED}.", "tools": {"deny": ["*"]}}
+        return AgentFile(path, name, entry, (), problem=f"{MALFORMED} ({error})")
+    report.ignored.append(f"{path} (no front matter)")
+    return None
 
 
 def _markdown_files(folder: Path) -> Iterator[Path]:

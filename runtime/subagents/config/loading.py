@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from subagents.config import restrictions
-from subagents.config.agent_files import add_agent_files
+from subagents.config.agent_files import AgentFile, add_agent_files
 from subagents.config.files import Includes, merge, substitute, user_path
 from subagents.config.keys import KeyReport
 from subagents.config.mcp_files import ServerImporter, take_servers
@@ -54,7 +54,7 @@ def load_config(source: ConfigSource = None) -> Config:
         (name for name, entry in entries.items() if entry.raw.get("default")),
         "main" if "main" in entries else next(iter(entries)),
     )
-    file_models, agent_files = add_agent_files(entries, section, folder, report)
+    definitions, agent_files = add_agent_files(entries, section, folder, report)
     top = restrictions.Block(raw, "", report)
     shared = restrictions.Block(section.get("defaults", {}), "agents.defaults", report)
     inherited = [
@@ -71,7 +71,7 @@ def load_config(source: ConfigSource = None) -> Config:
         name: _restricted(_agent(name, e.raw, defaults, folder), [*inherited, levels[name]], report)
         for name, e in entries.items()
     }
-    agents |= {name: attrs.evolve(agents[name], file_models=m) for name, m in file_models.items()}
+    agents |= {name: _as_defined(agents[name], file) for name, file in definitions.items()}
     fallback_agent = _restricted(_agent("", {}, defaults, folder), inherited, report)
     _check_allowlists([fallback_agent, *agents.values()], report)
     _check_aliases(document, report)
@@ -94,6 +94,11 @@ def load_config(source: ConfigSource = None) -> Config:
         tenants=tenants,
         path=file,
     )
+
+
+def _as_defined(agent: Agent, file: AgentFile) -> Agent:
+    limits = attrs.evolve(agent.restrictions, refusal=file.problem or agent.restrictions.refusal)
+    return attrs.evolve(agent, file_models=file.models, restrictions=limits)
 
 
 def _own_variables(section: object) -> dict[str, str]:

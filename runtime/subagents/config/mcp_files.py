@@ -1,5 +1,6 @@
 """MCP servers in other products' form: an `mcpServers` block, or a file such as `.mcp.json`."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,13 +8,18 @@ from typing import Any
 
 import attrs
 
-from subagents.config.files import Includes, merge, user_path
+from subagents.config.files import Includes, merge, read_text, user_path
 from subagents.config.keys import KeyReport
 from subagents.config.restrictions import Block
 from subagents.config.schema import Document, McpServer
+from subagents.errors import ConfigError
 
 _ADDRESS_KEYS = ("command", "url", "httpUrl", "serverUrl")
 _VARIABLE = re.compile(r"\$\{(?:(env|input):)?(\w[\w.-]*)(?::-((?:\$\{[^{}]*\}|[^}])*))?\}")
+_ASSIGNMENT = re.compile(
+    r"""^[ \t]*(?:export[ \t]+)?([\w.-]+)[ \t]*=[ \t]*(?:"((?:\\.|[^"\\])*)"|'([^']*)'|(.*))""",
+    re.MULTILINE,
+)
 # JSON has no comments, so people write them as keys.
 _NOT_SERVERS = ("$", "_", "//")
 _PROJECT_VARIABLES = ("workspaceFolder", "CLAUDE_PROJECT_DIR", "CLAUDE_PLUGIN_ROOT")
@@ -75,6 +81,20 @@ class ServerImporter:
         if servers:
             section = raw.setdefault("mcp", {})
             section["servers"] = merge(servers, section.get("servers", {}))
+        for name, server in raw.get("mcp", {}).get("servers", {}).items():
+            self._add_env_file(Block(server, f"mcp.servers.{name}", self.report), folder)
+
+    def _add_env_file(self, block: Block, folder: Path) -> None:
+        """The server's own `env` wins. A file that isn't there is often one that Git ignores."""
+        if not (name := block.take("envFile", str)) or block.raw.get("enabled") is False:
+            return
+        path = folder / user_path(name)
+        try:
+            block.raw["env"] = _variables_in(read_text(path)) | block.raw.get("env", {})
+        except ConfigError as error:
+            self.report.warnings.append(f"{block.path}.envFile is left out: {error}")
+        else:
+            self.includes.files.append(os.path.realpath(path))  # to keep its keys from children
 
     def _convert(self, written: Any, folder: Path, report: KeyReport) -> dict[str, Any]:
         if not isinstance(written, dict):
@@ -112,6 +132,16 @@ class ServerImporter:
         return _VARIABLE.sub(fill, value) if isinstance(value, str) else value
 
 
+def _variables_in(text: str) -> dict[str, str]:
+    """A `.env` file's. Only a value in double quotes has escapes, and none has variables."""
+    return {
+        name: re.sub(r'\\([n"\\])', lambda escape: escape[1].replace("n", "\n"), double)
+        or single
+        or re.split(r"(?:^|\s)#", bare)[0].strip()
+        for name, double, single, bare in _ASSIGNMENT.findall(text)
+    }
+
+
 def _in_our_keys(block: Block, project: Path) -> dict[str, Any]:
     server = block.raw
     if url := block.take("httpUrl", str) or block.take("serverUrl", str):
@@ -123,6 +153,8 @@ def _in_our_keys(block: Block, project: Path) -> dict[str, Any]:
             server["toolFilter"] = merge(server.get("toolFilter", {}), {ours: names})
     if args := block.take("args", list[str | int | float]):
         server["args"] = [str(arg) for arg in args]
+    if env_file := block.take("envFile", str):
+        server["envFile"] = str(project / user_path(env_file))
     if "command" in server:
         server["cwd"] = str(project / user_path(block.take("cwd", str) or ""))
     return server
