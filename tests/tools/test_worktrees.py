@@ -450,3 +450,15 @@ async def test_a_child_is_told_its_read_paths(repo, tmp_path):
     async with open_desk(config, workspace=repo) as desk:
         await desk.offered(worktree=True)
     assert f"You can also read, but not change: {tmp_path}/venv." in desk.model.requests[0].system
+
+
+@pytest.mark.parametrize("key", ["user.name", "committer.name", "GIT_AUTHOR_NAME"])
+async def test_work_is_committed_where_git_refuses_the_users_name(repo, monkeypatch, key):
+    if key.isupper():
+        monkeypatch.setenv(key, "")
+    else:
+        git(repo, "config", key, "" if key == "user.name" else "<>")
+    async with open_desk(CODING, workspace=repo) as desk:
+        outcome = await outcome_of(desk, write("made", "work"))
+    assert_saved(repo, outcome, "success")
+    assert git(repo, "log", "-1", "--format=%an %cn", outcome.branch) == "Sub-agent Sub-agent"

@@ -78,6 +78,16 @@ class Git:
             raise GitError(said or f"git {arguments[0]} gave exit code {done.returncode}")
         return os.fsdecode(done.stdout).removesuffix("\n")
 
+    def with_identity(self) -> "Git":
+        """The same, with our own name wherever Git refuses the user's, such as an empty one."""
+        variables = dict(self.variables)
+        for role in ("AUTHOR", "COMMITTER"):
+            try:
+                self("var", f"GIT_{role}_IDENT")
+            except GitError:
+                variables[f"GIT_{role}_NAME"] = _IDENTITY["user.name"]
+        return attrs.evolve(self, variables=variables)
+
     def names(self, *arguments: str, given: str = "", may_lack: bool = False) -> list[str]:
         """The output of a command that ends each item with NUL."""
         return self(*arguments, given=given, may_lack=may_lack).split("\0")[:-1]

@@ -106,7 +106,7 @@ class Worktree:
         commit = parents[0]
         if len(parents) > 1 or tree != git.find(f"{commit}^{{tree}}"):
             flags = [part for parent in parents for part in ("-p", parent)]
-            commit = git("commit-tree", *flags, tree, given=message)
+            commit = git.with_identity()("commit-tree", *flags, tree, given=message)
         if commit != tip:
             git("update-ref", "-m", "subagents: commit", self._ref, commit, tip or "")
         return unsaved
