@@ -347,7 +347,7 @@ async def test_a_session_keeps_only_its_newest_cut_results(tmp_path, monkeypatch
         for task in ("one", "two"):
             await (await h.me.spawn(task)).wait()
     oldest, *newer = results(h.model.requests[-1])[3:]
-    assert "No such file" in oldest
+    assert "is no longer kept" in oldest and "repeat the call" in oldest
     assert [text.split("\n")[0] for text in newer] == ["line 0"] * 2
     with closing(sqlite3.connect(state / "subagents.db")) as db:
         assert db.execute("SELECT count(*) FROM kept_results").fetchone() == (4,)

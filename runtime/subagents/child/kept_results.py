@@ -50,16 +50,25 @@ class KeptResults:
         what = "The whole result is" if is_whole else "Its first and last 32 MiB are"
         return f"{what} in {path} for you to read or grep"
 
-    async def restore_for(self, arguments: str) -> None:
-        """Write the files that a call names or, if it names only their folder, the newest."""
+    async def restore_for(self, arguments: str) -> str | None:
+        """Write the files that a call names or, if it names only their folder, the newest.
+
+        If one of them has gone, it gives the words that tell a model so.
+        """
         if FOLDER_SUFFIX not in arguments or self._name + FOLDER_SUFFIX not in arguments:
-            return
+            return None
         named = set(_NAME.findall(arguments))
         missing = tuple(named - self._written.keys())
         if missing or not (named or self._has_newest):
             most = kept_results.MOST_KEPT_BYTES
             await self._write(await self._link.fetch_kept_results(missing, most))
             self._has_newest |= not named
+        if not (lost := named - self._written.keys()):
+            return None
+        return (
+            f"[{min(lost)} is no longer kept, as a session keeps only its newest cut results. "
+            "If you still need it, repeat the call that gave it.]"
+        )
 
     async def aclose(self) -> None:
         await self._folders.remove(self._name + FOLDER_SUFFIX, self)

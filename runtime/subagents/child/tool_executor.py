@@ -23,12 +23,11 @@ from subagents.domain.transcript import (
     parse_arguments,
 )
 from subagents.errors import ToolError, describe
+from subagents.policy.tool_names import READING_TOOLS
 from subagents.protocol.child_messages import Denied, Start
 from subagents.runloop import must_propagate
 from subagents.tools.text_files import SHORTEST_REAL_SECRET
 from subagents.tools.tool import ToolContext, ToolOutput, set_attempt
-
-_READS_FILES = ("read", "grep", "exec")
 
 
 class ToolExecutor:
@@ -163,7 +162,7 @@ class ToolExecutor:
             if isinstance(response, Denied):
                 raise ToolError(response.text)
             return response.value
-        await self._kept.restore_for(call.arguments)
+        lost = await self._kept.restore_for(call.arguments)
         context = ToolContext(
             spec.run_id,
             spec.session_key,
@@ -179,11 +178,17 @@ class ToolExecutor:
             route_data(spec.route),
         )
         set_attempt(context, self._link.attempt_scope)
-        return await tool.run(arguments, context)
+        if not (lost and call.name in READING_TOOLS):
+            return await tool.run(arguments, context)
+        try:
+            output = await tool.run(arguments, context)
+        except ToolError as error:
+            raise ToolError(f"{error}\n{lost}") from None
+        return f"{output}\n{lost}" if isinstance(output, str) else output
 
     async def _fit(self, text: str) -> str:
         text, limit = self._hide_secrets(text), self.max_result_chars
-        if len(text) <= limit or self.tool_set.tools.keys().isdisjoint(_READS_FILES):
+        if len(text) <= limit or self.tool_set.tools.keys().isdisjoint(READING_TOOLS):
             return storable(head_and_tail(text, limit))
         with trio.CancelScope(shield=True):  # the call is done, so its result mustn't be lost now
             where = await self._kept.keep(text)

@@ -11,6 +11,7 @@ ToolOrigin = Literal["builtin", "host", "mcp", "session"]
 
 FILE_TOOLS = ("read", "write", "edit", "glob", "grep")
 WORKSPACE_TOOLS = (*FILE_TOOLS, "exec")
+READING_TOOLS = ("read", "grep", "exec")
 BUILTIN_TOOLS = (*FILE_TOOLS, "exec", "process", "web_fetch")
 GRANTABLE_SESSION_TOOLS = ("sessions_list", "sessions_history", "sessions_send")
 PARENT_ONLY_TOOLS = ("sessions_spawn", "subagents", "agents_list")

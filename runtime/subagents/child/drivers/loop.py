@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import trio
 
+from subagents.child.earlier_results import entries_to_show
 from subagents.child.kept_results import KeptResults
 from subagents.child.link import Link, RunFailed
 from subagents.child.next_turn import MOST_MENDS, NextTurn
@@ -79,7 +80,10 @@ class LoopDriver:
         if not tool_set.tools.keys().isdisjoint(WORKSPACE_TOOLS):
             instructions = f"{environment_line(spec, agent.read_paths)}\n\n{instructions}".rstrip()
         system = prompt.system_prompt(spec, instructions, has_tools, paths, can_ask)
-        return AgentLoop(start, link, resources, system, tool_set, attachments, servers, config)
+        loop = AgentLoop(start, link, resources, system, tool_set, attachments, servers, config)
+        if attachments and (entries := await entries_to_show(start, tool_set, resources)):
+            loop.add(*entries)
+        return loop
 
 
 class AgentLoop:

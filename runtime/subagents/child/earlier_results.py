@@ -1,0 +1,46 @@
+"""Showing a run that can't read files the results of those that it comes after."""
+
+import re
+
+from subagents.child.link import RunFailed
+from subagents.child.resources import ChildResources, ToolSet
+from subagents.domain.attachments import heading, quoted
+from subagents.domain.lifecycle import Reason
+from subagents.domain.transcript import AssistantTurn, Entry, Note, Summary, UserTurn
+from subagents.policy.tool_names import READING_TOOLS
+from subagents.protocol.child_messages import Start
+
+_RESULTS = re.compile(r"after-\d+\.jsonl")
+# Text takes three or four bytes for a token, so this leaves room for the task and the reply.
+_BYTES_PER_TOKEN_OF_WINDOW = 2
+
+
+async def entries_to_show(
+    start: Start, tool_set: ToolSet, resources: ChildResources
+) -> list[Entry]:
+    """What to add before its first model call. Raises `RunFailed` if it could never see them."""
+    has_begun = any(isinstance(entry, AssistantTurn | Summary) for entry in start.history)
+    if has_begun or not tool_set.tools.keys().isdisjoint(READING_TOOLS):
+        return []
+    said = [entry.text for entry in start.history if isinstance(entry, UserTurn)]
+    files = [
+        file
+        for file in start.files
+        if _RESULTS.fullmatch(file.name)
+        and not any(f"\n{heading(file.name)}\n" in f"\n{text}" for text in said)
+    ]
+    if not files:
+        return []
+    room = resources.config.agent(start.spec.agent_id).subagents.max_task_bytes
+    if window := await resources.backends.context_window(start.spec.models[0], True):
+        room = min(room, window * _BYTES_PER_TOKEN_OF_WINDOW)
+    if (size := sum(len(file.data) for file in files)) <= room:
+        parts = (quoted(file.name, file.data.decode(errors="replace")) for file in files)
+        return [UserTurn("\n\n".join(parts))]
+    problem = (
+        f"results that it comes after are {size:,} bytes, where {room:,} can be quoted "
+        "(by its model's window and subagents.maxTaskBytes), and it has no read tool"
+    )
+    if not tool_set.tools:
+        raise RunFailed(Reason.DEPENDENCY, f"the {problem}")
+    return [Note(f"The {problem}")]  # one of the host's tools may read them
