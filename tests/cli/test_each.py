@@ -142,6 +142,14 @@ def test_groups_over_http_with_retry_and_after(shell):
         path = f"/groups/{group['group_id']}"
         assert ask("POST", "/groups", tasks=tasks, options=options)["group"]["group_id"] in path
         assert "task 2" in ask("POST", "/groups", tasks=["a", ""])["error"]["message"]
+        for asked, named in [
+            ({"maxConcurrent": 0}, "maxConcurrent: "),
+            ({"totalUsd": -1}, "totalUsd: "),
+            ({"options": {"runTimeoutSeconds": -1}}, "runTimeoutSeconds: "),
+            ({"tasks": ["a", {"task": "b", "allowFailures": 3}]}, "task 2: allowFailures: "),
+        ]:
+            refusal = ask("POST", "/groups", **{"tasks": ["a"]} | asked)
+            assert refusal["error"]["message"].startswith(named)
         assert ask("POST", "/groups", tasks=["a"], options={"tasks": 1})["status"] == 400
         assert ask("POST", "/groups", tasks=["a"], options={"outputSchema": 5})["status"] == 400
         until(lambda: "a" in site.puppet.voices)

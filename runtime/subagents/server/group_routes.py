@@ -13,6 +13,10 @@ from subagents.domain.text import one_line
 from subagents.errors import InvalidRequest
 from subagents.server.calls import Arguments, Reply, Route
 from subagents.server.store_routes import StoreRoutes
+from subagents.session_tools.arguments import camel
+
+# The option that a refusal begins with, under its Python name.
+_OPTION = re.compile(r"\A(task \d+: )?[\w.\[\]]+: ")
 
 
 class _Spawn(Arguments, frozen=True):
@@ -38,7 +42,14 @@ class GroupRoutes:
         ]
 
     async def spawn(self, asked: _Spawn) -> Reply:
-        group = await self._supervisor.requester(asked.session_key).spawn_many(
+        try:
+            group = await self._spawn_many(asked)
+        except InvalidRequest as error:
+            raise InvalidRequest(_OPTION.sub(lambda found: camel(found[0]), str(error))) from None
+        return await _started(group)
+
+    async def _spawn_many(self, asked: _Spawn) -> Group:
+        return await self._supervisor.requester(asked.session_key).spawn_many(
             [
                 t if isinstance(t, str) else _keywords(t, f"task {n}", "task")
                 for n, t in enumerate(asked.tasks, 1)
@@ -48,7 +59,6 @@ class GroupRoutes:
             fail_fast=asked.fail_fast,
             **_keywords(asked.options, "options"),
         )
-        return await _started(group)
 
     async def retry(self, group_id: str) -> Reply:
         await self._stored.group(group_id)
