@@ -190,6 +190,16 @@ def test_a_lead_that_pages_through_a_result_sees_all_of_it(shell, provider):
     assert "".join(page["result"] for page in pages) == result
 
 
+@pytest.mark.parametrize(
+    ("size", "limits"), [(45_000, {}), (90_000, {"maxToolResultChars": 10**5})]
+)
+def test_a_leads_wait_holds_as_much_as_any_tools_result(shell, provider, size, limits):
+    cast(provider, Reply(calls=[*spawns("ant"), WAIT]), merge, child=lambda _: "x" * size)
+    assert (
+        len(shell.call("delegate", write_config(provider.config(**limits)), "Go").out) == size + 1
+    )
+
+
 def test_a_lead_is_in_list_and_log(shell, provider):
     cast(provider, Reply(calls=[*spawns("ant"), WAIT]), merge)
     shell.call("delegate", write_config(provider.config()), "Name an animal")

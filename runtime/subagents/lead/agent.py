@@ -47,6 +47,7 @@ from subagents.protocol import requests
 from subagents.protocol.child_messages import Start
 from subagents.protocol.requests import Caller
 from subagents.runloop import wall_time
+from subagents.session_tools import dispatch
 from subagents.session_tools.subagents import kill_runs
 from subagents.session_tools.waiting import MAX_OUTCOMES
 from subagents.supervisor.ref import SupervisorRef
@@ -249,11 +250,14 @@ def _admit(
 def _tool_set(me: Requester, children: Children) -> ToolSet:
     """The tools are `ordered`, so that a wait sees the spawns before it in the same batch."""
 
-    async def call(name: str, arguments: dict[str, Any], _: ToolContext) -> str:
+    async def call(name: str, arguments: dict[str, Any], context: ToolContext) -> str:
+        # A lead's window is known, so it gets as much at once as a child would from a tool.
+        caller = replace(me._caller, result_chars=context.max_result_chars)
+        call_tool = partial(dispatch.call, me._ref, caller, name)
         if name == "subagents" and fold(str(arguments.get("action"))) == "wait":
-            reply = await children.wait_call(lambda more: me.call_tool(name, arguments | more))
+            reply = await children.wait_call(lambda more: call_tool(arguments | more))
         else:
-            reply = await me.call_tool(name, arguments)
+            reply = await call_tool(arguments)
         text = msgspec.json.encode(reply).decode()
         if reply.get("status") in ("error", "forbidden"):
             raise ToolError(text)  # so that repeating it counts as a loop

@@ -15,7 +15,8 @@ class Caller(Struct, frozen=True):
     """Who asks. `route` is JSON text, and `model` the model that the caller itself runs on.
 
     `payer` is the requester whose daily budget it spends, if that isn't its own.
-    Both that and `key` include the tenant; see `domain/tenants.py`.
+    Both that and `key` include the tenant; see `domain/tenants.py`. `result_chars` is how much
+    of the children's results one reply of a session tool holds.
     """
 
     key: str
@@ -24,6 +25,7 @@ class Caller(Struct, frozen=True):
     model: str | None = None
     inside_child: bool = False
     payer: str | None = None
+    result_chars: int = 24_000
 
     @property
     def tenant(self) -> str | None:

@@ -26,7 +26,7 @@ _GOES_ON = "\n[It goes on in the reply to your next call. Any tool will do.]"
 _SHORTEST_PAGE = 200
 _QUOTED_RESULT = re.compile(r"\A(>.*\n)+(\[Cut from .*\n)?")
 # The lists that can lose rows, each with the end that matters least.
-_LISTS = {"messages": 0, "sessions": -1, "recent": -1, "active": -1}
+_LISTS = {"messages": 0, "sessions": -1, "recent": -1, "active": -1, "groups": -1}
 
 
 class Carried(NamedTuple):

@@ -175,7 +175,7 @@ async def send(ref: SupervisorRef, caller: Caller, call: SendCall) -> ToolReply:
         return reply | questions.listing(asked)
     if not outcomes:
         return reply | {"note": "It is still working. Its reply will be announced."}
-    reply = waiting.page(outcomes[0], 0, waiting.RESULT_CHARS)
+    reply = waiting.page(outcomes[0], 0, caller.result_chars)
     reply["reply"], reply["runStatus"] = reply.pop("result"), reply["status"]
     if outcomes[0].status is Status.SUCCESS:
         return reply | {"status": "ok"}

@@ -3,12 +3,13 @@
 from graphlib import TopologicalSorter
 from typing import Any
 
-from subagents.domain.runs import RunInfo, RunSpec
+from subagents.domain.groups import GroupInfo
+from subagents.domain.runs import GROUP_RUNTIME, RunInfo, RunSpec
 from subagents.domain.text import one_line
 from subagents.errors import InvalidRequest
 from subagents.protocol import requests
 from subagents.protocol.requests import Caller
-from subagents.runloop import open_plain_nursery
+from subagents.runloop import open_plain_nursery, wall_time
 from subagents.session_tools import questions, waiting
 from subagents.session_tools.schemas import SubagentsCall
 from subagents.session_tools.targeting import LIST_ROWS, own_runs, resolve
@@ -19,6 +20,7 @@ from subagents.supervisor.ref import SupervisorRef
 ToolReply = dict[str, Any]
 
 _MAX_IDS = 100
+_LIST_GROUPS = 10
 _PAGE_HINT = 'For the rest of a result, call action "result" with its runId and nextOffset.'
 
 
@@ -56,11 +58,37 @@ async def _list(ref: SupervisorRef, caller: Caller, call: SubagentsCall) -> Tool
     shown = (active + recent)[:LIST_ROWS]
     ref.listings[caller.key] = [info.run_id for info in shown]
     rows = [{"index": index, **row_of(info)} for index, info in enumerate(shown, 1)]
-    return {
+    since = wall_time() - call.recent_minutes * 60
+    groups = await ref.read(lambda reader: _own_groups(reader, caller, since))
+    reply = {
         "status": "ok",
         "active": rows[: len(active)],
         "recent": rows[len(active) :],
-        "truncated": len(infos) > len(shown),
+        "truncated": len(infos) > len(shown) or len(groups) > _LIST_GROUPS,
+    }
+    return reply | {"groups": list(map(_group_row, groups[:_LIST_GROUPS]))} if groups else reply
+
+
+def _own_groups(reader: Reader, caller: Caller, since: float) -> list[GroupInfo]:
+    """The live ones, and then those that have ended since."""
+    live = [
+        row for row in reader.unfinished_spawns(caller.key) if row.spec.runtime == GROUP_RUNTIME
+    ]
+    groups = [info for row in live[: _LIST_GROUPS + 1] if (info := reader.group(row.spec.run_id))]
+    for info in reader.list_groups(caller.key, limit=LIST_ROWS):
+        row = reader.run(info.group_id)
+        if row and row.ended_at is not None and row.ended_at >= since and not row.archived:
+            groups.append(info)
+    return groups
+
+
+def _group_row(info: GroupInfo) -> ToolReply:
+    counts = ("total", "queued", "running", "succeeded", "failed", "killed")
+    return {
+        "groupId": info.group_id,
+        "label": info.label and one_line(info.label, 80),
+        "status": info.status.value,
+        **{name: getattr(info, name) for name in counts},
     }
 
 
@@ -116,7 +144,7 @@ async def _wait(ref: SupervisorRef, caller: Caller, call: SubagentsCall) -> Tool
         specs, on_their_way = await _unheard(ref, caller)
     count = call.count or len(specs)
     outcomes, asked, timed_out = await waiting.collect(ref, specs, count, call.timeout_seconds)
-    sizes = waiting.shares(outcomes)
+    sizes = waiting.shares(outcomes, caller.result_chars)
     completed = [waiting.page(o, 0, size) for o, size in zip(outcomes, sizes, strict=True)]
     returned = {outcome.run_id for outcome in outcomes}
     pending = [spec.run_id for spec in specs if spec.run_id not in returned]
@@ -143,7 +171,7 @@ async def _result(ref: SupervisorRef, caller: Caller, call: SubagentsCall) -> To
         note = 'It has no result yet. Use action "wait".'
         return {"runId": spec.run_id, "status": live.status.value, "note": note}
     outcome = await ref.stored_outcome(spec.run_id)
-    return waiting.page(outcome, call.offset, waiting.RESULT_CHARS)
+    return waiting.page(outcome, call.offset, caller.result_chars)
 
 
 async def _unheard(ref: SupervisorRef, caller: Caller) -> tuple[list[RunSpec], int]:

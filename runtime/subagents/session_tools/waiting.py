@@ -17,7 +17,6 @@ from subagents.session_tools.questions import holding_up
 from subagents.supervisor.ref import SupervisorRef
 
 MAX_OUTCOMES = 30
-RESULT_CHARS = 24_000
 
 
 class Collected(NamedTuple):
@@ -75,9 +74,9 @@ async def _cancel_when_asked(
         await arrival.wait()
 
 
-def shares(outcomes: Sequence[Outcome]) -> list[int]:
+def shares(outcomes: Sequence[Outcome], room: int) -> list[int]:
     """How many characters each result gets: short ones whole, and the rest in equal parts."""
-    sizes, left = [0] * len(outcomes), RESULT_CHARS
+    sizes, left = [0] * len(outcomes), room
     shortest_first = sorted(range(len(outcomes)), key=lambda index: len(outcomes[index].result))
     for served, index in enumerate(shortest_first):
         sizes[index] = min(len(outcomes[index].result), left // (len(outcomes) - served))
