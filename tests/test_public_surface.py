@@ -28,7 +28,7 @@ MODULES = [
     "subagents",
     *(f"subagents.{m}" for m in ("aio", "events", "models", "server", "testing")),
 ]
-MADE_BY_THE_RUNTIME = ("Supervisor", "Requester", "Run", "EventStream", "Job")
+MADE_BY_THE_RUNTIME = ("Supervisor", "Requester", "Run", "Group", "EventStream", "Job")
 
 
 def public_objects():
@@ -91,7 +91,8 @@ def config_keys(kind, path):
 async def routes():
     async with subagents.open_supervisor() as supervisor, trio.open_nursery() as nursery:
         found = [*Api(supervisor, nursery).routes(), Metrics(supervisor).route()]
-    return [f"route {route.method} {route.path}" for route in found]
+    # The dashboard's own routes change with its pages.
+    return [f"route {r.method} {r.path}" for r in found if not r.path.startswith("/dashboard/")]
 
 
 def surface():
@@ -138,7 +139,9 @@ def test_each_name_has_a_docstring():
         if inspect.isclass(thing) or inspect.isfunction(thing):
             assert vars(thing).get("__doc__") if inspect.isclass(thing) else thing.__doc__, name
         if name.rpartition(".")[2] in MADE_BY_THE_RUNTIME:
-            assert all(m.__doc__ for _, m in members(thing) if inspect.isfunction(m)), name
+            for key, member in members(thing):
+                if inspect.isfunction(member) or isinstance(member, property):
+                    assert member.__doc__, f"{name}.{key}"
 
 
 def test_importing_loads_nothing_heavy():

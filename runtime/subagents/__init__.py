@@ -9,10 +9,11 @@ if TYPE_CHECKING:
     from subagents.api.opening import open_supervisor
     from subagents.api.requester import Requester
     from subagents.api.run import Run
-    from subagents.api.supervisor import Supervisor
+    from subagents.api.supervisor import Load, Supervisor
     from subagents.channels.protocol import Channel
     from subagents.child.drivers.job import Job
     from subagents.domain.announce import Announce
+    from subagents.domain.groups import GroupInfo
     from subagents.domain.handoff import Handoff
     from subagents.domain.lifecycle import Reason, Status
     from subagents.domain.options import Attachment, Budget
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
         ToolError,
     )
     from subagents.models.protocol import Model
+    from subagents.store.usage import DailyUsage
     from subagents.supervisor.host_calls import ApprovalRequest
     from subagents.tools.decorator import tool
     from subagents.tools.tool import Tool, ToolContext, ToolOutput
@@ -42,11 +44,14 @@ __all__ = [
     "Budget",
     "Channel",
     "ConfigError",
+    "DailyUsage",
     "Forbidden",
     "Group",
+    "GroupInfo",
     "Handoff",
     "InvalidRequest",
     "Job",
+    "Load",
     "Model",
     "Outcome",
     "Question",
@@ -78,11 +83,14 @@ _MODULE_OF = {
     "Budget": "domain.options",
     "Channel": "channels.protocol",
     "ConfigError": "errors",
+    "DailyUsage": "store.usage",
     "Forbidden": "errors",
     "Group": "api.group",
+    "GroupInfo": "domain.groups",
     "Handoff": "domain.handoff",
     "InvalidRequest": "errors",
     "Job": "child.drivers.job",
+    "Load": "api.supervisor",
     "Model": "models.protocol",
     "Outcome": "domain.runs",
     "Question": "domain.questions",

@@ -1,6 +1,7 @@
 """The asyncio API is the trio API, at run time and to a type checker."""
 
 import inspect
+import re
 import subprocess
 import sys
 
@@ -17,8 +18,7 @@ def shape(member):
     if isinstance(member, property):
         return "property", shape(member.fget)
     signature = str(inspect.signature(member))
-    for module in ("subagents.aio.handles.", "subagents.api.run.", "subagents.api.supervisor."):
-        signature = signature.replace(module, "")
+    signature = re.sub(r"subagents\.(aio\.handles|api\.(run|group|supervisor))\.", "", signature)
     return inspect.iscoroutinefunction(member), signature
 
 
@@ -31,7 +31,7 @@ def surface(kind):
 
 
 @pytest.mark.parametrize(
-    "kind", [subagents.Supervisor, subagents.Requester, subagents.Run, EventStream]
+    "kind", [subagents.Supervisor, subagents.Requester, subagents.Run, subagents.Group, EventStream]
 )
 def test_each_handle_has_the_same_members_with_the_same_signatures(kind):
     assert surface(getattr(aio, kind.__name__)) == surface(kind)

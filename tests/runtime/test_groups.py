@@ -400,3 +400,56 @@ def test_the_map_reduce_example_can_be_killed_and_run_again(tmp_path):
         "cat",
         "Rank",
     ]
+
+
+async def test_a_wait_takes_groups_beside_runs(autojump_clock):
+    async with host(by_task, sink=False) as h:
+        group, run = await h.me.spawn_many(["2 ant", "3 fail"]), await h.me.spawn("1 bee")
+        assert [o.result for o in await h.me.wait([group, run], count=1)] == ["BEE"]
+        whole, _ = await h.me.wait([group, run])
+        assert (whole.run_id, whole.status) == (group.group_id, "failure")
+        assert "> ANT" in whole.result
+        await settle()
+        assert await h.me.announcements() == []
+        with pytest.raises(InvalidRequest, match="runs and groups, not str"):
+            await h.me.wait([run.run_id])
+
+
+async def test_a_models_list_shows_its_live_and_recent_groups(autojump_clock):
+    async def listed(me):
+        groups = (await me.call_tool("subagents", {"action": "list"})).get("groups", ())
+        return [(g["groupId"], g["status"], g["running"], g["succeeded"]) for g in groups]
+
+    async with host(by_task, config=limits(stallSeconds=9999)) as h:
+        live, ended = await h.me.spawn_many(["0 ant", "0 hang"]), await h.me.spawn_many(["1 bee"])
+        await ended.wait()
+        expected = [(live.group_id, "running", 1, 1), (ended.group_id, "success", 0, 1)]
+        assert await listed(h.me) == expected
+        assert await listed(h.supervisor.requester("other")) == []
+        await trio.sleep(31 * 60)
+        assert await listed(h.me) == expected[:1]
+
+
+@pytest.mark.parametrize(
+    ("tools", "most", "status", "is_quoted"),
+    [
+        ([], 100_000, "success", True),
+        (["nap"], 100_000, "success", True),
+        (["read"], 100_000, "success", False),
+        ([], 50_000, "failure", False),
+        (["nap"], 50_000, "success", False),
+    ],
+)
+async def test_a_run_that_cannot_read_files_is_shown_large_results(
+    autojump_clock, tools, most, status, is_quoted
+):
+    def reply(request):
+        return "x" * 60_000 if said(request)[0] == "large" else "small"
+
+    async with host(reply, config=limits(maxTaskBytes=most)) as h:
+        earlier = [await h.me.spawn("small"), await h.me.spawn("large")]
+        outcome = await (await h.me.spawn("reduce", after=earlier, tools=tools)).wait()
+    shown = "".join(said(h.model.requests[-1]))
+    assert (outcome.status, shown.count("x" * 60_000)) == (status, is_quoted)
+    assert shown.count('"result":"small"') == (status == "success")
+    assert ("it has no read tool" in str(outcome.notes)) == (most == 50_000)

@@ -55,6 +55,14 @@ def _plain(method: Method[P, T], convert: Callable[[TrioThread, T], U]) -> Metho
     return call
 
 
+def _documented_as(kind: type) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    def document(method: Callable[P, T]) -> Callable[P, T]:
+        method.__doc__ = getattr(kind, method.__name__).__doc__
+        return method
+
+    return document
+
+
 def _data(_: TrioThread, result: T) -> T:
     return result
 
@@ -77,18 +85,22 @@ class Run(_Handle[TrioRun]):
     wait = _awaited(TrioRun.wait, _data)
 
     @property
+    @_documented_as(TrioRun)
     def run_id(self) -> str:
         return self._inner.run_id
 
     @property
+    @_documented_as(TrioRun)
     def session_key(self) -> str:
         return self._inner.session_key
 
     @property
+    @_documented_as(TrioRun)
     def label(self) -> str | None:
         return self._inner.label
 
     @property
+    @_documented_as(TrioRun)
     def warnings(self) -> tuple[str, ...]:
         return self._inner.warnings
 
@@ -119,10 +131,12 @@ class Group(_Handle[TrioGroup]):
     retry = _awaited(TrioGroup.retry, _group)
 
     @property
+    @_documented_as(TrioGroup)
     def group_id(self) -> str:
         return self._inner.group_id
 
     @property
+    @_documented_as(TrioGroup)
     def warnings(self) -> tuple[str, ...]:
         return self._inner.warnings
 
@@ -143,20 +157,21 @@ class Requester(_Handle[TrioRequester]):
     answer = _awaited(TrioRequester.answer, _data)
 
     @property
+    @_documented_as(TrioRequester)
     def key(self) -> str:
         return self._inner.key
 
     @property
+    @_documented_as(TrioRequester)
     def tenant(self) -> str | None:
         return self._inner.tenant
 
+    @_documented_as(TrioRequester)
     async def wait(
-        self, runs: Iterable[Run], count: int | None = None, timeout: float | None = None
+        self, runs: Iterable[Run | Group], count: int | None = None, timeout: float | None = None
     ) -> list[Outcome]:
-        inner = [run._inner for run in runs]
+        inner = [run._inner if isinstance(run, _Handle) else run for run in runs]
         return await self._thread.call(partial(self._inner.wait, inner, count, timeout))
-
-    wait.__doc__ = TrioRequester.wait.__doc__
 
 
 class EventStream(_Handle[TrioEventStream]):
@@ -221,9 +236,11 @@ class Supervisor(_Handle[TrioSupervisor]):
     answer = _awaited(TrioSupervisor.answer, _data)
 
     @property
+    @_documented_as(TrioSupervisor)
     def config(self) -> Config:
         return self._inner.config
 
     @property
+    @_documented_as(TrioSupervisor)
     def state_dir(self) -> Path | None:
         return self._inner.state_dir

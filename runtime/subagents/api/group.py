@@ -33,6 +33,7 @@ class Group:
 
     @property
     def group_id(self) -> str:
+        """What `Supervisor.get_group` takes, and the `id` of the group's announce."""
         return self._ticket.spec.run_id
 
     @property

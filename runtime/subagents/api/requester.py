@@ -56,15 +56,19 @@ class Requester(QuestionMethods):
 
     @property
     def tenant(self) -> str | None:
+        """Whose session this is, or None for one of the host's own."""
         return self._caller.tenant
 
     async def spawn(self, task: str | Handoff, **options: Unpack[SpawnKeywords]) -> Run:
         """Start a child, and return as soon as that is stored.
 
         `output_schema` is a JSON Schema or a type. `tools=[]` means no tools. `after` lists runs
-        or groups: it starts when they have ended, with their results attached. Raises `Forbidden`
-        for policy and caps, and `InvalidRequest` for bad input; then nothing is left behind. If
-        cancelled, nothing was spawned.
+        or groups: it starts when they have ended, with their results attached, and fails if one
+        didn't succeed, unless `allow_failures`. It works in `cwd`, or with `worktree` on a new Git
+        branch from `worktree_base_ref`. `runtime` names one of the host's functions, or "acp".
+
+        Raises `Forbidden` for policy and caps, and `InvalidRequest` for bad input; then nothing is
+        left behind. If cancelled, nothing was spawned.
         """
         checked, output_type = spawn_options(task, options)
         ticket = await self._ref.spawn(self._caller, checked)
@@ -122,18 +126,20 @@ class Requester(QuestionMethods):
         return Run(self._ref, await self._ref.ticket(record.spec))
 
     async def wait(
-        self, runs: Iterable[Run], count: int | None = None, timeout: float | None = None
+        self, runs: Iterable[Run | Group], count: int | None = None, timeout: float | None = None
     ) -> list[Outcome]:
         """Wait until `count` of the runs have ended (all, by default), or `timeout` seconds.
 
         Returns the outcomes that there are by then, in the order of `runs`, and acknowledges
-        them as `Run.wait` does. Running out of time, or being cancelled, changes nothing.
+        them as `Run.wait` does. A group counts as one, and its outcome sums up its members', as
+        its announce does. Running out of time, or being cancelled, changes nothing.
         """
-        runs = list(runs)
-        futures = [run._ticket.outcome for run in runs]
+        handles = list(map(_as_run, runs))
+        futures = [run._ticket.outcome for run in handles]
+        wanted = len(handles) if count is None else min(count, len(handles))
         with trio.move_on_after(math.inf if timeout is None else max(0, timeout)):
-            await wait_for_count(futures, len(runs) if count is None else min(count, len(runs)))
-        ended = [run for run, future in zip(runs, futures, strict=True) if future.done]
+            await wait_for_count(futures, wanted)
+        ended = [run for run, future in zip(handles, futures, strict=True) if future.done]
         outcomes = [await run._read() for run in ended]
         for run in ended:
             run._acknowledge()
@@ -189,6 +195,14 @@ class Requester(QuestionMethods):
         return await self._ref.read(
             lambda reader: reader.pending_announces(self._caller.key, limit)
         )
+
+
+def _as_run(handle: object) -> Run:
+    if isinstance(handle, Group):
+        return Run(handle._ref, handle._ticket)
+    if not isinstance(handle, Run):
+        raise InvalidRequest(f"wait takes runs and groups, not {type(handle).__name__}")
+    return handle
 
 
 def _id_of(announce: object) -> str:

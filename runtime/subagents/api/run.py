@@ -34,14 +34,17 @@ class Run:
 
     @property
     def run_id(self) -> str:
+        """What `Supervisor.get_run` takes, and the `id` of the run's announce."""
         return self._ticket.spec.run_id
 
     @property
     def session_key(self) -> str:
+        """The child's session, which the runs that `send` starts share."""
         return self._ticket.spec.session_key
 
     @property
     def label(self) -> str | None:
+        """The name that the spawn gave it."""
         return self._ticket.spec.label
 
     @property
