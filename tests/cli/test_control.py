@@ -17,7 +17,7 @@ from subagents.cli.state_dirs import server_dir
 from tests.cli.shell import finish, read_until, until, write_config
 from tests.cli.test_delegate import WAIT, cast, merge, spawns
 from tests.server.site import site_in_thread
-from tests.support.provider import Reply
+from tests.support.provider import Provider, Reply
 
 NO_EXTRAS = "import sys; sys.modules.update(starlette=None, hypercorn=None, mcp=None)\n"
 NO_EXTRAS += "from subagents.cli import main; sys.exit(main())"
@@ -183,3 +183,16 @@ def test_kill_reaches_mcp(shell, provider, config):
     killed = shell.call("kill", run_id, "--state-dir=state")
     assert (killed.out, process.poll()) == (f"{run_id} killed\n", None)
     assert os.path.lexists("state/control.sock")
+
+
+def test_reload_reaches_a_run_and_a_bad_config_is_refused(shell, provider, config):
+    process = shell.start("run", config, "hold")
+    until(lambda: provider.requests)
+    Path("config.json5").write_text("{bad")
+    assert "config.json5:1" in shell.call("reload").refusal
+    with Provider(lambda request: "from the new address") as moved:
+        write_config(moved.config("m"))
+        assert shell.call("reload").code == 0
+        assert shell.call("steer", "last", "go", "--interrupt").code == 0
+        assert "from the new address" in finish(process).out
+    assert "no server is running" in shell.call("reload").refusal

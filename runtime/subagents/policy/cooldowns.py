@@ -85,11 +85,18 @@ class Cooldowns:
         self._paces_apart = paces_apart
         self._paces: dict[Key, _Pace] = {}
         self._held: dict[str, list[set[str]]] = {}
-        self.configure(providers, full_speed)
+        self._providers = providers
+        self.configure(providers, full_speed, now=0)
 
-    def configure(self, providers: Mapping[str, Provider], full_speed: int) -> None:
-        """Take up a config. It may bring new keys, so those that were refused are tried again."""
-        self._full_speed = full_speed
+    def configure(self, providers: Mapping[str, Provider], full_speed: int, now: float) -> None:
+        """Take up a config. It may bring new keys, so those that were refused are tried again.
+
+        The models of a provider that has changed are probed at once, as it may be another server.
+        """
+        for (_, model), cooldown in self.table.items():
+            if providers.get(name := _provider(model)) != self._providers.get(name):
+                cooldown.until = min(cooldown.until, now)
+        self._providers, self._full_speed = providers, full_speed
         self._paced = {
             name: provider
             for name, provider in providers.items()

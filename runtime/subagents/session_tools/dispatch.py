@@ -10,7 +10,7 @@ from subagents.domain.spelling import fold
 from subagents.domain.text import one_line
 from subagents.errors import Forbidden, InvalidRequest, SubagentsError
 from subagents.policy import agents as agent_policy
-from subagents.policy import runtimes
+from subagents.policy import runtimes, tenants
 from subagents.policy.tools import withheld_from_parent
 from subagents.protocol.requests import Caller
 from subagents.session_tools import arguments
@@ -75,12 +75,18 @@ def add_choices(ref: SupervisorRef, caller: Caller, properties: dict[str, Any]) 
     if described := [f"{a.id}: {one_line(a.description, 160)}" for a in agents if a.description]:
         properties["agentId"]["description"] += f" Here: {one_line(' | '.join(described), 2000)}"
     offered = runtimes.functions_for_model(ref.config, ref.functions, caller.agent_id)
-    if runtimes.acp_agents(ref.config, caller.agent_id):
+    if _acp_agents(ref, caller):
         offered.insert(0, ACP_RUNTIME)
     if offered:
         properties["runtime"]["enum"] = [runtimes.LOOP_RUNTIME, *offered]
     else:
         del properties["runtime"]
+
+
+def _acp_agents(ref: SupervisorRef, caller: Caller) -> list[str]:
+    if not tenants.may_use_configs_keys(ref.config, caller.tenant):
+        return []
+    return runtimes.acp_agents(ref.config, caller.agent_id)
 
 
 def _read_completion_flag(values: dict[Any, Any]) -> None:
@@ -107,7 +113,7 @@ async def _agents_list(ref: SupervisorRef, caller: Caller, _: AgentsCall) -> Too
         {"runtime": name, "description": ref.functions[name]}
         for name in runtimes.functions_for_model(config, ref.functions, caller.agent_id)
     ]
-    if ids := runtimes.acp_agents(config, caller.agent_id):
+    if ids := _acp_agents(ref, caller):
         about = "Coding agents with their own models and tools. Name one with agentId."
         others.insert(0, {"runtime": ACP_RUNTIME, "description": about, "agentIds": ids})
     return reply | {"runtimes": others} if others else reply

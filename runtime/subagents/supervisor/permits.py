@@ -91,7 +91,8 @@ class ModelPermits:
     def configure(self) -> None:
         """Take up the config that is in force."""
         config = self._policy.config
-        self.cooldowns.configure(config.providers, config.defaults.subagents.max_concurrent)
+        full_speed = config.defaults.subagents.max_concurrent
+        self.cooldowns.configure(config.providers, full_speed, trio.current_time())
         agents = (config.defaults, *config.agents.values())
         self._has_daily_budget = any(a.subagents.budget.usd_per_day is not None for a in agents)
 

@@ -92,6 +92,7 @@ class Scheduler:
     def limits_changed(self) -> None:
         for tenant in self._tenants_slots:
             self._apply_limit(tenant)
+        self._checks.clear()  # each was timed by the old `maxWaitMinutes`
 
     def take_free_slot(self, spec: RunSpec) -> bool:
         """Give a new run a slot at once, if there is one that no queued run could use."""

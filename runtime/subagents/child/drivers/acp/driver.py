@@ -80,7 +80,7 @@ class Conversation:
         memory = Memory.latest(start.history)
         memory.asking = Memory.latest(self._steps or ()).asking
         self._recorder = Recorder(start, link, resources, memory)
-        self._permissions = Permissions(start, link, resources.config, self._recorder)
+        self._permissions = Permissions(start, link, resources, self._recorder)
         self._earlier_tasks = [entry.text for entry in earlier if isinstance(entry, UserTurn)]
         self._has_worked = any(isinstance(entry, AssistantTurn) for entry in start.history)
         # What the next prompt must say, besides any steers.

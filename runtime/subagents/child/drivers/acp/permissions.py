@@ -5,7 +5,7 @@ import trio
 from subagents.child.asking import ask_approval, require_approved
 from subagents.child.drivers.acp.recorder import AgentCall, Recorder
 from subagents.child.link import Link
-from subagents.config.settings import Config
+from subagents.child.resources import ChildResources
 from subagents.domain import session_keys
 from subagents.domain.transcript import ToolCall, parse_arguments
 from subagents.errors import ToolError
@@ -25,8 +25,11 @@ _OUR_TOOLS = {
 class Permissions:
     """Decides one request at a time. Nothing is allowed for more than the one call."""
 
-    def __init__(self, start: Start, link: Link, config: Config, recorder: Recorder) -> None:
-        self._start, self._link, self._config, self._recorder = start, link, config, recorder
+    def __init__(
+        self, start: Start, link: Link, resources: ChildResources, recorder: Recorder
+    ) -> None:
+        self._start, self._link, self._resources, self._recorder = start, link, resources, recorder
+        self._config = resources.config
         # A call that was approved after the process that asked had gone. It may be made once.
         self._approved: ToolCall | None = None
 
@@ -59,9 +62,7 @@ class Permissions:
         link, memory = self._link, self._recorder.memory
         self._recorder.store_calls()
         call = self._recorder.as_call(asked)
-        if self._config.document.acp.permission_mode == "deny-all":
-            raise ToolError("The call was not run: this host denies every permission request.")
-        await self._ask_hook(call)
+        await self._check_policy(call)
         if not self._needs_approval(asked.news.kind):
             return
         earlier, self._approved = self._approved, None
@@ -82,9 +83,15 @@ class Permissions:
         ask_approval(link, self._config, call, parse_arguments(call.arguments))
         await link.wait_for_answer((call.id,))
         require_approved(link.answers[call.id])
-        await self._ask_hook(call)
+        await self._check_policy(call)
 
-    async def _ask_hook(self, call: ToolCall) -> None:
+    async def _check_policy(self, call: ToolCall) -> None:
+        """Ask the config that is now in force, and then the host's hook."""
+        if self._config is not self._resources.config:
+            self._config = self._resources.config
+            await self._link.check_budgets()  # which also fails a run that a reload has forbidden
+        if self._config.document.acp.permission_mode == "deny-all":
+            raise ToolError("The call was not run: this host denies every permission request.")
         if self._start.has_approve_hook:
             verdict = await self._link.ask_hook(call)
             if isinstance(verdict, Denied):
