@@ -159,6 +159,17 @@ async def test_a_proxy_that_fails_is_reported_without_its_password(secure, monke
     assert not secure.requests
 
 
+async def test_a_proxy_that_wants_a_login_for_plain_http_is_named(server, monkeypatch):
+    with Proxy(server.url, login="me:other") as proxy:
+        monkeypatch.setenv("HTTP_PROXY", proxy.url)
+        assert "a proxy wants a login" in str(await attempt(server.config()))
+
+
+async def test_plain_http_to_a_tls_port_is_told_to_use_https(secure):
+    failure = await attempt(at(secure, secure.url.replace("https:", "http:")))
+    assert "the baseUrl needs https://" in str(failure)
+
+
 @pytest.mark.parametrize("form", ["http://{}", "{}", " http://{}/\r"])
 async def test_a_proxy_is_used_as_people_type_it(secure, monkeypatch, form):
     with Proxy(secure.url, login="me:12/p@s#s") as proxy:

@@ -98,6 +98,7 @@ async def test_a_timeout_names_the_steer_that_it_overtook(autojump_clock):
         await trio.sleep(1)
         await run.steer("hurry\nup")
         await run.wait()
+        assert (await run.info()).detail == "timeout: its 2.5s ran out (runTimeoutSeconds)"
     assert "Timed out after 2.5s" in h.heard[0].text
     assert 'the steer "hurry up"' in h.heard[0].text
 

@@ -128,6 +128,8 @@ def _judge(status: int, text: str) -> tuple[Failure, str]:
         return Failure.AUTH, "the API key is missing or was refused"
     if status >= 500 or status in (408, 409, 498):  # Groq's 498 means that it has no capacity
         return Failure.UNAVAILABLE, "the server failed or is overloaded"
+    if status == 407:
+        return Failure.REJECTED, "a proxy wants a login; put user:password@ in HTTP_PROXY's URL"
     if status < 400:
         return Failure.REJECTED, "the baseUrl redirects; set it to the final address"
     return Failure.REJECTED, "the server refused the request"

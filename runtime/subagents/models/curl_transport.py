@@ -23,6 +23,7 @@ _FIXED_OPTIONS: dict[int, object] = {
     pycurl.NOSIGNAL: 1,
 }
 _ABORT = -1
+_HUNG_UP = (pycurl.E_RECV_ERROR, pycurl.E_GOT_NOTHING)
 _USER_AND_PASSWORD = re.compile(r"[^\s'\"/]*@")
 # What one new connection can need: its sockets, a name lookup and the certificates.
 _FILES_TO_CONNECT = 4
@@ -120,7 +121,12 @@ class _Transfer:
             message = f"certificate verify failed: {message}"
         elif code == pycurl.E_COULDNT_CONNECT and number:
             message = f"{message}: {os.strerror(number)}"
+        elif code in _HUNG_UP and not self._status and self._is_plain_http():
+            message = f"{message}; if that port speaks TLS, the baseUrl needs https://"
         return TransportError(_USER_AND_PASSWORD.sub("", message or pycurl.easy_strerror(code)))
+
+    def _is_plain_http(self) -> bool:
+        return str(self._handle.getinfo(pycurl.EFFECTIVE_URL)).lower().startswith("http:")
 
 
 def _lack_of_files() -> OSError | None:

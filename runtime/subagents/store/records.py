@@ -111,10 +111,11 @@ class RunRow(Struct, frozen=True):
     def info(self, waits_for: str | None = None) -> RunInfo:
         """`waits_for` is what holds its lane back, which only a running supervisor knows."""
         if end := self.outcome:
+            timed_out = f"timeout: its {self.spec.timeout:g}s ran out (runTimeoutSeconds)"
             return info_of(
                 self.spec,
                 end.status,
-                detail=detail_of(end),
+                detail=timed_out if end.status is Status.TIMEOUT else detail_of(end),
                 model=end.model,
                 usage=end.usage,
                 cost=end.cost,
