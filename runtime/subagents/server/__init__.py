@@ -29,8 +29,13 @@ async def serve(
     keeps. Cancelling closes every connection at once, and leaves the runs alone.
 
     Raises `ConfigError` for an unusable token or address, `StoreError` if the state directory
-    can't be written, and `SubagentsError` without the `server` extra.
+    can't be written, and `SubagentsError` without the `server` extra or for an asyncio host.
     """
+    if not hasattr(supervisor, "_ref"):
+        raise SubagentsError(
+            "serve runs under trio, and needs the supervisor of subagents.open_supervisor; "
+            "that of subagents.aio can't be served"
+        )
     try:
         await import_off_loop("subagents.server.app")
     except ModuleNotFoundError:

@@ -38,6 +38,11 @@ class _Invoke(Arguments, frozen=True, forbid_unknown_fields=False):
     args: Any = None
     action: str | None = None
     session_key: str | None = None
+    tenant: Any = None
+
+    def __post_init__(self) -> None:
+        if self.tenant is not None:  # if it were ignored, the run would have the host's own keys
+            raise ValueError("`tenant` can't be given; use that tenant's token in server.tokens")
 
 
 class _Schemas(Arguments, frozen=True):
@@ -68,6 +73,10 @@ class _Transcript(Arguments, frozen=True):
 
 class _Send(Arguments, frozen=True):
     message: str
+
+
+class _Erase(Arguments, frozen=True):
+    tenant: str
 
 
 @attrs.frozen
@@ -123,6 +132,7 @@ class Api:
             Route("GET", "/runs/{id}/transcript", self.transcript, _Transcript),
             Route("POST", "/runs/{id}/send", self.send, _Send),
             Route("POST", "/reload", self.reload),
+            Route("POST", "/erase", self.erase, _Erase),
             Route("GET", "/health", self.health),
             *self._stored.routes(),
             *GroupRoutes(self._supervisor, self._stored).routes(),
@@ -184,6 +194,10 @@ class Api:
             return {"warnings": await self._supervisor._reloader.reload(None)}
         except ConfigError as error:
             raise InvalidRequest(self._supervisor.config.redact(str(error))) from None
+
+    async def erase(self, asked: _Erase) -> Reply:
+        await self._supervisor.erase(tenant=asked.tenant)
+        return {}
 
     async def health(self) -> Reply:
         await self._supervisor.load()
