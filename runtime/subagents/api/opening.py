@@ -35,8 +35,12 @@ from subagents.models.backends import has_local_engine
 from subagents.models.prices import Prices
 from subagents.models.protocol import Model
 from subagents.policy.in_force import Policy
-from subagents.policy.tool_names import ASK_PARENT, GRANTABLE_SESSION_TOOLS
-from subagents.policy.tools import BUILTIN_TOOLS, ToolOrigin
+from subagents.policy.tool_names import (
+    ASK_PARENT,
+    BUILTIN_TOOLS,
+    GRANTABLE_SESSION_TOOLS,
+    ToolOrigin,
+)
 from subagents.protocol import requests
 from subagents.protocol.child_messages import FromChild, WatchText
 from subagents.runloop import clock_is_virtual, open_plain_nursery, run_blocking

@@ -14,7 +14,8 @@ from subagents.domain.schemas import ToolSchema
 from subagents.domain.transcript import ToolCall
 from subagents.models.backends import Backends, open_backends
 from subagents.models.protocol import Model
-from subagents.policy.tools import ToolOrigin, ToolPolicy
+from subagents.policy.tool_names import ToolOrigin
+from subagents.policy.tools import ToolPolicy
 from subagents.tools.tool import Tool
 from subagents.tools.toolbox import Toolbox, open_toolbox
 

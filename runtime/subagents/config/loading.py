@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from subagents.config import restrictions
 from subagents.config.agent_files import AgentFile, add_agent_files
+from subagents.config.block import Block
 from subagents.config.files import Includes, merge, substitute, user_path
 from subagents.config.keys import KeyReport
 from subagents.config.mcp_files import ServerImporter, take_servers
@@ -49,14 +50,14 @@ def load_config(source: ConfigSource = None) -> Config:
     KeyReport(report.source).check(raw)  # what follows relies on its shape
     ServerImporter(report, includes, environ, unset).add_to(raw, servers, folder)
     section = raw.get("agents", {})
-    entries = _agent_entries(section, report) or {"main": restrictions.Block({}, "", report)}
+    entries = _agent_entries(section, report) or {"main": Block({}, "", report)}
     default_agent = next(
         (name for name, entry in entries.items() if entry.raw.get("default")),
         "main" if "main" in entries else next(iter(entries)),
     )
     definitions, agent_files = add_agent_files(entries, section, folder, report)
-    top = restrictions.Block(raw, "", report)
-    shared = restrictions.Block(section.get("defaults", {}), "agents.defaults", report)
+    top = Block(raw, "", report)
+    shared = Block(section.get("defaults", {}), "agents.defaults", report)
     inherited = [
         restrictions.take_top_level(top),
         restrictions.take_agent_level(shared, top, is_defaults=True),
@@ -109,19 +110,19 @@ def _own_variables(section: object) -> dict[str, str]:
     return own | _own_variables(section.get("vars"))
 
 
-def _agent_entries(section: dict[str, Any], report: KeyReport) -> dict[str, restrictions.Block]:
+def _agent_entries(section: dict[str, Any], report: KeyReport) -> dict[str, Block]:
     written = [
         (f"agents.list[{i}]", e.get("id", ""), e) for i, e in enumerate(section.get("list", []))
     ]
     written += [(f"agents.entries.{k}", k, e) for k, e in section.get("entries", {}).items()]
-    entries: dict[str, restrictions.Block] = {}
+    entries: dict[str, Block] = {}
     for path, name, entry in written:
         agent_id = name.strip().lower()
         if not AGENT_ID.fullmatch(agent_id):
             raise report.error(path, f'the id "{name}" must match {AGENT_ID.pattern}')
         if agent_id in entries:
             raise report.error(path, f'the agent "{agent_id}" is defined twice')
-        entries[agent_id] = restrictions.Block(entry, path, report)
+        entries[agent_id] = Block(entry, path, report)
         report.warnings += [
             f"{path}.subagents.{key} has no effect: set it under agents.defaults.subagents"
             for key in _HOST_WIDE

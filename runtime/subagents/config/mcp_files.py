@@ -8,9 +8,9 @@ from typing import Any
 
 import attrs
 
+from subagents.config.block import Block
 from subagents.config.files import Includes, merge, read_text, user_path
 from subagents.config.keys import KeyReport
-from subagents.config.restrictions import Block
 from subagents.config.schema import Document, McpServer
 from subagents.errors import ConfigError
 

@@ -79,7 +79,7 @@ def is_announced(spec: RunSpec, status: Status, final_reply: str) -> bool:
 def announce_of(spec: RunSpec, outcome: Outcome) -> Announce:
     stats = Stats(outcome.runtime, outcome.usage, outcome.cost, outcome.model)
     lines = [
-        f'Sub-agent "{_name_of(spec)}" {_HEADLINES[outcome.status]}.',
+        f'Sub-agent "{name_of(spec)}" {_HEADLINES[outcome.status]}.',
         f"Status: {outcome.status}",
         "Result:",
         quote(outcome.result[:MAX_RESULT_CHARS]),
@@ -139,7 +139,7 @@ def message_from(sender: str, recipient: str, route: str | None, text: str, id: 
 def announce_question(spec: RunSpec, question: Question) -> Announce:
     is_approval = question.kind == "approval"
     lines = [
-        f'Sub-agent "{_name_of(spec)}" {"needs an approval" if is_approval else "has a question"}.',
+        f'Sub-agent "{name_of(spec)}" {"needs an approval" if is_approval else "has a question"}.',
         quote(question.text[:MAX_RESULT_CHARS]),
     ]
     if len(question.text) > MAX_RESULT_CHARS:
@@ -166,7 +166,7 @@ def announce_question(spec: RunSpec, question: Question) -> Announce:
     )
 
 
-def _name_of(spec: RunSpec) -> str:
+def name_of(spec: RunSpec) -> str:
     return (spec.label or one_line(spec.summary, 60)).replace('"', "'")
 
 

@@ -11,7 +11,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from subagents.config.schema import Amount, Count
-from subagents.domain.announce import MAX_RESULT_CHARS, Announce, Stats, dollars, duration, quote
+from subagents.domain.announce import (
+    MAX_RESULT_CHARS,
+    Announce,
+    Stats,
+    dollars,
+    duration,
+    name_of,
+    quote,
+)
 from subagents.domain.lifecycle import Reason, Status
 from subagents.domain.runs import Ending, File, Outcome, RunSpec, detail_of, route_data
 from subagents.domain.text import one_line
@@ -112,9 +120,8 @@ def group_outcome(
 def announce_group(
     spec: RunSpec, outcome: Outcome, members: Sequence[MemberResult], total: int
 ) -> Announce:
-    name = (spec.label or one_line(spec.summary, 60)).replace('"', "'")
     digest = _digest(members, total, MAX_RESULT_CHARS)
-    lines = [f'Group "{name}" has ended.', f"Status: {outcome.status}", "Results:", digest]
+    lines = [f'Group "{name_of(spec)}" has ended.', f"Status: {outcome.status}", "Results:", digest]
     if digest != outcome.result:
         lines.append(f'[For more, call subagents with action "result" and target "{spec.run_id}".]')
     lines.append(f"Notes: {'; '.join(outcome.notes)}")

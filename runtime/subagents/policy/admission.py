@@ -21,7 +21,8 @@ from subagents.policy import agents as agent_policy
 from subagents.policy import folders, runtimes, tenants
 from subagents.policy.in_force import Policy
 from subagents.policy.models import Chain
-from subagents.policy.tools import MCP_SEPARATOR, matches, tool_policy
+from subagents.policy.tool_names import MCP_SEPARATOR, matches
+from subagents.policy.tools import tool_policy
 from subagents.protocol.requests import Caller, Continue, Spawn
 
 N = TypeVar("N", int, float)

@@ -9,7 +9,7 @@ from subagents.config.settings import Config
 from subagents.domain.conclusion import ArchivePolicy, archive_policy
 from subagents.policy import tenants
 from subagents.policy.models import KeySource, ModelCatalog
-from subagents.policy.tools import ToolOrigin
+from subagents.policy.tool_names import ToolOrigin
 
 CONFIGS_CREDENTIAL = ""
 

@@ -12,7 +12,7 @@ from subagents.config.schema import ModelChoice, Provider
 from subagents.config.settings import Agent, Config
 from subagents.domain.text import one_line
 from subagents.errors import Forbidden, InvalidRequest, missing_extra
-from subagents.policy.tools import matches
+from subagents.policy.tool_names import matches
 
 LOCAL_PROVIDER = "local"
 TINY_MODEL = "local/HuggingFaceTB/SmolLM2-135M-Instruct"

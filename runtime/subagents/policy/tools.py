@@ -21,18 +21,6 @@ from subagents.policy.tool_names import (
     server_prefix,
 )
 
-__all__ = [
-    "BUILTIN_TOOLS",
-    "MCP_SEPARATOR",
-    "ToolOrigin",
-    "ToolPolicy",
-    "list_warnings",
-    "matches",
-    "may_match",
-    "tool_policy",
-    "withheld_from_parent",
-]
-
 _PROFILES = {
     None: FILE_TOOLS,
     "minimal": (),

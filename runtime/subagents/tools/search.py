@@ -3,30 +3,24 @@
 import os
 import re
 import sys
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import TextIO
 
 import attrs
 from trio.from_thread import check_cancelled
 
 from subagents.config.schema import KIB
 from subagents.config.settings import Config
-from subagents.domain.text import one_line
-from subagents.errors import ToolError
 from subagents.tools import text_files
 from subagents.tools.decorator import builtin_tool
 from subagents.tools.files import Natural, result_room
-from subagents.tools.gitignore import IgnoreRules
+from subagents.tools.line_matching import compile_pattern, matching_lines
 from subagents.tools.tool import Tool, ToolContext
+from subagents.tools.walking import Found, Skipped, glob_patterns, walk_matching
 from subagents.tools.workspace import Workspace, explained, open_file, open_folder
-
-MAX_PATTERN_CHARS = 4096
-MAX_ALTERNATIVES = 64
 
 _ALIASES = {
     "query": "pattern",
@@ -41,52 +35,8 @@ _ALIASES = {
     "files_with_matches": "files_only",
     "no_ignore": "include_ignored",
 }
-_BRACES = re.compile(r"\{([^{},]*,[^{}]*)\}")
 _BLOCK = 64 * KIB
-_LINE_CHARS = 300
 _NOTES_CHARS = 800
-_HISTORY_FOLDERS = (".git", ".hg")
-_DEPENDENCY_FOLDERS = (".venv", "node_modules", "__pycache__")
-
-# What is left of a pattern to match, one item for each level of folders.
-Rest = tuple[str, ...]
-
-
-class Found(NamedTuple):
-    """`folder` is a descriptor for the path's parent, open until the walk goes on."""
-
-    path: Path
-    folder: int
-    is_folder: bool
-
-
-@attrs.define
-class Skipped:
-    """What a search passed over, by the reason, as paths that the model could name."""
-
-    ignored: list[str] = attrs.Factory(list)
-    undecodable: list[str] = attrs.Factory(list)
-    unreadable: list[str] = attrs.Factory(list)
-    folders: list[str] = attrs.Factory(list)
-    binary: list[str] = attrs.Factory(list)
-
-    def notes(self, found_any: bool, codec: str) -> list[str]:
-        """Dependencies' folders and binary files matter only when nothing else was found."""
-        kinds = (
-            (
-                self.ignored + self.folders * (not found_any),
-                "Ignored: {}. To search there, set include_ignored",
-            ),
-            (self.undecodable, f"Not {codec.upper()}, so not fully searched: {{}}. Set encoding"),
-            (self.unreadable, "Skipped, as they can't be read: {}"),
-            (self.binary * (not found_any), "Skipped as binary: {}"),
-        )
-        return [f"[{note.format(_some(paths))}.]" for paths, note in kinds if paths]
-
-
-def _some(paths: list[str]) -> str:
-    named = ", ".join(one_line(path, 60) for path in paths[:3])
-    return named + f" and {len(paths) - 3} more" * (len(paths) > 3)
 
 
 @attrs.frozen
@@ -117,8 +67,8 @@ class Search:
         # The plain folders at the start are a path like any other, which may be absolute.
         head, slash, _ = re.split(r"[*?\[{]", pattern.rstrip("/"))[0].rpartition("/")
         start = str(Path(path, head + slash))
-        top, patterns = workspace.resolve(start), _patterns(pattern[len(head + slash) :] or "*")
-        walk = _walk(workspace, top, patterns, bool(include_ignored), skipped)
+        top, patterns = workspace.resolve(start), glob_patterns(pattern[len(head + slash) :] or "*")
+        walk = walk_matching(workspace, top, patterns, bool(include_ignored), skipped)
         with explained("list", start), closing(walk):
             names = (workspace.show(found.path) + "/" * found.is_folder for found in walk)
             room = result_room(caller)
@@ -148,7 +98,7 @@ class Search:
         """
         workspace, skipped = Workspace.of(self.config, caller, self.protected), Skipped()
         top, display = workspace.resolve(path), text_files.display_for(self.config)
-        matches = _compile(pattern, bool(ignore_case), bool(literal))
+        matches = compile_pattern(pattern, bool(ignore_case), bool(literal))
         codec = text_files.codec_named(encoding.strip() or text_files.UTF8)
 
         def blocks(stream: TextIO, name: str, start: bytes) -> Iterator[bytes]:
@@ -173,7 +123,7 @@ class Search:
                 start = os.pread(file.fileno(), 4, 0)
                 with text_files.text_stream(file, codec) as stream:
                     around = 0 if files_only else min(context or 0, 100)
-                    for line in _matching_lines(blocks(stream, name, start), matches, around):
+                    for line in matching_lines(blocks(stream, name, start), matches, around):
                         yield name if files_only else name + line
                         if files_only:
                             return
@@ -183,8 +133,8 @@ class Search:
                 with open_folder(top.parent) as folder:
                     yield from search(Found(top, folder, False))
                 return
-            patterns = _patterns(glob if "/" in glob else f"**/{glob or '*'}")
-            for found in _walk(workspace, top, patterns, bool(include_ignored), skipped):
+            patterns = glob_patterns(glob if "/" in glob else f"**/{glob or '*'}")
+            for found in walk_matching(workspace, top, patterns, bool(include_ignored), skipped):
                 try:
                     yield from search(found)
                 except OSError as error:  # with no number, it is a folder, a link or a pipe
@@ -216,137 +166,3 @@ def _listing(
         kept.append(line)
     nothing = "No more matches." if offset else "No matches."
     return "\n".join([*(kept or [nothing]), *skipped.notes(bool(kept), codec), *more])
-
-
-def _patterns(pattern: str) -> set[Rest]:
-    """Expand `{a,b}`, and split each alternative into levels."""
-    pending = [pattern]
-    patterns: list[Rest] = []
-    while pending:
-        if len(pattern) > MAX_PATTERN_CHARS or len(pending) + len(patterns) > MAX_ALTERNATIVES:
-            raise ToolError("The pattern is too long, or has too many alternatives.")
-        text = pending.pop()
-        if braces := _BRACES.search(text):
-            before, after = text[: braces.start()], text[braces.end() :]
-            pending += [before + option + after for option in braces[1].split(",")]
-        else:
-            patterns.append(tuple(level for level in text.split("/") if level not in ("", ".")))
-    return set(patterns)
-
-
-def _step(patterns: set[Rest], name: str, enter: bool) -> set[Rest]:
-    """What is left of `patterns` after one more name. An empty item means that it matches.
-
-    `enter` says whether `**` goes into a folder of this name.
-    """
-    left: set[Rest] = set()
-    for rest in patterns:
-        while rest and rest[0] == "**":
-            if enter:
-                left.add(rest)
-            if not (rest := rest[1:]):
-                left.add(rest)
-        if rest and (name == rest[0] or fnmatchcase(name, rest[0])):
-            left.add(rest[1:])
-    return left
-
-
-def _walk(
-    workspace: Workspace, top: Path, patterns: set[Rest], everything: bool, skipped: Skipped
-) -> Generator[Found, None, None]:
-    """What matches below `top`, shallowest first. It follows no link."""
-    named = {level for rest in patterns for level in rest}
-    honours_rules = not everything and top.is_relative_to(workspace.root)
-    rules = IgnoreRules.above(top, workspace.root) if honours_rules else IgnoreRules()
-    pending = deque([(top, patterns, rules)])
-    while pending:
-        path, patterns, rules = pending.popleft()
-        try:
-            with open_folder(path) as folder:
-                if honours_rules:
-                    rules = rules.entering(path, folder)
-                for name, is_folder in _entries(folder):
-                    check_cancelled()
-                    is_dependency = is_folder and name in _DEPENDENCY_FOLDERS and not everything
-                    left = _step(patterns, name, not is_dependency and name not in _HISTORY_FOLDERS)
-                    if is_dependency and left != _step(patterns, name, True):
-                        skipped.folders.append(f"{workspace.show(path / name)}/")
-                    enters = is_folder and any(left)
-                    if not (enters or () in left) or workspace.hides(path / name):
-                        continue
-                    is_ignored = rules.ignores(path / name, is_folder)
-                    if is_ignored and name not in named:
-                        if not is_dependency or left == _step(patterns, name, True):
-                            skipped.ignored.append(workspace.show(path / name) + "/" * is_folder)
-                        continue
-                    if () in left:
-                        yield Found(path / name, folder, is_folder)
-                    if enters:
-                        pending.append((path / name, left, IgnoreRules() if is_ignored else rules))
-        except OSError as error:
-            if path != top:
-                skipped.unreadable.append(f"{workspace.show(path)}/")
-            elif not (path == workspace.root and isinstance(error, FileNotFoundError)):
-                raise
-
-
-def _entries(folder: int) -> list[tuple[str, bool]]:
-    readable = os.open(".", os.O_RDONLY, dir_fd=folder)
-    try:
-        with os.scandir(readable) as entries:
-            return sorted((entry.name, entry.is_dir(follow_symlinks=False)) for entry in entries)
-    finally:
-        os.close(readable)
-
-
-def _compile(pattern: str, ignore_case: bool, literal: bool) -> Callable[[bytes], int | None]:
-    """A function that says where the first match starts.
-
-    RE2 takes linear time and releases the GIL, where `re` can hold it for ever.
-    """
-    import re2  # type: ignore[import-untyped]
-
-    if len(pattern) > MAX_PATTERN_CHARS:
-        raise ToolError(f"The pattern is longer than {MAX_PATTERN_CHARS} characters.")
-    options = re2.Options()
-    options.log_errors = False
-    options.case_sensitive = not ignore_case
-    source = re2.escape(pattern) if literal else pattern
-    try:
-        re2.compile(source, options)  # so that an error quotes the pattern as it was written
-        search = re2.compile(f"(?m){source}".encode(), options).search
-    except re2.error as error:
-        raise ToolError(
-            f"Bad pattern: {os.fsdecode(error.args[0])}. There are no lookarounds or "
-            "backreferences. For plain text, set literal."
-        ) from None
-    return lambda text: match.start() if (match := search(text)) else None
-
-
-def _matching_lines(
-    blocks: Iterable[bytes], matches: Callable[[bytes], int | None], around: int
-) -> Iterator[str]:
-    """Lines as `:12:a match` or `-13-a line near one`, in constant memory."""
-    before: deque[tuple[int, bytes]] = deque(maxlen=around)
-    number, after = 1, 0
-    for block in blocks:
-        # One search rules out most blocks, which is far quicker than one for each line.
-        if (possible := matches(block) is not None) or around:
-            for at, line in enumerate(block.removesuffix(b"\n").split(b"\n"), number):
-                if possible and (start := matches(line)) is not None:
-                    yield from (f"-{near}-{_excerpt(text, 0)}" for near, text in before)
-                    yield f":{at}:{_excerpt(line, start)}"
-                    before.clear()
-                    after = around
-                elif after:
-                    yield f"-{at}-{_excerpt(line, 0)}"
-                    after -= 1
-                else:
-                    before.append((at, line))
-        number += block.count(b"\n")
-
-
-def _excerpt(line: bytes, match: int) -> str:
-    start = max(0, match - _LINE_CHARS // 3) if len(line) > _LINE_CHARS else 0
-    text = line[start : start + _LINE_CHARS].decode(errors="replace")
-    return "…" * (start > 0) + text + "…" * (start + _LINE_CHARS < len(line))

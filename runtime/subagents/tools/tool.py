@@ -10,7 +10,7 @@ from subagents.config.schema import DEFAULT_RESULT_CHARS, MIB, WorkspaceAccess
 from subagents.domain.schemas import ToolSchema
 from subagents.domain.transcript import Image
 from subagents.errors import ToolError
-from subagents.policy.tools import ToolOrigin
+from subagents.policy.tool_names import ToolOrigin
 from subagents.tools.attempt import AttemptScope
 
 # The most of one result that is kept in a file, when it is cut for the model.
