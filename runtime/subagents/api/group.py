@@ -86,7 +86,7 @@ class Group:
 
 
 def _forgotten(group_id: str) -> InvalidRequest:
-    return InvalidRequest(f"group {group_id} is past retainDays, and no longer kept")
+    return InvalidRequest(f"group {group_id} is past retainDays or erased, and no longer kept")
 
 
 class _EndedMembers:

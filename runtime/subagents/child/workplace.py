@@ -1,7 +1,7 @@
 """Gives a driver of any kind its folder, and ends what its attempt leaves running."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from subagents.child.link import Link, MustWait, RunFailed
 from subagents.domain.lifecycle import Reason
 from subagents.domain.text import storable
+from subagents.policy.tenants import TENANTS_FOLDER
 from subagents.protocol.child_messages import Start
 from subagents.runloop import run_blocking
 from subagents.tools.attempt import AttemptScope, WorktreePaths
@@ -81,10 +82,17 @@ def _make_workspace(path: str) -> None:
     """It follows no link, which could lead to another tenant. It is quicker than a thread is."""
     try:
         with open_folder(Path(path), create=True):
-            pass
+            _hide_from_git(Path(path).parent)
     except OSError as error:
         why = storable(f"its tenant's workspace {path} could not be made: {error.strerror}")
         raise RunFailed(Reason.INTERNAL_ERROR, why) from None
+
+
+def _hide_from_git(above: Path) -> None:
+    """The tenants' folders may be in the host's checkout, where `git add` would take them."""
+    if above.name == TENANTS_FOLDER:
+        with suppress(OSError), (above / ".gitignore").open("x") as file:
+            file.write("/*\n")  # a plain * would hide each tenant's files from its own `rg` too
 
 
 @asynccontextmanager

@@ -151,7 +151,7 @@ class SupervisorRef:
 
     async def stored_outcome(self, run_id: str) -> Outcome:
         if (outcome := await self.read(lambda reader: reader.outcome(run_id))) is None:
-            raise InvalidRequest(f"run {run_id} is past retainDays, and no longer kept")
+            raise InvalidRequest(f"run {run_id} is past retainDays or erased, and no longer kept")
         return outcome
 
     async def infos(self, rows: Sequence[RunRow]) -> list[RunInfo]:

@@ -39,7 +39,7 @@ class Worktree:
             return
         spec, repository = self.spec, Git.of(self.spec.git_dir)
         self.root.parent.mkdir(mode=0o700, exist_ok=True)
-        self._remove()
+        self.remove()
         self._partial_mark.touch()
         what: tuple[str | Path, ...] = (self.root, self.branch)
         if not repository.find(self._ref):
@@ -68,7 +68,7 @@ class Worktree:
                 if unsaved:
                     notes.append(self._kept(f"{_some(unsaved)} is a repository of its own"))
                 else:
-                    self._remove()
+                    self.remove()
             return (*notes, self._settle_branch())
         except (GitError, OSError) as error:
             if self._holds_work:
@@ -140,7 +140,7 @@ class Worktree:
                 return [Note(f"Not on the branch, as Git ignores it: {names}")]
         return []
 
-    def _remove(self) -> None:
+    def remove(self) -> None:
         """Only this folder and its record. `git worktree prune` would take the user's too."""
         if not any(map(os.path.lexists, (self.root, self._record, self._partial_mark))):
             return

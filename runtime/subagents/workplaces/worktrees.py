@@ -16,7 +16,7 @@ from subagents.domain.session_keys import first_run_id
 from subagents.domain.text import one_line
 from subagents.domain.transcript import Entry, Note, WorktreeClosed
 from subagents.protocol.child_messages import GRACE_SECONDS
-from subagents.runloop import clock_is_virtual, wait_future
+from subagents.runloop import clock_is_virtual, run_blocking, wait_future
 from subagents.workplaces import scratch
 from subagents.workplaces.worktree import Worktree
 
@@ -50,6 +50,14 @@ class Worktrees:
             return await wait_future(self._start_closing(spec, written))
         except Exception as error:  # one run's trouble mustn't reach the supervisor
             return (Note(f"Git's work failed: {one_line(repr(error), 300)}"),)
+
+    async def sessions(self) -> list[str]:
+        """For each worktree on the disk, how the id of its session's first run begins."""
+        return await run_blocking(scratch.worktree_sessions, self._root)
+
+    async def discard(self, spec: RunSpec) -> None:
+        """Remove a worktree that was kept, with the work that could not be committed."""
+        await wait_future(self._submit(spec, self._worktree_of(spec).remove))
 
     async def aclose(self) -> None:
         """Without a state directory no run will resume, so each one's work goes to its branch."""
