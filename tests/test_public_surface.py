@@ -109,7 +109,7 @@ def surface():
     app = build_app()
     for command in (name for name in app if not name.startswith("-")):
         for argument in app[command].assemble_argument_collection():
-            yield from (f"command {command} {flag}" for flag in argument.names)
+            yield from (f"command {command} {flag}" for flag in argument.names if flag != "*")
     yield from trio.run(routes)
 
 

@@ -13,6 +13,7 @@ from subagents.runloop import import_off_loop, open_plain_nursery, run_blocking
 from subagents.store.sqlite.connection import explained, locked
 from subagents.store.sqlite.database import open_database
 from subagents.store.store import Lease, Store, open_store
+from subagents.store.visiting import note_holder
 from subagents.supervisor.mailbox import Mailbox
 
 DEFAULT_NAMESPACE = "main"
@@ -70,6 +71,8 @@ async def _open_namespace(
             open_plain_nursery() as nursery,
         ):
             store.lease = own
+            if state_dir:
+                await run_blocking(note_holder, state_dir, own.holder)
             nursery.start_soon(_hurry_once_cancelled, own)
             yield store
             nursery.cancel_scope.cancel()

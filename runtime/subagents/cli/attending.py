@@ -1,7 +1,6 @@
 """What a command does about its own runs' questions: it asks on its terminal, or leaves them."""
 
 import os
-import shlex
 import sys
 import termios
 from collections.abc import Awaitable, Callable
@@ -65,7 +64,7 @@ async def attended(
 
 async def tell_what_is_open(supervisor: Supervisor, directory: StateDir) -> None:
     questions = await supervisor.questions(limit=_MOST_SHOWN + 1)
-    flags = f" --state-dir {shlex.quote(str(directory.path))}"
+    flags = directory.flags
     for question in questions[:_MOST_SHOWN]:
         tell(f"{await _shown(supervisor, question)}\n{how_to_settle(question, flags)}\n")
     if questions[_MOST_SHOWN:]:

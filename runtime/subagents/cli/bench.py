@@ -1,5 +1,6 @@
 """`subagents bench`."""
 
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,8 +16,9 @@ from rich.progress import MofNCompleteColumn, Progress
 from subagents.bench.load import Report, run_load
 from subagents.bench.synthetic_host import Work
 from subagents.cli.exits import run_async
+from subagents.cli.flags import DATABASE_VARIABLE
 from subagents.cli.table import plain_table, print_table
-from subagents.cli.terminal import json_line, say
+from subagents.cli.terminal import json_line, say, warn
 from subagents.config.files import user_path
 from subagents.errors import InvalidRequest, StoreError
 
@@ -46,6 +48,8 @@ def bench(
     _check("--failure-rate", failure_rate, 0, 1)
     if directory and store == "memory":
         raise InvalidRequest("--directory is for --store durable")
+    if os.environ.get(DATABASE_VARIABLE):
+        warn(f"this measures a store of its own in SQLite, and not {DATABASE_VARIABLE}")
     console = Console(stderr=True)
     progress = Progress(
         *Progress.get_default_columns(),

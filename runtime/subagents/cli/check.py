@@ -1,6 +1,7 @@
 """`subagents check`."""
 
 import shutil
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,9 +9,9 @@ from cyclopts import Parameter
 
 from subagents.cli.check_files import config_naming, print_agent, print_servers
 from subagents.cli.exits import FAILED, OK
-from subagents.cli.flags import default_config
+from subagents.cli.flags import NO_DATABASE, DatabaseFlags, default_config
 from subagents.cli.handoff_file import is_handoff, missing_parts, parts_of, read_content
-from subagents.cli.state_dirs import state_root
+from subagents.cli.state_dirs import StateDir, chosen_dir, state_root
 from subagents.cli.table import plain_table, print_table
 from subagents.cli.terminal import say
 from subagents.config.files import user_path
@@ -25,7 +26,6 @@ from subagents.policy.models import ModelCatalog
 from subagents.policy.tenants import crossing_warnings
 from subagents.policy.tools import list_warnings
 from subagents.store.sqlite.connection import DATABASE_NAME
-from subagents.store.sqlite.database import open_reader
 
 
 def check(
@@ -38,6 +38,7 @@ def check(
     state_dir: Annotated[
         Path | None, Parameter(help="Where to look for stored agent ids. Default: all your own.")
     ] = None,
+    database: DatabaseFlags = NO_DATABASE,
     strict: Annotated[bool, Parameter(help="Exit with 1 if there is any warning.")] = False,
 ) -> int:
     if file and config:
@@ -49,7 +50,9 @@ def check(
     elif file and (isinstance(content, str) or is_handoff(content)):
         usable, warnings = _check_task(file, content)
     else:
-        warnings = _check_config(file or config or default_config(), state_dir)
+        warnings = _check_config(
+            file or config or default_config(), chosen_dir(state_dir, database)
+        )
     _print_list("Warnings", warnings)
     return OK if usable and not (strict and warnings) else FAILED
 
@@ -107,10 +110,10 @@ def _idle_allowances(config: Config) -> list[str]:
     ]
 
 
-def _check_config(file: Path | None, state_dir: Path | None) -> list[str]:
+def _check_config(file: Path | None, chosen: StateDir | None) -> list[str]:
     config = load_config(file)
     warnings = _warnings_of(config)
-    stale = _stale_agents(config, state_dir, warnings)
+    stale = _stale_agents(config, chosen, warnings)
     catalog, rows = ModelCatalog(config, (), has_local_engine()), []
     warnings += catalog.retirements(catalog.known())
     for agent in config.agents.values():
@@ -164,15 +167,18 @@ def _chain(catalog: ModelCatalog, agent: Agent, route: str | None, warnings: lis
     return " > ".join(chain.models)
 
 
-def _stale_agents(config: Config, state_dir: Path | None, warnings: list[str]) -> list[str]:
-    own = [path.parent for path in sorted(state_root().glob(f"**/{DATABASE_NAME}"))]
+def _stale_agents(config: Config, chosen: StateDir | None, warnings: list[str]) -> list[str]:
+    own = [StateDir(path.parent) for path in sorted(state_root().glob(f"**/{DATABASE_NAME}"))]
     stale = []
-    for directory in [user_path(state_dir)] if state_dir else own:
+    for directory in [chosen] if chosen else own:
         try:
-            with open_reader(directory) as reader:
-                stored = reader.agent_ids()
+            with closing(directory.store) as store:
+                if directory.database and not store.exists():
+                    continue  # a config is checked before its first start
+                with store.open_reader() as reader:
+                    stored = reader.agent_ids()
         except StoreError as error:
-            if state_dir:
+            if chosen:
                 raise
             warnings.append(str(error))
         else:

@@ -5,12 +5,12 @@ import time
 from collections.abc import Generator
 from contextlib import ExitStack, closing, suppress
 from json import dumps
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import msgspec
 
+from subagents.cli.state_dirs import StateDir
 from subagents.domain.groups import GroupInfo
 from subagents.domain.runs import RunInfo
 from subagents.domain.text import storable
@@ -53,11 +53,13 @@ class Client:
     command's socket, else by opening its store.
     """
 
-    def __init__(self, where: Path | Address) -> None:
+    def __init__(self, where: StateDir | Address) -> None:
         self._where = where
         self._http: Any = None
         self._closing = ExitStack()
-        self.folder = where if isinstance(where, Path) else None
+        self.directory = where if isinstance(where, StateDir) else None
+        if self.directory:
+            self._closing.callback(self.directory.store.close)
 
     def __str__(self) -> str:
         return str(self._where.url if isinstance(self._where, Address) else self._where)
@@ -67,7 +69,10 @@ class Client:
 
     @property
     def server(self) -> Address | None:
-        return self._where if isinstance(self._where, Address) else find(self._where)
+        if isinstance(self._where, Address):
+            return self._where
+        found = find(self._where.path)
+        return found if found and self._where.is_its_owners else None
 
     @property
     def is_live(self) -> bool:
@@ -78,7 +83,14 @@ class Client:
             connection.close()
         return connection is not None
 
+    @property
+    def is_owned(self) -> bool:
+        """Whether its runs go on, perhaps under a supervisor on another machine."""
+        return self.is_live or bool(self.directory and self.directory.store.owner())
+
     def not_running(self) -> SubagentsError:
+        if self.directory and self.directory.store.owner():
+            return self.directory.owned_elsewhere()
         return SubagentsError(
             f"no server is running on {self}, and no command; start one with `subagents serve`, "
             "or finish its work with `subagents resume`"
@@ -142,11 +154,15 @@ class Client:
                 reply = self._from_store(call)
                 return (each for each in [reply])
             except StateDirInUse:
+                assert self.directory
                 if time.monotonic() > deadline:
+                    if self.directory.database:
+                        raise self.directory.owned_elsewhere() from None
                     raise StateDirInUse(
                         f"{self} is in use by a program that runs no server, so only that program "
                         "can change it"
                     ) from None
+                self.directory.outlast_dead_owner()
                 time.sleep(0.05)
 
     def _over_http(self, address: Address, call: Call) -> _Replies:
@@ -174,7 +190,8 @@ class Client:
 
     def _connect(self) -> socket.socket | None:
         """None also for what a killed command left, and for a socket that another user made."""
-        if self.folder and is_own_socket(path := self.folder / SOCKET_NAME):
+        here = self.directory
+        if here and is_own_socket(path := here.path / SOCKET_NAME) and here.is_its_owners:
             connection = socket.socket(socket.AF_UNIX)
             connection.settimeout(_SILENCE_SECONDS)
             with suppress(OSError), socket_address(path) as address:
@@ -195,12 +212,11 @@ class Client:
 
     def _from_store(self, call: Call) -> Any:
         from subagents.server.stopped import answer_from_store
-        from subagents.store.sqlite.database import has_database
 
-        assert self.folder
-        if call.method == "POST" and not has_database(self.folder):
+        assert self.directory
+        if call.method == "POST" and not self.directory.store.exists():
             raise self.not_running()
-        reply = answer_from_store(call, self.folder)
+        reply = answer_from_store(call, self.directory.store)
         if reply is None or "follow" in call.query:
             raise self.not_running()
         return msgspec.json.decode(msgspec.json.encode(reply))

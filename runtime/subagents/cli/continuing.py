@@ -18,9 +18,9 @@ from subagents.cli.group_results import member_text, summary
 from subagents.cli.hosting import Work, host, job_for, print_group
 from subagents.cli.inspecting import print_result, story_of
 from subagents.cli.places import (
-    PlaceFlag,
+    ANYWHERE,
+    PlaceFlags,
     Target,
-    UrlFlag,
     open_places,
     resolve,
     tell_how_to_go_on,
@@ -45,11 +45,10 @@ def send(
     *,
     detach: DetachFlag = False,
     config: ConfigFlag = None,
-    state_dir: PlaceFlag = None,
-    url: UrlFlag = None,
+    where: PlaceFlags = ANYWHERE,
     json: JsonFlag = False,
 ) -> int:
-    with open_places(state_dir, url) as places:
+    with open_places(where) as places:
         [found] = resolve(places, [target], prefer=False)
         place, session = found.place, found.run.session_key
         if place.is_live:
@@ -81,11 +80,10 @@ def retry(
     *,
     detach: DetachFlag = False,
     config: ConfigFlag = None,
-    state_dir: PlaceFlag = None,
-    url: UrlFlag = None,
+    where: PlaceFlags = ANYWHERE,
     json: JsonFlag = False,
 ) -> int:
-    with open_places(state_dir, url) as places:
+    with open_places(where) as places:
         place, group_id = _find_group(places, folded(group.strip()))
         if not place.is_live:
             return _host_in(place, partial(_retry_here, group_id, json), config, detach)
@@ -121,19 +119,19 @@ def _hear_from_group(place: Client, group_id: str, as_json: bool) -> int:
             if outcome := story_of(place, run.run_id).outcome:
                 say(member_text(spec, outcome, number, as_json))
     info = msgspec.convert(place.get(path_of("groups", group_id))["group"], GroupInfo)
-    tell(summary(info))
+    tell(summary(info, place.directory.flags if place.directory else ""))
     acknowledge(place, group_id, "main")
     return OK if info.status is Status.SUCCESS else FAILED
 
 
 async def _retry_here(
-    group_id: str, as_json: bool, supervisor: Supervisor, board: Board, _: StateDir
+    group_id: str, as_json: bool, supervisor: Supervisor, board: Board, directory: StateDir
 ) -> int:
     group = await (await supervisor.get_group(group_id)).retry()
     await attended(group._ticket.outcome.wait, supervisor, board, None)
     if not (info := await group.info()).status.ended:
         return WAITING
-    code = await print_group(supervisor, group.group_id, board, as_json)
+    code = await print_group(supervisor, group.group_id, board, directory, as_json)
     await supervisor.requester(info.requester).acknowledge(group.group_id)
     return code
 
@@ -142,8 +140,8 @@ def _host_in(place: Client, work: Work, config_file: Path | None, detach: bool) 
     """Open a stopped store for this work alone. Opening would resume any other that it held."""
     if detach:
         raise InvalidRequest(f"--detach needs a server or a command at work on {place}")
-    assert place.folder
-    config, directory = load_config(config_file), StateDir(place.folder)
+    config, directory = load_config(config_file), place.directory
+    assert directory
     with directory.claimed():
         if directory.has_lead or directory.leftovers()[0]:
             raise StoreError(

@@ -11,9 +11,16 @@ from subagents.api.supervisor import Supervisor
 from subagents.cli.attending import attended
 from subagents.cli.board import Board
 from subagents.cli.exits import FAILED, OK, WAITING
-from subagents.cli.flags import ConfigFlag, JsonFlag, StateDirFlag, checked_timeout
+from subagents.cli.flags import (
+    NO_DATABASE,
+    ConfigFlag,
+    DatabaseFlags,
+    JsonFlag,
+    StateDirFlag,
+    checked_timeout,
+)
 from subagents.cli.hosting import host_new
-from subagents.cli.state_dirs import StateDir
+from subagents.cli.state_dirs import StateDir, chosen_dir
 from subagents.cli.table import spent
 from subagents.cli.terminal import json_line, tell, warn, whole_text
 from subagents.config.loading import load_config
@@ -37,13 +44,13 @@ def delegate(
     thinking: Annotated[Thinking | None, Parameter(help="How hard the lead thinks.")] = None,
     timeout: Annotated[float | None, Parameter(help="Seconds for the whole goal.")] = None,
     state_dir: StateDirFlag = None,
+    database: DatabaseFlags = NO_DATABASE,
     json: JsonFlag = False,
 ) -> int:
     agent, model = agent and storable(agent), model and storable(model)
     brief = Brief(storable(goal), agent, model, thinking, checked_timeout(timeout) or 0)
-    return host_new(
-        partial(follow_lead, brief, json), load_config(config), config, state_dir, brief
-    )
+    work, loaded = partial(follow_lead, brief, json), load_config(config)
+    return host_new(work, loaded, config, chosen_dir(state_dir, database), brief)
 
 
 async def follow_lead(

@@ -4,20 +4,20 @@ import os
 from pathlib import Path
 from typing import Annotated
 
+import attrs
 from cyclopts import Parameter
 
+from subagents.api.storage import DEFAULT_NAMESPACE
 from subagents.config.files import user_path
 from subagents.config.schema import Thinking
 from subagents.errors import InvalidRequest
 
 CONFIG_VARIABLE = "SUBAGENTS_CONFIG"
+DATABASE_VARIABLE = "SUBAGENTS_DATABASE"
 
 ConfigFlag = Annotated[Path | None, Parameter(help="A JSON5 config file.", env_var=CONFIG_VARIABLE)]
 StateDirFlag = Annotated[
     Path | None, Parameter(help="Where to keep state. Default: a free directory of your own.")
-]
-DatabaseFlag = Annotated[
-    str | None, Parameter(help="A PostgreSQL URL to keep state at.", env_var="SUBAGENTS_DATABASE")
 ]
 NamespaceFlag = Annotated[str, Parameter(help="Which of the database's stores to use.")]
 JsonFlag = Annotated[bool, Parameter(help="Print one JSON object a line.")]
@@ -28,6 +28,21 @@ ThinkingFlag = Annotated[Thinking | None, Parameter(help="How hard the model thi
 CwdFlag = Annotated[Path | None, Parameter(help="The folder to work in. Default: the workspace.")]
 WorktreeFlag = Annotated[bool, Parameter(help="Work in a Git worktree, on a new branch.")]
 BaseRefFlag = Annotated[str | None, Parameter(help="Where the worktree starts. Default: HEAD.")]
+
+
+@Parameter(name="*")
+@attrs.frozen(kw_only=True)
+class DatabaseFlags:
+    """The flags that choose a store in PostgreSQL. An empty URL chooses none."""
+
+    database: Annotated[
+        str | None,
+        Parameter(help="The PostgreSQL URL of the state.", env_var=DATABASE_VARIABLE),
+    ] = attrs.field(default=None, repr=False)
+    namespace: NamespaceFlag = DEFAULT_NAMESPACE
+
+
+NO_DATABASE = DatabaseFlags()
 
 
 def absolute(folder: Path | None) -> str | None:

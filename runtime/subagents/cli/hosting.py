@@ -1,8 +1,7 @@
 """What `run`, `delegate` and `resume` share: a supervisor of their own, and hearing from it."""
 
-import shlex
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
+from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -42,10 +41,14 @@ Work = Callable[[Supervisor, Board, StateDir], Awaitable[int]]
 
 
 def host_new(
-    work: Work, config: Config, file: Path | None, state_dir: Path | None, lead: Brief | None = None
+    work: Work,
+    config: Config,
+    file: Path | None,
+    chosen: StateDir | None,
+    lead: Brief | None = None,
 ) -> int:
     """Do a new command's work, in a directory that holds no other's."""
-    with claim_settled(state_dir) as directory:
+    with claim_settled(chosen) as directory:
         directory.write_job(job_for(file, lead))
         return host(work, config, directory)
 
@@ -55,13 +58,26 @@ def job_for(config_file: Path | None, lead: Brief | None = None) -> Job:
     return Job(bytes(Path.cwd()), path, lead)
 
 
+def open_in(
+    directory: StateDir, config: Config, standby: bool = False
+) -> AbstractAsyncContextManager[Supervisor]:
+    directory.store.close()  # or a third connection would stay open beside the supervisor's two
+    return open_supervisor(
+        protecting_state(config),
+        state_dir=directory.path,
+        database=directory.database,
+        namespace=directory.namespace,
+        standby=standby,
+    )
+
+
 def host(work: Work, config: Config, directory: StateDir) -> int:
     """Do the work in a claimed directory. If that stops short, the error says how to resume."""
 
     async def main() -> int:
         board = Board()
         async with (
-            open_supervisor(protecting_state(config), state_dir=directory.path) as supervisor,
+            open_in(directory, config) as supervisor,
             open_control(supervisor),
         ):
             async with board.showing(supervisor):
@@ -88,7 +104,11 @@ def host(work: Work, config: Config, directory: StateDir) -> int:
 
 
 async def print_announces(
-    supervisor: Supervisor, board: Board, requesters: Iterable[str], as_json: bool
+    supervisor: Supervisor,
+    board: Board,
+    directory: StateDir,
+    requesters: Iterable[str],
+    as_json: bool,
 ) -> int:
     """Print each announce as it comes, until no run is left, or none can go on unanswered."""
     code, keys, is_stuck = OK, set(requesters), False
@@ -105,7 +125,8 @@ async def print_announces(
             while True:
                 was_stuck, load = is_stuck, await supervisor.load()
                 for key in keys:
-                    code = max(code, await _print_pending(supervisor, key, board, as_json))
+                    printed = await _print_pending(supervisor, key, board, directory, as_json)
+                    code = max(code, printed)
                 is_over = not (load.queued or load.running or load.parked)
                 if is_over or was_stuck:
                     break
@@ -120,13 +141,16 @@ async def print_announces(
     return code if is_over else WAITING
 
 
-async def _print_pending(supervisor: Supervisor, key: str, board: Board, as_json: bool) -> int:
+async def _print_pending(
+    supervisor: Supervisor, key: str, board: Board, directory: StateDir, as_json: bool
+) -> int:
     """An announce is acknowledged only once it is printed. A question's is no result."""
     code, me = OK, supervisor.requester(key_of(key), tenant=tenant_of(key))
     while pending := await me.announcements():
         for announce in pending:
             if announce.kind == "group":
-                code = max(code, await print_group(supervisor, announce.id, board, as_json))
+                printed = await print_group(supervisor, announce.id, board, directory, as_json)
+                code = max(code, printed)
             elif announce.kind != "question":
                 await board.say(_as_json(announce) if as_json else whole_text(announce))
                 code = code if announce.status is Status.SUCCESS else FAILED
@@ -135,7 +159,9 @@ async def _print_pending(supervisor: Supervisor, key: str, board: Board, as_json
     return code
 
 
-async def print_group(supervisor: Supervisor, group_id: str, board: Board, as_json: bool) -> int:
+async def print_group(
+    supervisor: Supervisor, group_id: str, board: Board, directory: StateDir, as_json: bool
+) -> int:
     """An ended group's members in task order, and then its counts. Gives the exit code."""
     ref, info = supervisor._ref, await (await supervisor.get_group(group_id)).info()
 
@@ -146,7 +172,7 @@ async def print_group(supervisor: Supervisor, group_id: str, board: Board, as_js
 
     for start in range(0, info.total, _MEMBERS_A_READ):
         await board.say("\n".join(await ref.read(partial(texts, start))))
-    tell(summary(info, f" --state-dir {shlex.quote(str(supervisor.state_dir))}"))
+    tell(summary(info, directory.flags))
     return OK if info.status is Status.SUCCESS else FAILED
 
 

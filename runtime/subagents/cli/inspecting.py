@@ -13,7 +13,7 @@ from subagents.cli.client import Client, path_of
 from subagents.cli.exits import FAILED, OK
 from subagents.cli.flags import JsonFlag
 from subagents.cli.log_printer import LogPrinter, Story, work_lines
-from subagents.cli.places import Found, PlaceFlag, Target, UrlFlag, open_places, resolve
+from subagents.cli.places import ANYWHERE, Found, PlaceFlags, Target, open_places, resolve
 from subagents.cli.table import plain_table, print_runs, print_table, spent
 from subagents.cli.terminal import json_line, say, tell
 from subagents.domain.announce import count
@@ -33,14 +33,13 @@ _POLL_SECONDS = 0.25
 def list_runs(
     *,
     limit: Annotated[int, Parameter(help="How many ended runs to show.")] = 20,
-    state_dir: PlaceFlag = None,
-    url: UrlFlag = None,
+    where: PlaceFlags = ANYWHERE,
     json: JsonFlag = False,
 ) -> None:
     if not 0 <= limit <= MAX_ROWS:
         raise InvalidRequest(f"--limit is from 0 to {MAX_ROWS}")
     recent = {"recentMinutes": _ALL_TIME, "archived": True, "limit": max(1, limit)}
-    with open_places(state_dir, url) as places:
+    with open_places(where) as places:
         rows = [r for p in places for r in (*p.unfinished(), *p.runs("/runs", **recent))]
     runs = {run.run_id: run for run in rows}.values()
     live = sorted((run for run in runs if not run.status.ended), key=lambda run: run.created_at)
@@ -60,12 +59,11 @@ def log(
     /,
     *,
     follow: Annotated[bool, Parameter(alias="-f", help="Go on until the run ends.")] = False,
-    state_dir: PlaceFlag = None,
-    url: UrlFlag = None,
+    where: PlaceFlags = ANYWHERE,
     json: JsonFlag = False,
 ) -> None:
     printer = LogPrinter(json)
-    with open_places(state_dir, url) as places:
+    with open_places(where) as places:
         [found] = resolve(places, [target], prefer=False)
         if follow and not found.run.status.ended and found.place.is_live:
             printer.end(_stream(found, printer))
@@ -128,11 +126,10 @@ def result(
     target: Target = "last",
     /,
     *,
-    state_dir: PlaceFlag = None,
-    url: UrlFlag = None,
+    where: PlaceFlags = ANYWHERE,
     json: JsonFlag = False,
 ) -> int:
-    with open_places(state_dir, url) as places:
+    with open_places(where) as places:
         [found] = resolve(places, [target], prefer=False)
         story = story_of(found.place, found.run.run_id)
     if story.outcome is None:
@@ -157,13 +154,12 @@ def usage(
     *,
     days: Annotated[int, Parameter(help="How many UTC days, with today.")] = 30,
     tenant: Annotated[str, Parameter(help="Only this tenant's.", show_default=False)] = "",
-    state_dir: PlaceFlag = None,
-    url: UrlFlag = None,
+    where: PlaceFlags = ANYWHERE,
     json: JsonFlag = False,
 ) -> None:
     if not 1 <= days <= 36_500:
         raise InvalidRequest("--days is from 1 to 36500")
-    with open_places(state_dir, url) as places:
+    with open_places(where) as places:
         replies = [place.get("/usage", days=days, tenant=tenant) for place in places]
     parts = [row for reply in replies for row in reply["usage"]]
     rows = sorted(msgspec.convert(parts, list[DailyUsage]), key=lambda row: (row.day, row.model))

@@ -10,9 +10,9 @@ import attrs
 from cyclopts import Parameter
 
 from subagents.cli.client import Client
-from subagents.cli.state_dirs import StateDir, mcp_root, numbered_dirs, server_dir
+from subagents.cli.flags import DATABASE_VARIABLE, DatabaseFlags
+from subagents.cli.state_dirs import StateDir, chosen_dir, mcp_root, numbered_dirs, server_dir
 from subagents.cli.terminal import tell, warn
-from subagents.config.files import user_path
 from subagents.domain.runs import RunInfo
 from subagents.domain.text import folded, one_line, storable
 from subagents.errors import InvalidRequest, StoreError
@@ -22,8 +22,22 @@ from subagents.store.sqlite.database import has_database, open_reader
 _SHOWN_MATCHES = 10
 
 Target = Annotated[str, Parameter(help="A run id or its start, a label, a session key or `last`.")]
-PlaceFlag = Annotated[Path | None, Parameter(help="The state directory, if not a default one.")]
-UrlFlag = Annotated[str | None, Parameter(help="A server, whose token is in SUBAGENTS_TOKEN.")]
+
+
+@Parameter(name="*")
+@attrs.frozen(kw_only=True)
+class PlaceFlags(DatabaseFlags):
+    """The flags that say where the runs are."""
+
+    state_dir: Annotated[
+        Path | None, Parameter(help="The state directory, if not a default one.")
+    ] = None
+    url: Annotated[str | None, Parameter(help="A server, whose token is in SUBAGENTS_TOKEN.")] = (
+        None
+    )
+
+
+ANYWHERE = PlaceFlags()
 
 
 @attrs.frozen
@@ -35,20 +49,32 @@ class Found:
 
 
 @contextmanager
-def open_places(state_dir: Path | None, url: str | None) -> Iterator[list[Client]]:
-    """The place that was named, or else every default directory that holds state."""
-    if url and state_dir:
-        raise InvalidRequest("give --url or --state-dir, not both")
-    wheres: list[Path | Address]
-    if url:
-        wheres = [_address(url)]
-    elif state_dir:
-        wheres = [user_path(state_dir)]
+def open_places(flags: PlaceFlags, default: Path | None = None) -> Iterator[list[Client]]:
+    """The place that was named, or else `default`, or else each default one that holds state."""
+    wheres: list[StateDir | Address]
+    if flags.url:
+        _require_only_url(flags)
+        wheres = [_address(flags.url)]
+    elif chosen := chosen_dir(flags.state_dir, flags):
+        wheres = [chosen]
+    elif default:
+        wheres = [StateDir(default)]
     else:
         defaults = [server_dir(), *mcp_root().glob("*/"), *(d.path for d in numbered_dirs())]
-        wheres = [*filter(_has_state, defaults)]
+        wheres = [StateDir(folder) for folder in defaults if _has_state(folder)]
     with ExitStack() as stack:
         yield [stack.enter_context(closing(Client(where))) for where in wheres]
+
+
+def _require_only_url(flags: PlaceFlags) -> None:
+    """The variable yields, as a standby's machine has it set and reaches the owner by its URL."""
+    if flags.state_dir:
+        raise InvalidRequest("give --url or --state-dir, not both")
+    is_inherited = flags.database == os.environ.get(DATABASE_VARIABLE)
+    if (flags.database and not is_inherited) or flags.namespace != ANYWHERE.namespace:
+        raise InvalidRequest("give --url, or --database and --namespace, not both")
+    if flags.database:
+        warn(f"using the server at --url, and not {DATABASE_VARIABLE}")
 
 
 def _address(url: str) -> Address:
@@ -75,12 +101,13 @@ def by_preference(places: Sequence[Client]) -> list[list[Client]]:
     return [[p for p in places if ranks[p] == rank] for rank in sorted(set(ranks.values()))]
 
 
-def at_work(places: Sequence[Client], state_dir: Path | None) -> list[Client]:
+def at_work(places: Sequence[Client], flags: PlaceFlags) -> list[Client]:
     """What a command with no target is about: the place that was named, or the first at work."""
     first = next(iter(by_preference(places)), [])
-    if first and (first[0].is_live or (state_dir and has_database(user_path(state_dir)))):
+    named = places[0].directory if flags.state_dir or flags.database else None
+    if first and (first[0].is_live or (named and named.store.exists())):
         return first
-    raise Client(user_path(state_dir or server_dir())).not_running()
+    raise Client(named or StateDir(server_dir())).not_running()
 
 
 def resolve(places: Sequence[Client], targets: Sequence[str], *, prefer: bool) -> list[Found]:
@@ -128,8 +155,7 @@ def _matches(places: list[Client], target: str) -> list[Found]:
 
 def tell_how_to_go_on(place: Client) -> None:
     """After a change to a stopped store, which nothing acts on until it is opened again."""
-    if place.folder and not place.is_live:
-        directory = StateDir(place.folder)
+    if (directory := place.directory) and not place.is_owned:
         if not directory.has_job:
             tell(f"subagents: stored. It takes effect when {place} is next opened")
         elif not directory.is_settled():

@@ -29,10 +29,10 @@ from subagents.cli.handoff_file import read_handoff
 from subagents.cli.inspecting import story_of
 from subagents.cli.log_printer import Story, work_lines
 from subagents.cli.places import (
+    ANYWHERE,
     Found,
-    PlaceFlag,
+    PlaceFlags,
     Target,
-    UrlFlag,
     at_work,
     open_places,
     resolve,
@@ -80,8 +80,7 @@ def spawn(
     worktree_base_ref: BaseRefFlag = None,
     runtime: Annotated[str | None, Parameter(help="`acp`, or one of the host's functions.")] = None,
     session: SessionFlag = "main",
-    state_dir: PlaceFlag = None,
-    url: UrlFlag = None,
+    where: PlaceFlags = ANYWHERE,
     json: JsonFlag = False,
 ) -> None:
     if (task is None) == (handoff is None):
@@ -89,7 +88,7 @@ def spawn(
     if handoff:
         parts = read_handoff(handoff)
         task, label = parts.render(), label or one_line(parts.objective, 60)
-    with open_places(state_dir or (None if url else server_dir()), url) as [place]:
+    with open_places(where, server_dir()) as [place]:
         reply = place.call_tool(
             session,
             "sessions_spawn",
@@ -126,11 +125,10 @@ def steer(
     /,
     *,
     interrupt: Annotated[bool, Parameter(help="First cancel what it is doing.")] = False,
-    state_dir: PlaceFlag = None,
-    url: UrlFlag = None,
+    where: PlaceFlags = ANYWHERE,
     json: JsonFlag = False,
 ) -> int:
-    with open_places(state_dir, url) as places:
+    with open_places(where) as places:
         [found] = resolve(places, [target], prefer=True)
         path = path_of("runs", found.run.run_id, "steer")
         steered = found.place.post(path, message=message, interrupt=interrupt)["steered"]
@@ -143,15 +141,14 @@ def steer(
 def kill(
     *targets: Target,
     all: Annotated[bool, Parameter(help="Every live run, whoever spawned it.")] = False,
-    state_dir: PlaceFlag = None,
-    url: UrlFlag = None,
+    where: PlaceFlags = ANYWHERE,
     json: JsonFlag = False,
 ) -> None:
     if all == bool(targets):
         raise InvalidRequest("name the runs to kill, or give --all")
-    with open_places(state_dir, url) as places:
+    with open_places(where) as places:
         if all:
-            places = at_work(places, state_dir)
+            places = at_work(places, where)
             # A group goes in one step, however many members it has.
             groups = [(p, g.group_id) for p in places for g in p.groups() if not g.status.ended]
             _kill([Found(place, story_of(place, id).run) for place, id in groups], json)
@@ -160,9 +157,9 @@ def kill(
             _kill(resolve(places, targets, prefer=True), json)
 
 
-def reload(*, state_dir: PlaceFlag = None, url: UrlFlag = None) -> None:
-    with open_places(state_dir, url) as places:
-        for place in at_work(places, state_dir):
+def reload(*, where: PlaceFlags = ANYWHERE) -> None:
+    with open_places(where) as places:
+        for place in at_work(places, where):
             for warning in place.post("/reload")["warnings"]:
                 warn(warning)
             tell(f"subagents: reloaded the config of {place}")
@@ -185,18 +182,17 @@ def wait(
     count: Annotated[int | None, Parameter(help="Return once this many have ended.")] = None,
     timeout: Annotated[float | None, Parameter(help="Give up after these seconds.")] = None,
     session: SessionFlag = "main",
-    state_dir: PlaceFlag = None,
-    url: UrlFlag = None,
+    where: PlaceFlags = ANYWHERE,
     json: JsonFlag = False,
 ) -> int:
     if count is not None and count < 1:
         raise InvalidRequest("--count must be 1 or more")
     deadline = time.monotonic() + (checked_timeout(timeout) or math.inf)
-    with open_places(state_dir, url) as places:
+    with open_places(where) as places:
         if targets:
             awaited = {f.run.run_id: f.place for f in resolve(places, targets, prefer=True)}
         else:
-            awaited = {id: p for p in at_work(places, state_dir) for id in _unheard(p, session)}
+            awaited = {id: p for p in at_work(places, where) for id in _unheard(p, session)}
         if not awaited:
             tell("subagents: nothing to wait for")
         code, left = OK, min(count or len(awaited), len(awaited))
@@ -233,7 +229,7 @@ def endings(awaited: dict[str, Client], deadline: float) -> Iterator[tuple[Clien
         began = time.monotonic()
         for place in dict.fromkeys(awaited.values()):
             # Before the look, as a command stops the moment that its last run has ended.
-            was_live = place.is_live
+            was_live = place.is_owned
             ids = [run_id for run_id, where in awaited.items() if where is place]
             listed = {run.run_id: run for run in place.unfinished()} if len(ids) > _FEW else {}
             for run_id in ids:

@@ -1,27 +1,30 @@
 """`subagents resume`."""
 
 import os
-from contextlib import chdir
+from contextlib import chdir, closing
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
+from msgspec.structs import replace
 
 from subagents.api.supervisor import Supervisor
 from subagents.cli.board import Board
 from subagents.cli.delegate import follow_lead
 from subagents.cli.exits import OK, report
-from subagents.cli.flags import JsonFlag, default_config
+from subagents.cli.flags import NO_DATABASE, DatabaseFlags, JsonFlag, default_config
 from subagents.cli.hosting import Work, host, job_for, print_announces
-from subagents.cli.state_dirs import StateDir, numbered_dirs
+from subagents.cli.state_dirs import StateDir, chosen_dir, numbered_dirs
 from subagents.cli.terminal import tell
 from subagents.config.files import user_path
 from subagents.config.loading import load_config
 from subagents.config.settings import Config
+from subagents.domain.runs import LEAD_RUNTIME
 from subagents.errors import ConfigError, StateDirInUse, StoreError, SubagentsError
+from subagents.lead.agent import Brief
 from subagents.policy.models import ModelCatalog
-from subagents.store.sqlite.database import has_database
+from subagents.runloop import run_blocking
 
 
 def resume(
@@ -29,22 +32,31 @@ def resume(
     state_dir: Annotated[
         Path | None, Parameter(help="The one directory to finish. Default: each of your own.")
     ] = None,
+    database: DatabaseFlags = NO_DATABASE,
     config: Annotated[
         Path | None, Parameter(help="A config file, in place of the one that was used.")
     ] = None,
     json: JsonFlag = False,
 ) -> int:
     config = config and user_path(config).absolute()
-    directories = [StateDir(state_dir)] if state_dir else numbered_dirs()
-    if state_dir and not has_database(directories[0].path):
-        raise StoreError(f"{state_dir} holds no sub-agent state")
+    if not (chosen := chosen_dir(state_dir, database)):
+        return _finish_each(numbered_dirs(), config, json, is_chosen=False)
+    with closing(chosen.store):
+        if not chosen.store.exists():
+            raise StoreError(f"{chosen} holds no sub-agent state")
+        return _finish_each([chosen], config, json, is_chosen=True)
+
+
+def _finish_each(
+    directories: list[StateDir], config: Path | None, as_json: bool, is_chosen: bool
+) -> int:
     codes = []
     for directory in filter(_may_have_work, directories):
         try:
             with directory.claimed():
-                codes.append(_finish(directory, config, json))
+                codes.append(_finish(directory, config, as_json))
         except SubagentsError as error:
-            if state_dir or not isinstance(error, StateDirInUse):  # else its command is at work
+            if is_chosen or not isinstance(error, StateDirInUse):  # else its command is at work
                 codes.append(report(error))
     if not codes:
         tell("subagents: nothing to resume")
@@ -68,17 +80,31 @@ def _finish(directory: StateDir, config_file: Path | None, as_json: bool) -> int
             config = load_config(config_file or (os.fsdecode(job.config) if job.config else None))
         _check_keys(directory, config)
     except ConfigError as error:
-        error.add_note(f"The work stays in {directory.path}; delete that to give it up")
+        error.add_note(f"The work stays in {directory}; delete that to give it up")
         raise
 
-    async def print_the_rest(supervisor: Supervisor, board: Board, _: StateDir) -> int:
-        return await print_announces(supervisor, board, directory.leftovers()[1], as_json)
+    async def print_the_rest(supervisor: Supervisor, board: Board, directory: StateDir) -> int:
+        _, requesters = await run_blocking(directory.leftovers)
+        directory.store.close()
+        return await print_announces(supervisor, board, directory, requesters, as_json)
 
     work: Work = print_the_rest
     if job.lead and directory.has_lead:
         work = partial(follow_lead, job.lead, as_json)
+    elif brief := _lead_from_elsewhere(directory):
+        directory.write_job(replace(job, lead=brief))
+        work = partial(follow_lead, brief, as_json)
     with chdir(cwd):
         return host(work, config, directory)
+
+
+def _lead_from_elsewhere(directory: StateDir) -> Brief | None:
+    """An unfinished lead whose command's own file stayed on another machine."""
+    for spec in directory.leftovers()[0] if directory.database else ():
+        if spec.runtime == LEAD_RUNTIME:
+            asked = (spec.summary, spec.agent_id, spec.models[0], spec.thinking, spec.timeout)
+            return Brief(*asked, id=spec.run_id)
+    return None
 
 
 def _check_keys(directory: StateDir, config: Config) -> None:

@@ -12,10 +12,12 @@ from subagents.cli.board import Board
 from subagents.cli.each import read_tasks
 from subagents.cli.exits import UNUSABLE, report
 from subagents.cli.flags import (
+    NO_DATABASE,
     AgentFlag,
     BaseRefFlag,
     ConfigFlag,
     CwdFlag,
+    DatabaseFlags,
     JsonFlag,
     ModelFlag,
     StateDirFlag,
@@ -28,7 +30,7 @@ from subagents.cli.flags import (
 )
 from subagents.cli.handoff_file import read_handoff
 from subagents.cli.hosting import host_new, print_announces
-from subagents.cli.state_dirs import StateDir
+from subagents.cli.state_dirs import StateDir, chosen_dir
 from subagents.cli.terminal import warn
 from subagents.config.loading import load_config
 from subagents.config.settings import Config
@@ -62,6 +64,7 @@ def run(
     thinking: ThinkingFlag = None,
     timeout: Annotated[float | None, Parameter(help="Seconds that each task may run.")] = None,
     state_dir: StateDirFlag = None,
+    database: DatabaseFlags = NO_DATABASE,
     json: JsonFlag = False,
     cwd: CwdFlag = None,
     runtime: Annotated[str | None, Parameter(help="`acp` runs the ACP agent in --agent.")] = None,
@@ -95,17 +98,17 @@ def run(
         attachments=[Attachment(path.name, read_attachment(path, limit)) for path in attach or ()],
     )
 
-    async def work(supervisor: Supervisor, board: Board, _: StateDir) -> int:
+    async def work(supervisor: Supervisor, board: Board, directory: StateDir) -> int:
         # A signal waits for these few writes, or `resume` would know of only some of the tasks.
         with trio.CancelScope(shield=True):
             if members:
                 all_started = await _spawn_group(supervisor, members, then, allow_failures, options)
             else:
                 all_started = await _spawn(supervisor, wanted, options)
-        code = await print_announces(supervisor, board, ["main"], json)
+        code = await print_announces(supervisor, board, directory, ["main"], json)
         return code if all_started else UNUSABLE
 
-    return host_new(work, loaded, config, state_dir)
+    return host_new(work, loaded, config, chosen_dir(state_dir, database))
 
 
 def _check_tasks(tasks: list[_Task], config: Config, agent: str | None) -> None:

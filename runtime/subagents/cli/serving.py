@@ -3,7 +3,7 @@
 import hashlib
 import importlib
 import itertools
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from importlib.util import find_spec
@@ -14,16 +14,16 @@ from urllib.parse import quote
 from cyclopts import Parameter
 
 from subagents import server
-from subagents.api.opening import open_supervisor
-from subagents.api.storage import DEFAULT_NAMESPACE
 from subagents.api.supervisor import Supervisor
 from subagents.cli.exits import Stopped, run_async
-from subagents.cli.flags import ConfigFlag, DatabaseFlag, NamespaceFlag
+from subagents.cli.flags import NO_DATABASE, ConfigFlag, DatabaseFlags
+from subagents.cli.hosting import open_in
 from subagents.cli.startup import importing
-from subagents.cli.state_dirs import mcp_root, protecting_state, server_dir
+from subagents.cli.state_dirs import StateDir, chosen_dir, mcp_root, server_dir
 from subagents.cli.terminal import results, say, showing_log, tell
 from subagents.config.files import user_path
 from subagents.config.loading import load_config
+from subagents.config.settings import Config
 from subagents.errors import StateDirInUse, SubagentsError, missing_extra
 from subagents.runloop import open_plain_nursery
 from subagents.server.address import DEFAULT_PORT
@@ -38,21 +38,17 @@ def serve(
     ] = None,
     host: Annotated[str, Parameter(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Parameter(help="0 takes any free port.")] = DEFAULT_PORT,
-    database: DatabaseFlag = None,
-    namespace: NamespaceFlag = DEFAULT_NAMESPACE,
+    database: DatabaseFlags = NO_DATABASE,
     standby: Annotated[bool, Parameter(help="Wait to take over the namespace.")] = False,
 ) -> None:
     _require("subagents.server.app", "`subagents serve`", "server")
-    loaded = protecting_state(load_config(config))
+    loaded = load_config(config)
+    directory = chosen_dir(state_dir, database) or StateDir(server_dir())
+    if not standby:
+        directory.outlast_dead_owner()
 
     async def main() -> None:
-        opening = open_supervisor(
-            loaded,
-            state_dir=state_dir or server_dir(),
-            database=database or None,
-            namespace=namespace,
-            standby=standby,
-        )
+        opening = open_in(directory, loaded, standby)
         async with (
             _after_standing_by(opening, host, port, standby) as (supervisor, own_port),
             open_plain_nursery() as nursery,
@@ -95,8 +91,7 @@ def mcp(
         Path | None,
         Parameter(help="Where to keep state. Default: a free one for this folder and config."),
     ] = None,
-    database: DatabaseFlag = None,
-    namespace: NamespaceFlag = DEFAULT_NAMESPACE,
+    database: DatabaseFlags = NO_DATABASE,
 ) -> None:
     if not find_spec("mcp"):  # which is imported later, once the client has had its first answers
         raise SubagentsError(missing_extra("`subagents mcp`", "mcp"))
@@ -104,11 +99,10 @@ def mcp(
         from subagents.server.mcp_opening import serve_stdio
 
     mark_descendants()
-    loaded = protecting_state(load_config(config))
-    opener = partial(open_supervisor, loaded, database=database or None, namespace=namespace)
-    if database and not state_dir:
-        state_dir = mcp_root() / f"namespace-{quote(namespace, safe='')}"
-    opened = opener(state_dir=state_dir) if state_dir else _open_free(opener, config)
+    loaded = load_config(config)
+    if chosen := chosen_dir(state_dir, database):
+        chosen.outlast_dead_owner()
+    opened = open_in(chosen, loaded) if chosen else _open_free(loaded, config)
 
     async def main() -> None:
         async with opened as supervisor, open_control(supervisor):
@@ -120,16 +114,14 @@ def mcp(
 
 
 @asynccontextmanager
-async def _open_free(
-    opener: Callable[..., AbstractAsyncContextManager[Supervisor]], file: Path | None
-) -> AsyncIterator[Supervisor]:
+async def _open_free(config: Config, file: Path | None) -> AsyncIterator[Supervisor]:
     """A client gets back its own project's runs, and a second one at once gets its own state."""
     project = b"\0".join([bytes(Path.cwd()), bytes(user_path(file).resolve()) if file else b""])
     name = hashlib.sha256(project).hexdigest()[:12]
     async with AsyncExitStack() as stack:
         for number in itertools.count(1):
             with suppress(StateDirInUse):
-                opened = opener(state_dir=mcp_root() / f"{name}-{number}")
+                opened = open_in(StateDir(mcp_root() / f"{name}-{number}"), config)
                 supervisor = await stack.enter_async_context(opened)
                 break
         yield supervisor

@@ -1,7 +1,6 @@
 """`subagents questions`, `approve`, `deny` and `answer`."""
 
 from contextlib import suppress
-from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -11,7 +10,7 @@ from subagents.cli.client import Client, path_of
 from subagents.cli.exits import FAILED, OK
 from subagents.cli.flags import JsonFlag
 from subagents.cli.inspecting import story_of
-from subagents.cli.places import PlaceFlag, UrlFlag, open_places, tell_how_to_go_on
+from subagents.cli.places import ANYWHERE, PlaceFlags, open_places, tell_how_to_go_on
 from subagents.cli.question_text import shown
 from subagents.cli.terminal import json_line, say, tell
 from subagents.domain.questions import Question
@@ -26,13 +25,12 @@ QuestionId = Annotated[str, Parameter(help="A question's id, or its start.")]
 def questions(
     *,
     limit: Annotated[int, Parameter(help="How many to show, the oldest first.")] = 100,
-    state_dir: PlaceFlag = None,
-    url: UrlFlag = None,
+    where: PlaceFlags = ANYWHERE,
     json: JsonFlag = False,
 ) -> None:
     if not 1 <= limit < MAX_ROWS:
         raise InvalidRequest(f"--limit is from 1 to {MAX_ROWS - 1}")
-    with open_places(state_dir, url) as places:
+    with open_places(where) as places:
         found = [(place, each) for place in places for each in _open_in(place, limit + 1)]
         for place, question in found[:limit]:
             if json:
@@ -43,10 +41,8 @@ def questions(
         tell(f"subagents: {'there are more; raise --limit' if found else 'no open questions'}")
 
 
-def approve(
-    id: QuestionId, /, *, state_dir: PlaceFlag = None, url: UrlFlag = None, json: JsonFlag = False
-) -> int:
-    return _settle(id, "approve", {}, state_dir, url, json)
+def approve(id: QuestionId, /, *, where: PlaceFlags = ANYWHERE, json: JsonFlag = False) -> int:
+    return _settle(id, "approve", {}, where, json)
 
 
 def deny(
@@ -54,11 +50,10 @@ def deny(
     reason: Annotated[str, Parameter(help="What the sub-agent is told.")] = "",
     /,
     *,
-    state_dir: PlaceFlag = None,
-    url: UrlFlag = None,
+    where: PlaceFlags = ANYWHERE,
     json: JsonFlag = False,
 ) -> int:
-    return _settle(id, "deny", {"reason": reason}, state_dir, url, json)
+    return _settle(id, "deny", {"reason": reason}, where, json)
 
 
 def answer(
@@ -66,11 +61,10 @@ def answer(
     text: Annotated[str, Parameter(help="The answer.")],
     /,
     *,
-    state_dir: PlaceFlag = None,
-    url: UrlFlag = None,
+    where: PlaceFlags = ANYWHERE,
     json: JsonFlag = False,
 ) -> int:
-    return _settle(id, "answer", {"text": text}, state_dir, url, json)
+    return _settle(id, "answer", {"text": text}, where, json)
 
 
 def _open_in(place: Client, limit: int) -> list[Question]:
@@ -81,11 +75,10 @@ def _settle(
     written: str,
     verb: str,
     body: dict[str, str],
-    state_dir: Path | None,
-    url: str | None,
+    where: PlaceFlags,
     as_json: bool,
 ) -> int:
-    with open_places(state_dir, url) as places:
+    with open_places(where) as places:
         for place, question_id in _candidates(places, written.strip().lower()):
             with suppress(NotFound):
                 settled = place.post(path_of("questions", question_id, verb), **body)["settled"]

@@ -1,11 +1,14 @@
 """Where commands keep their state: a directory each, with what `resume` needs to know."""
 
 import fcntl
+import hashlib
 import itertools
+import math
 import os
 import shlex
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import BinaryIO, Literal
 
@@ -14,18 +17,26 @@ import msgspec
 import platformdirs
 from msgspec import Struct
 
+from subagents.api.storage import DEFAULT_NAMESPACE, require_driver
+from subagents.cli.flags import DATABASE_VARIABLE, NO_DATABASE, DatabaseFlags
+from subagents.cli.startup import importing
+from subagents.cli.terminal import tell, warn
 from subagents.config.files import user_path
 from subagents.config.settings import Config
 from subagents.domain.runs import RunSpec
 from subagents.domain.transcript import Entry
-from subagents.errors import StateDirInUse, StoreError
+from subagents.errors import InvalidRequest, StateDirInUse, StoreError
 from subagents.lead.agent import Brief
 from subagents.store.reader import NO_LIMIT
-from subagents.store.sqlite.database import has_database, open_reader
+from subagents.store.sqlite.database import has_database
+from subagents.store.visiting import VisitedFolder, VisitedStore, noted_holder
 
 _JOB_NAME = "command.json"
 # Release 0.1.0 kept a lead's transcript here, and not in the store.
 _JOURNAL_NAME = "lead.jsonl"
+_LOOK_SECONDS = 0.1
+# A live owner renews the default lease sooner than this.
+_SILENT_WAIT_SECONDS = 2
 
 
 class Job(Struct, frozen=True, forbid_unknown_fields=True):
@@ -37,15 +48,60 @@ class Job(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class StateDir:
-    """A state directory. Anyone may look at one, and only who has claimed it changes it."""
+    """A state directory and its store, which is in it or else in a database.
 
-    def __init__(self, path: Path) -> None:
+    Anyone may look at one, and only who has claimed it changes it.
+    """
+
+    def __init__(self, path: Path, chosen: DatabaseFlags = NO_DATABASE) -> None:
         self.path = user_path(path).absolute()
+        self.database, self.namespace = chosen.database or None, chosen.namespace
+        self.store = (
+            _visit(chosen) if self.database else VisitedFolder(self.path, str(user_path(path)))
+        )
         self._journal = self.path / _JOURNAL_NAME
+
+    def __str__(self) -> str:
+        return self.store.name
+
+    @property
+    def flags(self) -> str:
+        """What makes another command work here, after a space. The URL is a secret."""
+        flags = ""
+        if self.database != (os.environ.get(DATABASE_VARIABLE) or None):
+            flags += " --database URL" if self.database else " --database="
+        if self.namespace != DEFAULT_NAMESPACE:
+            flags += f" --namespace={self.namespace}"
+        if not (self.database and self.path == _folder_for(self.store, self.namespace)):
+            flags += f" --state-dir {shlex.quote(str(self.path))}"
+        return flags
 
     @property
     def resume_command(self) -> str:
-        return f"subagents resume --state-dir {shlex.quote(str(self.path))}"
+        return f"subagents resume{self.flags}"
+
+    @property
+    def is_its_owners(self) -> bool:
+        """Whether a server or a socket here would be this store's, and not another's."""
+        if not self.database:
+            return True
+        owner = self.store.owner()
+        return owner is not None and owner.holder == noted_holder(self.path)
+
+    def outlast_dead_owner(self) -> None:
+        """Wait until any lease on the store has ended, or is renewed by an owner that lives."""
+        first, to_tell = self.store.owner(), time.monotonic() + _SILENT_WAIT_SECONDS
+        while first and self.store.owner() == first:
+            if time.monotonic() > to_tell:
+                tell(f"subagents: waiting for the lease on {self} to end")
+                to_tell = math.inf
+            time.sleep(_LOOK_SECONDS)
+
+    def owned_elsewhere(self) -> StateDirInUse:
+        return StateDirInUse(
+            f"{self} is in use by another supervisor. To reach that one, give its --state-dir, or "
+            "the --url of its server"
+        )
 
     @property
     def has_job(self) -> bool:
@@ -58,16 +114,16 @@ class StateDir:
         if self._journal.exists():
             return True
         job = self.read_job() if (self.path / _JOB_NAME).exists() else None
-        if not (job and (lead := job.lead) and has_database(self.path)):
+        if not (job and (lead := job.lead) and self.store.exists()):
             return False
-        with open_reader(self.path) as reader:
+        with self.store.open_reader() as reader:
             return reader.run(lead.id) is not None
 
     def leftovers(self) -> tuple[list[RunSpec], set[str]]:
         """The unfinished runs, and the requesters that have those or a pending announce."""
-        if not has_database(self.path):
+        if not self.store.exists():
             return [], set()
-        with open_reader(self.path) as reader:
+        with self.store.open_reader() as reader:
             records = reader.unfinished_runs(limit=NO_LIMIT)
             unheard = {requester for _, requester in reader.pending_ids()}
         return [r.spec for r in records], unheard | {r.spec.requester for r in records}
@@ -80,7 +136,7 @@ class StateDir:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Keep other commands out. A supervisor's own lock comes too late: opening one resumes."""
-        with ExitStack() as stack:
+        with closing(self.store), ExitStack() as stack:
             with self._explained():
                 self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
                 file = stack.enter_context(_private(self.path / _JOB_NAME, "ab"))
@@ -91,6 +147,12 @@ class StateDir:
                         f"the state directory {self.path} is in use by another command"
                     ) from None
                 self._require_own_files()
+            self.outlast_dead_owner()
+            if self.store.owner():
+                raise StateDirInUse(
+                    f"{self} is in use by another supervisor; stop that one, or choose another "
+                    "namespace"
+                )
             yield
 
     def _require_own_files(self) -> None:
@@ -164,6 +226,34 @@ def mcp_root() -> Path:
     return state_root() / "mcp"
 
 
+def chosen_dir(path: Path | None, chosen: DatabaseFlags) -> StateDir | None:
+    """What the flags name, if anything. A namespace has a default folder for its local files."""
+    if not chosen.database:
+        if chosen.namespace != DEFAULT_NAMESPACE:
+            raise InvalidRequest(f"--namespace needs --database, or {DATABASE_VARIABLE}")
+        return StateDir(path) if path else None
+    directory = StateDir(path or _folder_for(_visit(chosen), chosen.namespace), chosen)
+    if has_database(directory.path):
+        unused = f"the SQLite store in {directory.path}"
+        warn(f"using {directory}. For {unused}, give an empty --database=")
+    return directory
+
+
+def _visit(chosen: DatabaseFlags) -> VisitedStore:
+    require_driver()
+    with importing():
+        from subagents.store.postgres.address import Address
+        from subagents.store.postgres.visiting import VisitedNamespace
+
+    return VisitedNamespace(Address(chosen.database or "", chosen.namespace))
+
+
+def _folder_for(store: VisitedStore, namespace: str) -> Path:
+    """Two databases may each have a namespace of one name."""
+    digest = hashlib.sha256(store.name.encode()).hexdigest()[:8]
+    return state_root() / "namespaces" / f"{namespace}-{digest}"
+
+
 def protecting_state(config: Config) -> Config:
     """Put every command's state, and a server's token, as far from a child as the config is."""
     return attrs.evolve(config, files=(*config.files, os.path.realpath(state_root())))
@@ -175,16 +265,17 @@ def numbered_dirs() -> list[StateDir]:
 
 
 @contextmanager
-def claim_settled(chosen: Path | None) -> Iterator[StateDir]:
+def claim_settled(chosen: StateDir | None) -> Iterator[StateDir]:
     """The chosen directory, or else the first numbered one, if it holds no other command's work."""
     if chosen:
-        with (directory := StateDir(chosen)).claimed():
-            if not directory.is_settled():
+        with chosen.claimed():
+            if not chosen.is_settled():
+                kind = "namespace" if chosen.database else "directory"
                 raise StoreError(
-                    f"{directory.path} holds unfinished work. Finish it first with "
-                    f"`{directory.resume_command}`, or choose another directory"
+                    f"{chosen} holds unfinished work. Finish it first with "
+                    f"`{chosen.resume_command}`, or choose another {kind}"
                 )
-            yield directory
+            yield chosen
         return
     for number in itertools.count(1):
         directory = StateDir(state_root() / "runs" / str(number))

@@ -76,7 +76,10 @@ def published(address: Address, state_dir: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        path.unlink(missing_ok=True)
+        # A standby in the same folder may have taken over, and put its own file there.
+        with suppress(FileNotFoundError):
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                path.unlink()
         os.close(descriptor)
 
 

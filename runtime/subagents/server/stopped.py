@@ -1,8 +1,7 @@
-"""The records of a state directory that no supervisor has open."""
+"""The records of a store that no supervisor has open."""
 
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import attrs
@@ -22,15 +21,15 @@ from subagents.server.store_routes import Listing, StoreRoutes
 from subagents.store import operations as op
 from subagents.store.reader import NO_LIMIT, Reader
 from subagents.store.records import RunRow, StoredSteer
-from subagents.store.sqlite.database import open_database, open_reader
 from subagents.store.store import Query
+from subagents.store.visiting import VisitedStore
 
 T = TypeVar("T")
 
 
-def answer_from_store(call: Call, folder: Path) -> Reply | None:
+def answer_from_store(call: Call, store: VisitedStore) -> Reply | None:
     """None if the call needs a supervisor. These routes never wait, so they need no event loop."""
-    stored = StoreRoutes(StoppedRecords(folder))
+    stored = StoreRoutes(StoppedRecords(store))
 
     async def runs(asked: Listing) -> Reply:
         return {"runs": await stored.listed(asked)}
@@ -47,18 +46,18 @@ class StoppedRecords:
     """`Records` that block, for a command with nothing else to do.
 
     A read takes no lock. A write is one of the store's own operations, committed under its lock:
-    it resumes nothing, and raises `StateDirInUse` if a supervisor has the directory. Nobody knows
+    it resumes nothing, and raises `StateDirInUse` if a supervisor has the store. Nobody knows
     that supervisor's config, so the default limits apply.
     """
 
-    _folder: Path
+    _store: VisitedStore
     _tenant: str | None = None
 
     def within(self, tenant: str) -> "StoppedRecords":
         return attrs.evolve(self, tenant=checked_tenant(tenant))
 
     async def read(self, read: Callable[[Reader], T]) -> T:
-        with open_reader(self._folder) as reader:
+        with self._store.open_reader() as reader:
             return read(reader.within(self._tenant) if self._tenant else reader)
 
     async def infos(self, rows: Sequence[RunRow]) -> list[RunInfo]:
@@ -107,7 +106,7 @@ class StoppedRecords:
 
     def _commit(self, operation: Callable[[int], op.Operation]) -> Any:
         """`operation` is given the next free number."""
-        with open_database(self._folder.absolute()) as database:
+        with self._store.open_database() as database:
             [result] = database.commit([Query(lambda reader: reader.last_number(), self.now())])
             if not isinstance(result, StoreError):
                 [result] = database.commit([operation(result + 1)])

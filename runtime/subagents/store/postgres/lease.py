@@ -23,7 +23,7 @@ _OPENING_SILENCE_SECONDS = 10
 _RELEASE_SECONDS = 1
 _OLDEST_SERVER = 13
 _MADE_MEANWHILE = ("23505", "42P06", "42P07", "42710")
-_GONE = ("42P01", "3F000")
+GONE = ("42P01", "3F000")
 
 log = logging.getLogger("subagents.store")
 
@@ -40,7 +40,7 @@ class Lease:
         # Why it is over for good.
         self.loss: str | None = None
         self.closing_since: float | None = None
-        self._holder, self._format = uuid.uuid4().hex, 0
+        self.holder, self._format = uuid.uuid4().hex, 0
         self._table = f"{address.schema}.lease"
         self._trusted_until = 0.0
         self._patience: float = _OPENING_SILENCE_SECONDS
@@ -66,8 +66,8 @@ class Lease:
                 self._find_or_create(may_create)
             began = time.monotonic()
             taken = self._ask(
-                f"UPDATE {self._table} SET holder = '{self._holder}', epoch = epoch + 1, "
-                f"{self._extension} WHERE holder IS NULL OR holder = '{self._holder}' "
+                f"UPDATE {self._table} SET holder = '{self.holder}', epoch = epoch + 1, "
+                f"{self._extension} WHERE holder IS NULL OR holder = '{self.holder}' "
                 "OR expires_at < clock_timestamp() RETURNING epoch, batch, format"
             )
         except Failed as error:
@@ -110,7 +110,7 @@ class Lease:
         That COMMIT may still be on its way, so its number is passed over. Raises `Failed`.
         """
         before, applied, void = self.batch, self.batch + 1, self.batch + 2
-        rows = _ask(
+        rows = ask(
             wire,
             f"UPDATE {self._table} SET batch = CASE batch WHEN {before} THEN {void} ELSE batch END "
             f"WHERE {self._is_mine} RETURNING batch",
@@ -128,14 +128,14 @@ class Lease:
 
     @property
     def _is_mine(self) -> str:
-        return f"holder = '{self._holder}' AND epoch = {self.epoch}"
+        return f"holder = '{self.holder}' AND epoch = {self.epoch}"
 
     @property
     def _extension(self) -> str:
         return f"expires_at = clock_timestamp() + interval '{self.seconds:f} seconds'"
 
     def _ask(self, statement: str) -> list[Any]:
-        return _ask(self._wire, statement)
+        return ask(self._wire, statement)
 
     def _keep(self) -> None:
         pause = self.seconds * _RENEW_AFTER
@@ -157,7 +157,7 @@ class Lease:
                 self._lose_to_another()
         except Failed as error:
             self.breaks, self.trouble = self.breaks + 1, str(error)
-            if error.code in _GONE:
+            if error.code in GONE:
                 self.loss = f"{self.address.name} was removed while it was in use"
             return False
         return True
@@ -183,7 +183,7 @@ class Lease:
         if not (syncs or is_second_look):
             log.warning("%s has synchronous_commit off, so its crash may lose runs", address.name)
         if is_ours:
-            self._check_format(self._ask(f"SELECT format FROM {self._table}")[0][0])
+            check_format(address, self._ask(f"SELECT format FROM {self._table}")[0][0])
         elif tables:
             raise StoreError(
                 f"the schema {address.schema} is another program's; choose another namespace"
@@ -199,20 +199,13 @@ class Lease:
                     raise
                 self._find_or_create(may_create, is_second_look=True)
 
-    def _check_format(self, found: int) -> None:
-        if found > FORMAT:
-            raise StoreError(
-                f"{self.address.name} has format {found}, from a newer release; this one reads up "
-                f"to format {FORMAT}. Upgrade trio-subagents"
-            )
-
     def _migrate(self) -> None:
         """In one transaction, so that a failure changes nothing."""
-        self._check_format(self._format)
+        check_format(self.address, self._format)
         if scripts := [script for number, script in MIGRATIONS.items() if number > self._format]:
             wire = Wire(self.address, lambda silence: not self.is_held)
             try:
-                _ask(
+                ask(
                     wire,
                     f"SET LOCAL search_path = {self.address.schema}; {';'.join(scripts)}; "
                     f"UPDATE lease SET format = {FORMAT}; {self.fence().decode()}",
@@ -224,7 +217,15 @@ class Lease:
             self.batch += 1
 
 
-def _ask(wire: Wire, statements: str) -> list[Any]:
+def check_format(address: Address, found: int) -> None:
+    if found > FORMAT:
+        raise StoreError(
+            f"{address.name} has format {found}, from a newer release; this one reads up to "
+            f"format {FORMAT}. Upgrade trio-subagents"
+        )
+
+
+def ask(wire: Wire, statements: str) -> list[Any]:
     """The last statement's rows, from a transaction that is one message."""
     try:
         message = f"BEGIN ISOLATION LEVEL READ COMMITTED; {statements}; COMMIT"

@@ -13,7 +13,7 @@ from subagents.store.sql.connection import Connection
 from subagents.store.sqlite.migrations import MIGRATIONS, migrate, stored_version
 
 DATABASE_NAME = "subagents.db"
-_LOCK_NAME = "subagents.lock"
+LOCK_NAME = "subagents.lock"
 # A kill or a suspend can sit through three commits, and must still answer within five seconds.
 _BUSY_MILLISECONDS = 1500
 
@@ -118,7 +118,7 @@ def explained(state_dir: Path | None) -> Iterator[None]:
 @contextmanager
 def locked(state_dir: Path) -> Iterator[None]:
     """The kernel drops this lock when the process dies, so there is never a stale one."""
-    descriptor = os.open(state_dir / _LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o600)
+    descriptor = os.open(state_dir / LOCK_NAME, os.O_RDWR | os.O_CREAT, 0o600)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

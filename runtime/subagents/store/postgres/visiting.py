@@ -1,0 +1,80 @@
+"""A namespace as a `VisitedStore`. A read needs no lease, and a write takes it for a moment."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from subagents.errors import StoreError
+from subagents.store.postgres.address import Address
+from subagents.store.postgres.connection import PostgresConnection
+from subagents.store.postgres.database import PostgresDatabase, open_database
+from subagents.store.postgres.lease import GONE, Lease, ask, check_format
+from subagents.store.postgres.migrations import FORMAT, MIGRATIONS
+from subagents.store.postgres.wire import Failed, Wire
+from subagents.store.reader import Reader
+from subagents.store.sql.reads import SqlReader
+from subagents.store.visiting import Owner
+
+_PATIENCE_SECONDS = 10
+_NO_SUCH_COLUMN = "42703"
+
+
+class VisitedNamespace:
+    def __init__(self, address: Address) -> None:
+        self.name, self._address = address.name, address
+        self._wire = Wire(address, lambda silence: silence > _PATIENCE_SECONDS)
+        self._connection = PostgresConnection(address, self._wire, _PATIENCE_SECONDS)
+        self._connection.writable = False
+
+    def exists(self) -> bool:
+        return self._look()[0] in MIGRATIONS
+
+    def owner(self) -> Owner | None:
+        return self._look()[1]
+
+    @contextmanager
+    def open_reader(self) -> Iterator[Reader]:
+        if (found := self._look()[0]) != FORMAT:
+            problem = "has an older format" if found in MIGRATIONS else "holds no sub-agent state"
+            raise StoreError(f"{self.name} {problem}")
+        try:
+            self._connection.begin()
+            yield SqlReader(self._connection, time.time())
+            self._connection.roll_back()
+        except BaseException as error:
+            self.close()
+            if isinstance(error, Failed):
+                raise self._unusable(error) from None
+            raise
+
+    @contextmanager
+    def open_database(self) -> Iterator[PostgresDatabase]:
+        with closing(Lease(self._address, _PATIENCE_SECONDS)) as lease:
+            lease.take(may_create=False)
+            with open_database(lease) as database:
+                yield database
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _look(self, is_second_try: bool = False) -> tuple[int, Owner | None]:
+        """The format, which is 0 if there is no store, and the owner."""
+        try:
+            ((found, holder, until, is_running),) = ask(
+                self._wire,
+                "SELECT format, holder, expires_at::text, expires_at > clock_timestamp() "
+                f"FROM {self._address.schema}.lease",
+            )
+        except Failed as error:
+            self.close()
+            if error.code in (*GONE, _NO_SUCH_COLUMN):
+                return 0, None
+            # A connection that has worked may have been closed since, as by a restart.
+            if error.is_passing and self._wire.answered_at and not is_second_try:
+                return self._look(is_second_try=True)
+            raise self._unusable(error) from None
+        check_format(self._address, found)
+        return found, Owner(holder, until) if holder and is_running else None
+
+    def _unusable(self, error: Failed) -> StoreError:
+        return StoreError(f"{self.name} can't be used: {error}")
