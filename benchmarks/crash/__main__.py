@@ -2,106 +2,95 @@
 
 import argparse
 import json
-import math
 import random
-import signal
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-import msgspec
-import trio
 from rich.console import Console
 from rich.progress import Progress
 
-from benchmarks.crash import host, records
+from benchmarks.crash.audit import Audit
+from benchmarks.crash.host import Life
 from benchmarks.crash.ledger import Ledger
-from benchmarks.crash.sabotage import SABOTAGES, tamper
+from benchmarks.crash.lives import run_host
+from benchmarks.crash.sabotage import SABOTAGES
+from benchmarks.crash.stores import open_store
 
 # A life is measured in records and not in seconds, so a slow machine tests as much as a fast one.
-_MOST_RECORDS = 3000
+_MOST_RECORDS = 1200
 _SHARE_KILLED_WHILE_OPENING = 0.1
-_SILENCE_SECONDS = 180
-
-_decode = msgspec.json.Decoder(records.Record).decode
-
-
-async def _run_host(life: host.Life, ledger: Ledger, kill_at: float, delay: float = 0) -> None:
-    """Record all that the host says, and kill it `delay` seconds after `kill_at` records."""
-    due = trio.Event()
-
-    async def kill_when_due() -> None:
-        await due.wait()
-        await trio.sleep(delay)
-        process.send_signal(signal.SIGKILL)
-
-    async with trio.open_nursery() as nursery:
-        process = await nursery.start(_start_host, life)
-        nursery.start_soon(kill_when_due)
-        count, unread = 0, b""
-        async with process.stdout:
-            while data := await _receive(process):
-                *lines, unread = (unread + data).split(b"\n")
-                for line in lines:
-                    ledger.add(_decode(line))
-                if (count := count + len(lines)) >= kill_at:
-                    due.set()
-        status = await process.wait()
-        nursery.cancel_scope.cancel()
-    if status != (-signal.SIGKILL if due.is_set() else 0):
-        sys.exit(f"the host ended by itself in life {life.number}, with status {status}")
+# A sabotage can leave runs that never end, and the last life has to give up on those.
+_PATIENCE_WITH_SABOTAGE = 5
+_EVERY_SABOTAGE = "each"
 
 
-async def _start_host(life: host.Life, task_status: trio.TaskStatus[trio.Process]) -> None:
-    await trio.run_process(
-        [sys.executable, "-m", host.__name__],
-        stdin=msgspec.json.encode(life),
-        stdout=subprocess.PIPE,
-        check=False,
-        task_status=task_status,
-    )
+def _torment(options: argparse.Namespace, sabotage: str | None) -> tuple[Ledger, int]:
+    """Gives the ledger, and how many kills it took."""
+    ledger, dice, kills = Ledger(), random.Random(options.seed), 0
 
+    def life(audit: Audit | None = None) -> Life:
+        return Life(
+            number=kills,
+            seed=options.seed,
+            workspace=workspace,
+            store=store.options,
+            latest_groups=ledger.of_groups.latest_serials,
+            sabotage=sabotage,
+            audit=audit,
+        )
 
-async def _receive(process: trio.Process) -> bytes:
-    with trio.fail_after(_SILENCE_SECONDS):
-        return await process.stdout.receive_some()
-
-
-async def _torment(options: argparse.Namespace, state_dir: Path, ledger: Ledger) -> int:
-    """Returns how many kills it took."""
-    dice, kills = random.Random(options.seed), 0
-
-    def life(audit: dict[str, str] | None = None) -> host.Life:
-        accepted = (ledger.of_groups.groups, ledger.of_groups.dependents) if audit else ()
-        return host.Life(str(state_dir), kills, options.seed, options.sabotage, audit, *accepted)
-
-    with Progress(console=Console(stderr=True), transient=True, disable=options.json) as progress:
+    with (
+        tempfile.TemporaryDirectory() as state_dir,
+        tempfile.TemporaryDirectory() as workspace,
+        open_store(Path(state_dir), options.postgres) as store,
+        Progress(console=Console(stderr=True), transient=True, disable=options.json) as progress,
+    ):
         bar = progress.add_task("Killing the host", total=options.kills)
         while kills < options.kills or len(ledger.accepted) < options.runs:
             early = dice.random() < _SHARE_KILLED_WHILE_OPENING
             kill_at = 1 if early else dice.randint(1, _MOST_RECORDS)
-            await _run_host(life(), ledger, kill_at, dice.uniform(0, 0.04))
+            run_host(life(), ledger, kill_at, dice.uniform(0, 0.04))
             kills += 1
-            if options.sabotage:
-                tamper(state_dir, options.sabotage)
+            store.after_kill(sabotage and SABOTAGES[sabotage].script)
             progress.advance(bar)
-        await _run_host(life(audit=ledger.accepted), ledger, math.inf)
-    return kills
+        audit = ledger.audit()
+        if sabotage:
+            audit.patience = _PATIENCE_WITH_SABOTAGE
+        run_host(life(audit), ledger)
+    return ledger, kills
+
+
+def _try_each_sabotage(options: argparse.Namespace) -> int:
+    fired = {}
+    for name, sabotage in SABOTAGES.items():
+        fired[name] = len(_torment(options, name)[0].faults()[sabotage.counter])
+        if not options.json:
+            print(f"{fired[name]:>8,}  {sabotage.counter}, with {name}", flush=True)
+    if options.json:
+        print(json.dumps({"seed": options.seed, "fired": fired}, indent=2))
+    return int(not all(fired.values()))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.crash", description=__doc__)
     parser.add_argument("--kills", type=int, default=200, help="at least this many (200)")
-    parser.add_argument("--runs", type=int, default=10_000, help="at least this many (10000)")
+    parser.add_argument("--runs", type=int, default=0, help="go on until this many were accepted")
     parser.add_argument("--seed", type=int, default=0, help="for the kills and the load (0)")
-    parser.add_argument("--sabotage", choices=SABOTAGES, help="break one guarantee on purpose")
+    parser.add_argument("--postgres", action="store_true", help="start a PostgreSQL, and use that")
+    parser.add_argument(
+        "--sabotage",
+        choices=[*SABOTAGES, _EVERY_SABOTAGE],
+        metavar="NAME",
+        help="break a guarantee on purpose: %(choices)s. The last tries them all in turn, and "
+        "exits with 1 if a counter stayed at 0",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON, with every fault named")
-    options = parser.parse_args()
-    ledger, began = Ledger(), time.monotonic()
-    with tempfile.TemporaryDirectory() as folder:
-        kills = trio.run(_torment, options, Path(folder), ledger)
+    options, began = parser.parse_args(), time.monotonic()
+    if options.sabotage == _EVERY_SABOTAGE:
+        return _try_each_sabotage(options)
+    ledger, kills = _torment(options, options.sabotage)
     faults = ledger.faults()
     activity = {"seconds": round(time.monotonic() - began), "kills": kills} | ledger.activity()
     if options.json:

@@ -1,90 +1,65 @@
-"""Groups and the runs that come after them: the host's part of the load, and its judgement."""
+"""Groups and the runs that come after them: the host's part of the load, and its judgement.
+
+If a group's ticket is `acme.g7`, its first member's is `acme.g7#0`. Then comes `acme.g7-after`.
+"""
 
 import itertools
 import random
 import re
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
-
-import trio
 
 from benchmarks.crash import records
-from subagents import InvalidRequest, Supervisor
-from subagents.domain.transcript import AssistantTurn
-from subagents.models.protocol import ModelRequest
-from subagents.testing import call
+from benchmarks.crash.records import report
+from benchmarks.crash.runs import kind_of, meddle
+from benchmarks.crash.tenants import owner_of, tenant_of
+from benchmarks.crash.tools import pause
+from subagents import Supervisor
 
-MODEL = "crash/groups"
-REQUESTER = "agent:main:groups"
-CALLERS = 3
-_PATIENCE_SECONDS = 30
-
-Report = Callable[[records.Record], None]
+_REQUESTER = "agent:main:groups"
+_AFTER = "-after"
 
 
-class Model:
-    """A member makes one call that must not be repeated. A dependent reads its members' results."""
-
-    def __init__(self, report: Report) -> None:
-        self._report = report
-
-    async def complete(
-        self, request: ModelRequest, on_text: Callable[[str], None]
-    ) -> AssistantTurn:
-        task, _, results = request.messages[0].text.partition("\n")
-        ticket, _, member = task.partition("/")
-        if member:
-            self._report(records.MemberAsked(ticket, member, request.session_key))
-        else:
-            self._report(records.DependentAsked(ticket, re.findall('"status":"(\\w+)"', results)))
-        await trio.sleep(random.uniform(0, 0.02))
-        if member and len(request.messages) == 1:
-            return AssistantTurn(calls=(call("charge", what=task),))
-        return AssistantTurn("Done")
+def report_start(ticket: str, session_key: str, given: str) -> None:
+    """For a member or a dependent, which was `given` the results of its group."""
+    group, _, member = ticket.partition("#")
+    if member:
+        report(records.MemberAsked(group, member, session_key))
+    elif ticket.endswith(_AFTER):
+        statuses = re.findall(r'"status":"(\w+)"', given)
+        report(records.DependentAsked(ticket.removesuffix(_AFTER), statuses))
 
 
-async def keep_spawning(supervisor: Supervisor, report: Report, caller: int, life: int) -> None:
-    """It begins by repeating the last life's first keys, as a host that retries would."""
-    me = supervisor.requester(REQUESTER)
-    repeats = [f"g{life - 1}-{caller}-{serial}" for serial in range(2 * bool(life))]
-    for ticket in itertools.chain(repeats, (f"g{life}-{caller}-{n}" for n in itertools.count())):
-        plan = random.Random(ticket)
-        tasks = [f"{ticket}/{n}" for n in range(plan.randint(1, 12))]
+async def keep_spawning(supervisor: Supervisor, owner: str, first: int) -> None:
+    """Every owner uses the same keys, and begins by repeating one, as a host that retries would."""
+    me = supervisor.requester(_REQUESTER, tenant=tenant_of(owner))
+    for serial in itertools.count(first):
+        ticket = f"{owner}.g{serial}"
+        plan, after = random.Random(ticket), ticket + _AFTER
+        members = [f"{ticket}#{n}" for n in range(plan.randint(1, 8))]
         group = await me.spawn_many(
-            tasks,
-            model=MODEL,
+            [{"task": member, "label": member, **kind_of(member)} for member in members],
             label=ticket,
-            idempotency_key=ticket,
-            max_concurrent=plan.choice([None, 2]),
+            idempotency_key=f"group {serial}",
+            max_concurrent=plan.choice([None, None, 2]),
+            fail_fast=plan.random() < 0.2,
         )
-        report(records.GroupAccepted(ticket, group.group_id, len(tasks)))
+        report(records.GroupAccepted(ticket, group.group_id, len(members)))
         dependent = await me.spawn(
-            ticket,
-            model=MODEL,
+            after,
+            label=after,
             after=[group],
             allow_failures=True,
             announce="never",
-            idempotency_key=f"after {ticket}",
+            idempotency_key=f"after {serial}",
+            **kind_of(after),
         )
+        report(records.Attributed("an idempotency key", dependent.label, me.tenant))
         report(records.DependentAccepted(ticket, dependent.run_id))
+        await meddle(dependent)
         if plan.random() < 0.2:
-            await trio.sleep(random.uniform(0, 0.05))
+            await pause(0.1)
             await group.kill()
         await dependent.wait()
-
-
-async def audit(
-    supervisor: Supervisor, report: Report, groups: dict[str, str], dependents: dict[str, str]
-) -> None:
-    for ticket, group_id in groups.items():
-        with suppress(InvalidRequest), trio.move_on_after(_PATIENCE_SECONDS):
-            outcomes = await (await supervisor.get_group(group_id)).wait()
-            report(records.GroupStored(ticket, [outcome.status for outcome in outcomes]))
-    for ticket, run_id in dependents.items():
-        with suppress(InvalidRequest), trio.move_on_after(_PATIENCE_SECONDS):
-            await (await supervisor.get_run(run_id)).wait()
-            report(records.DependentStored(ticket))
 
 
 class GroupLedger:
@@ -93,6 +68,7 @@ class GroupLedger:
     def __init__(self) -> None:
         self.groups: dict[str, str] = {}
         self.dependents: dict[str, str] = {}
+        self.latest_serials: dict[str, int] = {}
         self._sizes: dict[str, int] = {}
         self._ids: dict[str, set[str]] = defaultdict(set)
         self._sessions: dict[tuple[str, str], set[str]] = defaultdict(set)
@@ -108,6 +84,7 @@ class GroupLedger:
             case records.GroupAccepted():
                 self.groups[ticket], self._sizes[ticket] = record.group_id, record.size
                 self._ids[ticket].add(record.group_id)
+                self.latest_serials[owner_of(ticket)] = int(ticket.partition(".g")[2])
             case records.DependentAccepted():
                 self.dependents[ticket] = record.run_id
             case records.MemberAsked():

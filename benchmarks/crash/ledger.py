@@ -3,11 +3,22 @@
 from collections import Counter, defaultdict
 
 from benchmarks.crash import records
+from benchmarks.crash.audit import Audit
 from benchmarks.crash.groups import GroupLedger
+from benchmarks.crash.tenants import tenant_of
 
 # What the model may be told in place of a settled call's result, after a steer that interrupts or
 # a crash in the middle of the call.
 _CUT_SHORT = ("A new instruction interrupted you", "Its outcome is unknown")
+_COUNTED = {
+    records.Refused: "requests failed by an outage",
+    records.Summarising: "requests for a summary",
+    records.SawSummary: "requests after a summary",
+    records.Attributed: "checks of a tenant",
+    records.Saved: "saves acknowledged",
+    records.Reloaded: "reloads",
+    records.Barred: "uses tried against a restriction",
+}
 
 
 class Ledger:
@@ -29,12 +40,28 @@ class Ledger:
         self._unapproved: list[str] = []
         self._settled: dict[str, list[str]] = defaultdict(list)
         self._told: dict[str, set[str]] = defaultdict(set)
-        self._refusals = 0
+        self._answers_told: dict[str, dict[str, str]] = defaultdict(dict)
+        self._withdrawn: set[str] = set()
+        self._read: set[str] = set()
+        self._saved_steps: dict[str, int] = {}
+        self._calls: Counter[str] = Counter()
+        self._counts: Counter[type] = Counter()
+        # These are judged as their records arrive.
+        self._facts_lost: set[str] = set()
+        self._words_lost: set[str] = set()
+        self._called_unsaved: list[str] = []
+        self._saves_lost: list[str] = []
+        self._crossings: list[str] = []
+        self._barred_uses: list[str] = []
+        self._bad_failures: list[str] = []
+        self._logged: list[str] = []
 
     def add(self, record: records.Record) -> None:
+        self._counts[type(record)] += 1
         match record:
-            case records.Opening():
-                pass
+            case records.Attributed(place, ticket, tenant):
+                if tenant != tenant_of(ticket):
+                    self._crossings.append(f"{ticket} in {place} of {tenant}")
             case records.Asked():
                 self._asked[record.ticket] = record
             case records.Accepted():
@@ -57,16 +84,34 @@ class Ledger:
                 self._settled[record.call].append(record.verdict)
             case records.Told():
                 self._told[record.call].add(record.text)
-            case records.Refused():
-                self._refusals += 1
+                self._answers_told[record.call.partition("/")[0]][record.call] = record.text
+            case records.Withdrawn():
+                self._withdrawn.add(record.call)
+            case records.Read():
+                self._read.add(record.text)
+            case records.SawSummary():
+                self._check_summary(record)
+            case records.Called():
+                self._check_call(record)
+            case records.Saved(ticket, step):
+                self._saved_steps[ticket] = max(step, self._saved_steps.get(ticket, step))
+            case records.Used(what, was_barred=True):
+                self._barred_uses.append(what)
+            case records.Logged():
+                self._logged.append(record.text)
             case records.Ended():
                 self._endings[record.ticket].add(record)
             case records.Announced():
                 self._announces[record.ticket].append(record)
             case records.Stored():
                 self._stored[record.ticket] = record.reason
-            case _:
+                if record.reason not in (None, "interrupted", "model error"):
+                    self._bad_failures.append(f"{record.ticket}: {record.error}")
+            case _ if isinstance(record, records.GroupRecord):
                 self.of_groups.add(record)
+
+    def audit(self) -> Audit:
+        return Audit(self.accepted, self.of_groups.groups, self.of_groups.dependents)
 
     def faults(self) -> dict[str, list[str]]:
         """For each guarantee, the tickets, steers or calls for which it was broken."""
@@ -83,7 +128,15 @@ class Ledger:
             "runs failed by an outage": [
                 t for t, why in self._stored.items() if why == "model error"
             ],
+            "runs failed for another reason": self._bad_failures,
             **self.of_groups.faults(),
+            "facts lost across a summary": sorted(self._facts_lost),
+            "steers or answers lost across a summary": sorted(self._words_lost),
+            "functions called again without a save": self._called_unsaved,
+            "acknowledged saves lost": self._saves_lost,
+            "crossings between tenants": self._crossings,
+            "restrictions ignored": self._barred_uses,
+            "errors logged": self._logged,
         }
 
     def activity(self) -> dict[str, int]:
@@ -94,7 +147,10 @@ class Ledger:
             **{f"runs ended in {status}": count for status, count in statuses.most_common()},
             "runs resumed": sum(self._noted(ticket, "Resumed") for ticket in self._stored),
             "runs ended as interrupted": list(self._stored.values()).count("interrupted"),
-            "runs stored but never acknowledged": len(self._endings.keys() - self.accepted.keys()),
+            "runs summarised and resumed": sum(
+                self._noted(t, "were summarised") and self._noted(t, "Resumed")
+                for t in self._stored
+            ),
             "announces delivered again": sum(len(a) > 1 for a in self._announces.values()),
             "steers acknowledged": len(self._steers),
             "steers named in the notes": sum(self._noted(s.ticket, s.text) for s in self._steers),
@@ -102,9 +158,26 @@ class Ledger:
             "idempotent calls repeated": len(self._repeated("look_up")),
             "questions settled": len(self._settled),
             "approved calls made": sum(effect.tool == "refund" for effect in self._effects),
-            "requests failed by an outage": self._refusals,
+            "functions called": len(self._calls),
+            "functions called again": sum(times > 1 for times in self._calls.values()),
+            **{name: self._counts[kind] for kind, name in _COUNTED.items()},
             **self.of_groups.activity(),
         }
+
+    def _check_summary(self, saw: records.SawSummary) -> None:
+        ticket = saw.ticket
+        self._facts_lost.update(f"{ticket}/{n}" for n in range(saw.turn) if n not in saw.facts)
+        answers = (t for t in self._answers_told[ticket].values() if t.startswith("<answer"))
+        earlier = {*self._last_seen.get(ticket, ()), *answers}
+        self._words_lost |= earlier - {*saw.steers, *saw.answers}
+
+    def _check_call(self, called: records.Called) -> None:
+        ticket, step = called.ticket, called.saved_step
+        self._calls[ticket] += 1
+        if step is None and self._calls[ticket] > 1:
+            self._called_unsaved.append(ticket)
+        elif step is not None and step < self._saved_steps.get(ticket, step):
+            self._saves_lost.append(ticket)
 
     def _ended_twice(self, ticket: str) -> bool:
         # A repeat under a new id is a second announce, which no sink could know to drop.
@@ -119,18 +192,23 @@ class Ledger:
     def _lost(self, steer: records.Steered) -> bool:
         # The last request counts, since one that a crash cut short has had no effect.
         seen = steer.text in self._last_seen.get(steer.ticket, ())
+        seen |= steer.text in self._read and not self._succeeded(steer.ticket)
         return steer.text in self._seen_twice or not (seen or self._noted(steer.ticket, steer.text))
 
     def _answer_lost(self, call: str) -> bool:
         """Whether it was asked or settled again, or the model was told something else."""
         verdict, *again = self._settled[call]
+        if call in self._withdrawn:
+            return False
         if again or len(self._question_ids[call]) > 1:
             return True
         wanted = {"approve": "ok", "deny": "it was denied"}.get(verdict, verdict)
         if told := self._told.get(call):
             return not all(any(w in text for w in (wanted, *_CUT_SHORT)) for text in told)
-        endings = self._endings.get(call.partition("/")[0], ())
-        return any(ended.status == "success" for ended in endings)
+        return self._succeeded(call.partition("/")[0])
+
+    def _succeeded(self, ticket: str) -> bool:
+        return any(ended.status == "success" for ended in self._endings.get(ticket, ()))
 
     def _noted(self, ticket: str, text: str) -> bool:
         return any(text in note for ended in self._endings.get(ticket, ()) for note in ended.notes)

@@ -1,8 +1,13 @@
 """What the host tells the ledger, one JSON line each. A `ticket` is the host's name for a spawn."""
 
+import os
+import sys
 from typing import Any
 
+import msgspec
 from msgspec import Struct
+
+from subagents import Announce, Outcome
 
 
 class _Record(Struct, frozen=True, tag=True):
@@ -32,10 +37,79 @@ class Steered(_Record, frozen=True):
 
 
 class Saw(_Record, frozen=True):
-    """The model got a request, with these messages from the user after the task."""
+    """The model got a request with these steers in it, or a function returned with them."""
 
     ticket: str
     steers: list[str]
+
+
+class SawSummary(_Record, frozen=True):
+    """The model got a request for this turn that had a summary in it, and all of these."""
+
+    ticket: str
+    turn: int
+    facts: list[int]
+    steers: list[str]
+    answers: list[str]
+
+
+class Summarising(_Record, frozen=True):
+    """The model was asked for a summary, or for a part of one."""
+
+
+class Called(_Record, frozen=True):
+    """A function was called, and given the save of this step."""
+
+    ticket: str
+    saved_step: int | None
+
+
+class Saved(_Record, frozen=True):
+    """A function's save was acknowledged."""
+
+    ticket: str
+    step: int
+
+
+class Read(_Record, frozen=True):
+    """A function read a steer."""
+
+    text: str
+
+
+class Withdrawn(_Record, frozen=True):
+    """A steer interrupted a function's question, so it may be asked anew."""
+
+    call: str
+
+
+class Attributed(_Record, frozen=True):
+    """At some `place`, the runtime gave out what has this ticket as this tenant's."""
+
+    place: str
+    ticket: str
+    tenant: str | None
+
+
+class Reloaded(_Record, frozen=True):
+    pass
+
+
+class Barred(_Record, frozen=True):
+    """Something is due to use a tool or a model that a reload has taken away."""
+
+
+class Used(_Record, frozen=True):
+    """A tool or a model that reloads take away was used."""
+
+    what: str
+    was_barred: bool
+
+
+class Logged(_Record, frozen=True):
+    """The runtime logged an error."""
+
+    text: str
 
 
 class Questioned(_Record, frozen=True):
@@ -99,6 +173,7 @@ class Stored(_Record, frozen=True):
 
     ticket: str
     reason: str | None
+    error: str | None = None
 
 
 class GroupAccepted(_Record, frozen=True):
@@ -115,7 +190,7 @@ class DependentAccepted(_Record, frozen=True):
 
 
 class MemberAsked(_Record, frozen=True):
-    """The model got a request from a member of a group."""
+    """A member of a group called its model, or its function was called."""
 
     ticket: str
     member: str
@@ -123,7 +198,7 @@ class MemberAsked(_Record, frozen=True):
 
 
 class DependentAsked(_Record, frozen=True):
-    """The model got a request from a dependent, which held the results of members that ended so."""
+    """A dependent was given the results of members that ended so."""
 
     ticket: str
     statuses: list[str]
@@ -152,5 +227,15 @@ GroupRecord = (GroupAccepted | MemberAsked | GroupAnnounced | GroupStored) | (
 Record = (
     GroupRecord
     | (Opening | Asked | Accepted | Steered | Saw | Effect | Ended | Announced | Stored)
-    | (Questioned | Deciding | Settled | Told | Refused)
+    | (Questioned | Deciding | Settled | Told | Refused | Withdrawn | Read | Logged)
+    | (SawSummary | Summarising | Called | Saved | Attributed | Reloaded | Barred | Used)
 )
+
+
+def report(record: Record) -> None:
+    """It is one write to a pipe, so a kill can't lose a record that was reported."""
+    os.write(sys.stdout.fileno(), msgspec.json.encode(record) + b"\n")
+
+
+def report_end(ended: Outcome | Announce) -> None:
+    report(Ended(ended.label, ended.run_id, ended.status, ended.result, ended.notes))

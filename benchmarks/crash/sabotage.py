@@ -1,65 +1,120 @@
 """Ways to break each guarantee from outside, to show that the ledger notices."""
 
-import sqlite3
-from contextlib import closing
-from pathlib import Path
+from typing import NamedTuple
 
-from subagents.store.sqlite.connection import DATABASE_NAME
+# These change how the host is set up.
+MISLABEL = "repeat-calls"  # the tool with an effect is said to be safe to run again
+NEVER_ASK = "never-ask"  # the tool that needs an approval is said not to
+NEVER_WAIT = "never-wait"  # runs may not wait for a model
+FEW_TURNS = "few-turns"  # runs may not take the turns that they need
+IGNORE_RELOADS = "ignore-reloads"  # the restriction is left out of the config
 
-# These change how the host is set up: the tool with an effect is said to be safe to run again, the
-# tool that needs an approval is said not to, and runs may not wait for a model.
-MISLABEL, NEVER_ASK, NEVER_WAIT = "repeat-calls", "never-ask", "never-wait"
+
+class Sabotage(NamedTuple):
+    """`counter` has to fire. `script` is done to the dead host's database, after every kill."""
+
+    counter: str
+    script: str | None = None
+
 
 _UNFINISHED = "(SELECT number FROM runs WHERE ended_at IS NULL)"
-_ROLE = "json_extract(CAST(entry AS TEXT), '$.role')"
 _NEWEST_DELIVERED = """(
-    SELECT max(number) FROM runs WHERE state = 'success' AND id NOT IN (SELECT id FROM outbox)
+    SELECT max(number) FROM runs
+    WHERE state = 'success' AND idempotency_key IS NULL AND group_number IS NULL
+    AND id NOT IN (SELECT id FROM outbox) AND convert_from(spec, 'UTF8') NOT LIKE '%"work"%'
 )"""
 
-# Each is done to the dead host's database, after every kill.
-_SCRIPTS = {
-    "lose-runs": f"""
-        DELETE FROM steps WHERE run IN {_UNFINISHED};
-        DELETE FROM steers;
-        DELETE FROM runs WHERE ended_at IS NULL
-    """,
-    "end-twice": f"""
+
+def _steps(role: str) -> str:
+    return f"""run IN {_UNFINISHED} AND convert_from(entry, 'UTF8') LIKE '{{"role":"{role}"%'"""
+
+
+def _edit(column: str, pattern: str, new: str) -> str:
+    """An assignment that replaces the first match in a column of JSON."""
+    edited = f"regexp_replace(convert_from({column}, 'UTF8'), '{pattern}', '{new}')"
+    return f"{column} = convert_to({edited}, 'UTF8')"
+
+
+def _edit_steps(role: str, pattern: str, new: str) -> str:
+    return f"UPDATE steps SET {_edit('entry', pattern, new)} WHERE {_steps(role)}"
+
+
+SABOTAGES = {
+    "lose-runs": Sabotage(
+        "accepted runs lost",
+        """
+        DELETE FROM runs WHERE ended_at IS NULL AND parked IS NULL AND group_number IS NULL
+            AND idempotency_key IS NULL;
+        DELETE FROM steps WHERE run NOT IN (SELECT number FROM runs);
+        DELETE FROM steers WHERE run NOT IN (SELECT number FROM runs);
+        DELETE FROM questions WHERE run NOT IN (SELECT number FROM runs);
+        DELETE FROM outbox WHERE convert_from(announce, 'UTF8') LIKE '%"kind":"question"%'
+            AND id NOT IN (SELECT id FROM questions)
+        """,
+    ),
+    "end-twice": Sabotage(
+        "runs with two outcomes",
+        f"""
         DELETE FROM steps
         WHERE number = (SELECT max(number) FROM steps WHERE run = {_NEWEST_DELIVERED});
         UPDATE runs SET state = 'queued', ended_at = NULL, outcome = NULL, result = NULL,
             lane = '', position = number
         WHERE number = {_NEWEST_DELIVERED}
-    """,
-    "drop-announces": "DELETE FROM outbox",
-    "misroute": """
-        UPDATE runs
-        SET spec = CAST(json_set(CAST(spec AS TEXT), '$.route', '"elsewhere"') AS BLOB)
-        WHERE ended_at IS NULL
-    """,
-    "drop-steers": "DELETE FROM steers",
-    "drop-answers": f"""
-        DELETE FROM steps WHERE run IN {_UNFINISHED} AND {_ROLE} = 'answer';
+        """,
+    ),
+    "drop-announces": Sabotage(
+        "announces missing", "DELETE FROM outbox WHERE id IN (SELECT id FROM runs)"
+    ),
+    "misroute": Sabotage(
+        "announces misrouted",
+        f"UPDATE runs SET {_edit('spec', 'ticket', 'elsewhere')} WHERE ended_at IS NULL",
+    ),
+    "drop-steers": Sabotage("acknowledged steers lost", "DELETE FROM steers"),
+    MISLABEL: Sabotage("non-idempotent calls repeated"),
+    "drop-answers": Sabotage(
+        "acknowledged answers lost",
+        f"""
+        DELETE FROM steps WHERE {_steps("answer")};
         DELETE FROM questions WHERE expires_at IS NULL
-    """,
-    "lose-members": """
-        DELETE FROM runs WHERE group_number IS NOT NULL AND ended_at IS NOT NULL
-        AND group_number IN (SELECT number FROM groups WHERE unfinished > 0)
-    """,
-    "silence-groups": """
-        UPDATE runs SET spec = CAST(json_set(CAST(spec AS TEXT), '$.announce', 'never') AS BLOB)
-        WHERE parked = 3
-    """,
-    "start-early": "UPDATE runs SET parked = NULL, lane = '', position = 0 WHERE parked = 2",
-    "strand-dependents": "DELETE FROM dependencies",
-    "forget-starts": f"DELETE FROM steps WHERE run IN {_UNFINISHED} AND {_ROLE} = 'started'",
+        """,
+    ),
+    NEVER_ASK: Sabotage("calls run unapproved"),
+    "forget-starts": Sabotage(
+        "approved calls repeated", f"DELETE FROM steps WHERE {_steps('started')}"
+    ),
+    NEVER_WAIT: Sabotage("runs failed by an outage"),
+    FEW_TURNS: Sabotage("runs failed for another reason"),
+    "lose-members": Sabotage(
+        "groups with members lost or doubled",
+        "DELETE FROM runs WHERE group_number IS NOT NULL AND ended_at IS NOT NULL",
+    ),
+    "silence-groups": Sabotage(
+        "groups without exactly one announce",
+        "UPDATE runs SET " + _edit("spec", "}$", ',"announce":"never"}') + " WHERE parked = 3",
+    ),
+    "start-early": Sabotage(
+        "dependents started early",
+        "UPDATE runs SET parked = NULL, lane = '', position = 0 WHERE parked = 2",
+    ),
+    "strand-dependents": Sabotage("dependents left behind", "DELETE FROM dependencies"),
+    "drop-facts": Sabotage("facts lost across a summary", _edit_steps("summary", "<fact:0:", "")),
+    "drop-held": Sabotage(
+        "steers or answers lost across a summary", _edit_steps("summary", "<(steer|answer) ", "")
+    ),
+    "forget-calls": Sabotage(
+        "functions called again without a save",
+        f"DELETE FROM steps WHERE {_steps('saved')} OR {_steps('started')} "
+        "AND convert_from(entry, 'UTF8') LIKE '%-%-%-%-%'",
+    ),
+    "undo-saves": Sabotage("acknowledged saves lost", _edit_steps("saved", ":[0-9],", ":-1,")),
+    "swap-tenants": Sabotage(
+        "crossings between tenants",
+        f"""
+        UPDATE runs SET requester = replace(requester, 'acme', 'zenith'),
+            {_edit("spec", '"requester":"acme', '"requester":"zenith')}
+        WHERE ended_at IS NULL AND parked IS NULL AND requester LIKE '%desk%'
+        """,
+    ),
+    IGNORE_RELOADS: Sabotage("restrictions ignored"),
+    "damage-steps": Sabotage("errors logged", _edit_steps("tool", "^.", "")),
 }
-
-SABOTAGES = (*_SCRIPTS, MISLABEL, NEVER_ASK, NEVER_WAIT)
-
-
-def tamper(state_dir: Path, sabotage: str) -> None:
-    path = state_dir / DATABASE_NAME
-    if sabotage in _SCRIPTS and path.exists():
-        with closing(sqlite3.connect(path)) as database:
-            if database.execute("PRAGMA user_version").fetchone()[0]:  # else it has no tables yet
-                database.executescript(_SCRIPTS[sabotage])

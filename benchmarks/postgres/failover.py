@@ -7,6 +7,7 @@ import signal
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -18,6 +19,8 @@ import msgspec
 import trio
 
 from benchmarks.crash import records
+from benchmarks.crash.audit import Audit
+from benchmarks.crash.host import Life
 from benchmarks.crash.ledger import Ledger
 from benchmarks.postgres import host, servers
 from benchmarks.postgres.link import Link
@@ -34,11 +37,12 @@ FAULTS = (
     "lease ended early",
     "clean stop",
 )
-_MODEL_REQUESTS = (records.Saw, records.MemberAsked)
+_STARTS = (records.Saw, records.SawSummary, records.MemberAsked, records.Called)
+_CALLERS = 12
 _HOSTS = 3
 _MOST_RECORDS = 600
 _PATIENCE_SECONDS = 120
-_SCHEMA = f"subagents_{host.NAMESPACE}"
+_SCHEMA = "subagents_main"
 # The database itself notes who commits under each epoch. Two names in one mean a stale write.
 _WITNESS = f"""
     CREATE TABLE public.writers (epoch bigint, name text, PRIMARY KEY (epoch, name));
@@ -95,7 +99,7 @@ class Trial:
             self._is_over = True
             for each in self._hosts:
                 each.process.kill()
-        await self._live(audit=self.ledger.accepted)
+        await self._live(self.ledger.audit())
 
     async def _busy_owner(self) -> Host:
         """The owner, once it has done some more work and has a standby."""
@@ -165,16 +169,26 @@ class Trial:
         while not self._is_over:
             await self._live()
 
-    async def _live(self, audit: dict[str, str] | None = None) -> None:
+    async def _live(self, audit: Audit | None = None) -> None:
         options, number = self._options, self._lives
         self._lives += 1
         is_pooled = number % 2 == 1
-        with closing(Link((self._pooler if is_pooled else self._database).port)) as link:
+        with (
+            closing(Link((self._pooler if is_pooled else self._database).port)) as link,
+            tempfile.TemporaryDirectory() as workspace,
+        ):
             url = f"{link.url}&application_name=host-{number}"
-            life = host.Life(url, number, options.seed, options.lease, not options.no_fence, audit)
-            if audit is not None:
-                life.groups = self.ledger.of_groups.groups
-                life.dependents = self.ledger.of_groups.dependents
+            life = Life(
+                number=number,
+                seed=options.seed,
+                workspace=workspace,
+                store={"database": url, "standby": True},
+                config={"database": {"leaseSeconds": options.lease}},
+                callers=_CALLERS,
+                latest_groups=self.ledger.of_groups.latest_serials,
+                sabotage=host.NO_FENCE if options.no_fence else None,
+                audit=audit,
+            )
             start = partial(
                 trio.run_process,
                 [sys.executable, "-m", host.__name__],
@@ -206,8 +220,8 @@ class Trial:
                         own.openings += 1
                         if own.openings == 2:
                             self._owner, own.opened_at = own, time.monotonic()
-                    # A stale owner's model request has no effect, so it isn't the run's last.
-                    elif not (isinstance(record, _MODEL_REQUESTS) and self._is_stale(own)):
+                    # What a stale owner starts has no effect, so it isn't the run's last.
+                    elif not (isinstance(record, _STARTS) and self._is_stale(own)):
                         self.ledger.add(record)
 
     def _is_stale(self, own: Host) -> bool:

@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks.crash import records
 from benchmarks.crash.ledger import Ledger
+from benchmarks.crash.sabotage import SABOTAGES
 
 ROOT = Path(__file__).parents[2]
 
@@ -20,9 +21,9 @@ def crash(*arguments):
 
 
 def test_a_host_that_is_killed_under_load_loses_nothing():
-    code, broken, activity = crash("--kills=3")
+    code, broken, activity = crash("--kills=6")
     assert (code, broken) == (0, set())
-    assert activity["kills"] >= 3
+    assert activity["kills"] >= 6
     assert activity["runs accepted"] >= 100
     assert activity["runs resumed"] > 0
     assert activity["members"] > activity["dependents accepted"] > 0
@@ -31,11 +32,26 @@ def test_a_host_that_is_killed_under_load_loses_nothing():
     assert activity["questions settled"] > activity["approved calls made"] > 0
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("postgres")
+def test_nor_does_one_on_postgres():
+    code, broken, activity = crash("--kills=15", "--postgres")
+    assert (code, broken) == (0, set())
+    assert activity["runs summarised and resumed"] > 0
+    assert activity["functions called again"] > 0
+    assert activity["uses tried against a restriction"] > 0
+
+
+def test_every_counter_has_a_sabotage():
+    assert sorted(each.counter for each in SABOTAGES.values()) == sorted(Ledger().faults())
+
+
 def test_a_broken_guarantee_is_caught():
     code, broken, _ = crash("--kills=1", "--sabotage=misroute")
     assert (code, broken) == (1, {"announces misrouted"})
 
 
+G = "host.g0"
 ENDED = records.Ended("t", "run", "success", "first", ())
 ANNOUNCED = records.Announced("t", "run", "me", {"desk": 1})
 SAW = records.Saw("t", ["<steer>"])
@@ -43,15 +59,29 @@ STORED = records.Stored("t", None)
 DECIDING = records.Deciding("t/0/2", "approve")
 REFUND = records.Effect("refund", "t/0/2")
 TOLD = records.Told("t/0/3", "<answer>")
-GROUP_ANNOUNCED = records.GroupAnnounced("g", "group", "text")
-GROUP_STORED = records.GroupStored("g", ["success"])
-DEPENDENT_STORED = records.DependentStored("g")
-MEMBER_ASKED = records.MemberAsked("g", "0", "session")
+GROUP_ANNOUNCED = records.GroupAnnounced(G, "group", "text")
+GROUP_STORED = records.GroupStored(G, ["success"])
+DEPENDENT_STORED = records.DependentStored(G)
+MEMBER_ASKED = records.MemberAsked(G, "0", "session")
+WORDS_LOST = "steers or answers lost across a summary"
+SUMMARY = {
+    "ticket": "t",
+    "turn": 2,
+    "facts": [0, 1],
+    "steers": ["<steer>"],
+    "answers": ["<answer>"],
+}
 CLEAN = [
-    records.GroupAccepted("g", "group", 1),
-    records.DependentAccepted("g", "dependent"),
+    records.Called("f", None),
+    records.Saved("f", 1),
+    records.Called("f", 1),
+    records.Attributed("a call", "acme.t", "acme"),
+    records.Attributed("a call", "host.t", None),
+    records.Used("t/0/4", was_barred=False),
+    records.GroupAccepted(G, "group", 1),
+    records.DependentAccepted(G, "dependent"),
     MEMBER_ASKED,
-    records.DependentAsked("g", ["success"]),
+    records.DependentAsked(G, ["success"]),
     GROUP_ANNOUNCED,
     GROUP_STORED,
     DEPENDENT_STORED,
@@ -66,6 +96,7 @@ CLEAN = [
     records.Settled("t/0/3", "<answer>"),
     TOLD,
     SAW,
+    records.SawSummary(**SUMMARY),
     ENDED,
     ANNOUNCED,
     STORED,
@@ -94,12 +125,22 @@ CLEAN = [
         ([], [records.Settled("t/0/3", "<answer>")], "acknowledged answers lost"),
         ([], [records.Stored("t", "model error")], "runs failed by an outage"),
         ([GROUP_STORED], [], "groups with members lost or doubled"),
-        ([], [records.GroupAccepted("g", "other", 1)], "groups with members lost or doubled"),
+        ([], [records.GroupAccepted(G, "other", 1)], "groups with members lost or doubled"),
         ([GROUP_ANNOUNCED], [], "groups without exactly one announce"),
-        ([], [records.GroupAnnounced("g", "group", "new")], "groups without exactly one announce"),
+        ([], [records.GroupAnnounced(G, "group", "new")], "groups without exactly one announce"),
         ([], [MEMBER_ASKED], "dependents started early"),
-        ([], [records.DependentAsked("g", [])], "dependents started early"),
+        ([], [records.DependentAsked(G, [])], "dependents started early"),
         ([DEPENDENT_STORED], [], "dependents left behind"),
+        ([], [records.Stored("t", "internal error")], "runs failed for another reason"),
+        ([], [records.SawSummary(**SUMMARY | {"facts": [1]})], "facts lost across a summary"),
+        ([], [records.SawSummary(**SUMMARY | {"steers": []})], WORDS_LOST),
+        ([], [records.SawSummary(**SUMMARY | {"answers": []})], WORDS_LOST),
+        ([], [records.Called("f", None)], "functions called again without a save"),
+        ([], [records.Called("f", 0)], "acknowledged saves lost"),
+        ([], [records.Attributed("a call", "acme.t", None)], "crossings between tenants"),
+        ([], [records.Attributed("a call", "host.t", "acme")], "crossings between tenants"),
+        ([], [records.Used("t/0/4", was_barred=True)], "restrictions ignored"),
+        ([], [records.Logged("a record is corrupt")], "errors logged"),
     ],
 )
 def test_the_ledger_names_each_fault_and_allows_harmless_repeats(without, added, fault):

@@ -1,0 +1,63 @@
+"""Starting the host and killing it. Each life is forked from a process that has its imports."""
+
+import gc
+import math
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from multiprocessing.connection import Connection
+
+import msgspec
+import trio
+
+from benchmarks.crash import host, records
+from benchmarks.crash.ledger import Ledger
+
+_SILENCE_SECONDS = 180
+_IMPORTED_BY_AN_OPEN = (
+    "docstring_parser",
+    "subagents.store.postgres.database",
+    *(f"subagents.tools.{name}" for name in ("files", "search", "shell", "web")),
+)
+
+_decode = msgspec.json.Decoder(records.Record).decode
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload([__name__, *_IMPORTED_BY_AN_OPEN])
+
+
+def run_host(life: host.Life, ledger: Ledger, kill_at: float = math.inf, delay: float = 0) -> None:
+    """Record all that the host says, and kill it `delay` seconds after `kill_at` records."""
+    ours, its = _forks.Pipe(duplex=False)
+    process = _forks.Process(target=_live, args=(life, its), daemon=True)
+    with its:
+        process.start()
+    count, unread, due, is_killed = 0, b"", math.inf, False
+    with ours:
+        while True:
+            if time.monotonic() >= due:
+                process.kill()
+                due, is_killed = math.inf, True
+            if not ours.poll(min(due - time.monotonic(), _SILENCE_SECONDS)):
+                if due == math.inf:
+                    process.kill()
+                    sys.exit(f"the host fell silent in life {life.number}")
+                continue
+            if not (data := os.read(ours.fileno(), 1 << 16)):
+                break
+            *lines, unread = (unread + data).split(b"\n")
+            for line in lines:
+                ledger.add(_decode(line))
+            if count < kill_at <= (count := count + len(lines)):
+                due = time.monotonic() + delay
+    process.join()
+    if process.exitcode != (-signal.SIGKILL if is_killed else 0):
+        sys.exit(f"the host ended by itself in life {life.number}, with status {process.exitcode}")
+    process.close()
+
+
+def _live(life: host.Life, pipe: Connection) -> None:
+    gc.freeze()  # or a collection would copy every page that is shared with the fork server
+    os.dup2(pipe.fileno(), sys.stdout.fileno())
+    trio.run(host.live, life)
