@@ -14,6 +14,7 @@ from subagents.cluster.wire import STOP_SECONDS
 from tests.support import cluster_host
 from tests.support.cluster_script import (
     command_step,
+    config_for,
     heard,
     is_gone,
     lines,
@@ -143,3 +144,17 @@ async def test_a_killed_supervisors_children_stop_and_resume(on_ray, tmp_path, g
     assert passed == "passed"
     assert lines(calls) == run_ids
     assert len(lines(command)) == 1
+
+
+async def test_a_workers_successor_has_the_reloaded_config(on_ray, tmp_path, gate):
+    config = config_for(tmp_path, on_ray())
+    config["tools"]["deny"] = ["record"]
+    steps = script(gate.idempotent_step, ("record", {"path": tmp_path / "ran"}))
+    async with open_scripted(tmp_path, on_ray()) as supervisor:
+        run = await supervisor.requester().spawn(steps)
+        await gate.reached()
+        await supervisor.reload(config)
+        os.kill(gate.entered[0], signal.SIGKILL)
+        await gate.reached(2)
+        gate.open()
+        assert "is not available" in heard(await run.wait())[1]

@@ -11,7 +11,7 @@ import trio
 
 from subagents import Forbidden, ToolOutput, open_supervisor, tool
 from tests.support.cluster import ROOT
-from tests.support.cluster_script import heard, open_scripted, script, until
+from tests.support.cluster_script import MODELS, config_for, heard, open_scripted, script, until
 from tests.support.provider import Provider, Reply
 
 
@@ -53,16 +53,32 @@ async def test_workers_share_the_load_but_no_files_or_faults(on_ray, tmp_path, g
     assert not ray.is_initialized()
 
 
-async def test_sandboxed_runs_go_only_where_the_sandbox_works(
-    on_ray, add_node, tmp_path, caplog, monkeypatch
-):
-    monkeypatch.setattr("subagents.cluster.fleet._STRAGGLER_SECONDS", 0.1)
-    caplog.set_level(logging.INFO, "subagents.cluster")
+@pytest.fixture
+def node_without_sandbox(add_node, tmp_path):
     broken = tmp_path / "bin" / "bwrap"
     broken.parent.mkdir()
     broken.write_text("#!/bin/sh\necho no user namespaces; exit 1\n")
     broken.chmod(0o755)
     add_node(env_vars={"PATH": f"{broken.parent}:{os.environ['PATH']}"})
+
+
+async def test_a_reloads_first_sandbox_is_refused_where_it_cannot_work(
+    on_ray, node_without_sandbox, tmp_path, caplog
+):
+    config = config_for(tmp_path, on_ray(numCpus=0, resources={"extra": 1}))
+    unboxed = config | {"agents": {"defaults": config["agents"]["defaults"]}}
+    async with open_supervisor(unboxed, models=MODELS) as supervisor:
+        assert "sandbox" not in caplog.text
+        await supervisor.reload(config)
+        with pytest.raises(Forbidden, match=r"no worker can start one.*no user namespaces"):
+            await supervisor.requester().spawn(script(), agent_id="boxed")
+
+
+async def test_sandboxed_runs_go_only_where_the_sandbox_works(
+    on_ray, node_without_sandbox, add_node, tmp_path, caplog, monkeypatch
+):
+    monkeypatch.setattr("subagents.cluster.fleet._STRAGGLER_SECONDS", 0.1)
+    caplog.set_level(logging.INFO, "subagents.cluster")
     settings = on_ray(workers=2, numCpus=0, resources={"extra": 1})
     async with open_scripted(tmp_path, settings) as supervisor:
         me, task = supervisor.requester(), script(("exec", {"command": "echo $HOME"}))

@@ -1,12 +1,13 @@
 """Tenants, reloads, groups and a run's own MCP server are the same wherever children run."""
 
+import asyncio
 import json
 import sys
 
 import pytest
 import trio
 
-from subagents import ConfigError, open_supervisor
+from subagents import ConfigError, ToolContext, aio, open_supervisor, tool
 from tests.support.cluster_script import (
     MODELS,
     PATIENCE,
@@ -90,3 +91,28 @@ async def test_a_groups_members_have_their_own_servers_and_feed_a_dependent(plac
             assert [json.loads(each[2]) for each in seen] == [{"a": 1}, {"b": 1}]
             assert (await last.wait()).output == ["success", "success"]
             await until(lambda: all(is_gone(pid) for each in seen for pid in json.loads(each[3])))
+
+
+def test_an_asyncio_hosts_group_has_its_tenants_key_and_is_approved(placement, tmp_path):
+    @tool(ask=True)
+    def pay(context: ToolContext):
+        return context.tenant
+
+    async def credentials(tenant, provider):
+        return f"sk-of-{tenant}-0123456789"
+
+    async def main(config):
+        async def approve_all(announce):
+            if announce.question:
+                await supervisor.approve(announce.question.id)
+
+        options = {"tools": [pay], "credentials": credentials, "on_announce": approve_all}
+        async with asyncio.timeout(PATIENCE), aio.open_supervisor(config, **options) as supervisor:
+            group = await supervisor.requester(tenant="acme").spawn_many([script(("pay", {}))] * 2)
+            assert list(map(heard, await group.wait())) == [["acme"]] * 2
+
+    with Provider(follow_script, key="sk-of-acme-0123456789") as server:
+        config = config_for(tmp_path, placement and placement | {"workers": 1})
+        config["agents"]["defaults"]["model"] = "lab/big"
+        config["models"] = {"providers": {"lab": server.settings("big") | {"apiKey": "sk-wrong"}}}
+        asyncio.run(main(config))

@@ -100,10 +100,6 @@ async def _check_change(old: Config, new: Config) -> None:
         if was_usable and (refusal := agent.restrictions.refusal or "").startswith(MALFORMED):
             raise ConfigError(f'agent "{name}": {refusal}')
     await run_blocking(check_settings, new)
-    is_first_sandbox = _has_sandbox(new) and not _has_sandbox(old) and not after.cluster.ray
+    is_first_sandbox = new.has_sandbox and not old.has_sandbox and not after.cluster.ray
     if is_first_sandbox and (problem := await sandbox_problem()):
         raise ConfigError(f"sandbox.mode can't be used: {problem}")
-
-
-def _has_sandbox(config: Config) -> bool:
-    return any(a.sandbox.mode != "off" for a in (config.defaults, *config.agents.values()))

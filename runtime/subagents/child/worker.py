@@ -127,8 +127,9 @@ async def open_worker(
     worktrees: Worktrees | None = None,
 ) -> AsyncIterator[Worker]:
     """Children run in `nursery`. Stop them before leaving, as their models and tools close."""
-    agents = (spec.config.defaults, *spec.config.agents.values())
-    problem = await sandbox_problem() if any(a.sandbox.mode != "off" for a in agents) else None
+    # A reload may bring the first sandbox, and can test only the host's own machine then.
+    may_sandbox = spec.config.has_sandbox or spec.config.document.cluster.ray
+    problem = await sandbox_problem() if may_sandbox else None
     async with (
         open_resources(spec) as resources,
         open_workplaces(nursery, spec.scratch, worktrees) as workplaces,

@@ -15,6 +15,7 @@ from subagents.cluster.dispatcher import Dispatcher
 from subagents.cluster.remote import RemoteWorker, actor_factory
 from subagents.cluster.shipping import pack
 from subagents.config.schema import Ray
+from subagents.config.settings import Config
 from subagents.domain.text import head_and_tail
 from subagents.errors import ConfigError, describe
 from subagents.runloop import open_plain_nursery
@@ -35,10 +36,10 @@ class Fleet:
         parcel: bytes,
         dispatcher: Dispatcher,
         nursery: trio.Nursery,
-        redact: Callable[[str], str],
+        config: Config,
     ) -> None:
         self._settings, self._create, self._parcel = settings, create, parcel
-        self._dispatcher, self._nursery, self._redact = dispatcher, nursery, redact
+        self._dispatcher, self._nursery, self._config = dispatcher, nursery, config
         self._folder_name = f"subagents-{uuid.uuid4().hex}"
         self._opening: trio.CancelScope | None = None
         self._problem: str | None = None
@@ -95,7 +96,7 @@ class Fleet:
                 log.error("%s", problem)
             return False
         log.info("worker %s has started", worker.name)
-        if worker.sandbox_problem:
+        if worker.sandbox_problem and self._config.has_sandbox:
             log.warning(
                 "worker %s takes no sandboxed runs: %s", worker.name, worker.sandbox_problem
             )
@@ -108,7 +109,7 @@ class Fleet:
 
     def _explain(self, error: Exception) -> str:
         # Ray puts a whole traceback between the kind of failure and its cause.
-        return " ".join(head_and_tail(self._redact(describe(error)), 700).split())
+        return " ".join(head_and_tail(self._config.redact(describe(error)), 700).split())
 
 
 @asynccontextmanager
@@ -122,8 +123,6 @@ async def open_fleet(
             create = await in_thread(actor_factory, settings, runtime_env)
         except (ValueError, TypeError) as error:
             raise ConfigError(f"Ray refuses these settings: {error}") from None
-        await Fleet(settings, create, parcel, dispatcher, nursery, resources.config.redact).open(
-            deadline
-        )
+        await Fleet(settings, create, parcel, dispatcher, nursery, resources.config).open(deadline)
         yield
         nursery.cancel_scope.cancel()

@@ -149,6 +149,10 @@ class Config:
     def unset_warnings(self) -> list[str]:
         return [f"the variable {name} is not set" for name in sorted(self.unset_variables)]
 
+    @property
+    def has_sandbox(self) -> bool:
+        return any(agent.sandbox.mode != "off" for agent in (self.defaults, *self.agents.values()))
+
     def tenant(self, tenant: str) -> Tenant:
         """A tenant's limits. One with no entry has the defaults."""
         return self.tenants.entries.get(tenant, self.tenants.defaults)
