@@ -57,7 +57,7 @@ async def test_workers_share_the_load_but_no_files_or_faults(on_ray, tmp_path, g
 def node_without_sandbox(add_node, tmp_path):
     broken = tmp_path / "bin" / "bwrap"
     broken.parent.mkdir()
-    broken.write_text("#!/bin/sh\necho no user namespaces; exit 1\n")
+    broken.write_text("#!/bin/sh\necho no user namespaces >&2; exit 1\n")
     broken.chmod(0o755)
     add_node(env_vars={"PATH": f"{broken.parent}:{os.environ['PATH']}"})
 
