@@ -228,8 +228,8 @@ class Handlers:
                 yield from self._groups.follow_up(result)
             case op.Acknowledge() | op.Post() | op.Sweep() | op.SaveOutages() | op.Recover():
                 pass
-            case op.EraseTenant():  # the task that writes it has the result
-                pass
+            case op.EraseTenant() | op.KeepTenantFolders() | op.Scrub():
+                pass  # the task that writes it has the result
             case op.Claim():
                 yield from self._on_claimed(job, result)
             case op.Requeue() | op.Park():
