@@ -236,6 +236,23 @@ async def test_a_question_that_a_resumed_function_no_longer_asks_is_withdrawn(
         assert [question.text for question in await h.me.questions()] == ["New?"]
 
 
+async def test_a_question_outlasts_restarts_that_each_save_again(autojump_clock, tmp_path):
+    async def ask(job):
+        await job.save("ready")
+        return await job.ask("Sure?")
+
+    asked = []
+    for _ in range(3):
+        async with hosting(ask, state_dir=tmp_path) as h:
+            run = await h.me.spawn("t", runtime="fn", idempotency_key="once")
+            await settle()
+            asked.append(await h.me.questions())
+            if len(asked) == 3:
+                assert asked == [asked[0]] * 3
+                await h.me.answer(asked[0][0].id, "yes")
+                assert (await run.wait()).result == "yes"
+
+
 @pytest.mark.parametrize(("step", "status"), [(1, "running"), (0, "failure")])
 async def test_only_a_save_of_new_data_excuses_a_crash(autojump_clock, tmp_path, step, status):
     async def count(job):

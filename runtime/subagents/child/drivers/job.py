@@ -60,7 +60,7 @@ class Job:
     ) -> None:
         spec = start.spec
         earlier, opening, done = split_at_run(start.history, start.run_id)
-        last_save, since_save = _split_at_save(done or ())
+        before_save, last_save, since_save = _split_at_save(done or ())
         self.task, self.history = opening.text, tuple(repair(earlier))
         self.attachments = {file.name: file.data for file in start.files}
         self.context = ToolContext(
@@ -79,8 +79,10 @@ class Job:
         self._limit = resources.config.agent(spec.agent_id).subagents.max_reply_bytes
         # The steers and questions since the last save, which a resumed function meets again.
         self._old_steers = deque(e.text for e in since_save if isinstance(e, UserTurn))
-        self._old_asks = [c for e in since_save if isinstance(e, AssistantTurn) for c in e.calls]
-        self._has_result = {e.call_id for e in since_save if isinstance(e, ToolResult)}
+        self._has_result = {e.call_id for e in done or () if isinstance(e, ToolResult)}
+        # It also meets a question that was open at that save.
+        still_open = [call for call in _calls_in(before_save) if call.id not in self._has_result]
+        self._old_asks = still_open + _calls_in(since_save)
         self._asking = trio.Lock()
         self._has_spent = trio.Event()
         self._is_over = False
@@ -241,8 +243,14 @@ def _as_plain(value: Any) -> object:
     raise TypeError(f"{type(value).__name__} is not JSON data")
 
 
-def _split_at_save(entries: Sequence[Entry]) -> tuple[Saved | None, Sequence[Entry]]:
+def _calls_in(entries: Sequence[Entry]) -> list[ToolCall]:
+    return [call for entry in entries if isinstance(entry, AssistantTurn) for call in entry.calls]
+
+
+def _split_at_save(
+    entries: Sequence[Entry],
+) -> tuple[Sequence[Entry], Saved | None, Sequence[Entry]]:
     for index in reversed(range(len(entries))):
         if isinstance(entry := entries[index], Saved):
-            return entry, entries[index + 1 :]
-    return None, entries
+            return entries[:index], entry, entries[index + 1 :]
+    return (), None, entries
