@@ -230,6 +230,37 @@ async def test_work_survives_a_crash(repo, tmp_path, git_gate, then):
     assert then != "caught committing" or not desk.model.requests
 
 
+@pytest.mark.parametrize("then", ["approved", "killed"])
+@pytest.mark.parametrize("is_lost", [True, False])
+async def test_work_that_stayed_on_another_machine_is_not_lost_in_silence(
+    repo, tmp_path, then, is_lost
+):
+    def reply(request):
+        last = request.messages[-1].text
+        if last == "task" or "may be gone" in last:
+            return call("write", path="made", content="work")
+        asked = any(getattr(message, "name", "") == "glob" for message in request.messages)
+        return "done" if asked else [call("glob", pattern="*"), call("glob", pattern="**")]
+
+    config = ASKING | {"agents": {"defaults": {"workspace": str(repo)}}}
+    options = {"state_dir": tmp_path / "state", "models": {"test/model": ScriptedModel(reply)}}
+    async with open_supervisor(config, **options) as supervisor:
+        run_id = (await supervisor.requester().spawn("task", worktree=True)).run_id
+    if is_lost:
+        shutil.rmtree(tmp_path / "state/subagents.scratch")
+    if then == "approved":  # it parks again before its model can be told
+        async with open_supervisor(config, **options) as supervisor:
+            await supervisor.approve((await supervisor.questions())[0].id)
+    async with open_supervisor(config, **options) as supervisor:
+        run = await supervisor.get_run(run_id)
+        [question, *_] = await supervisor.questions()
+        await (run.kill() if then == "killed" else supervisor.approve(question.id))
+        outcome = await run.wait()
+    assert any("worktree was gone" in note for note in outcome.notes) == is_lost
+    if then == "approved" or not is_lost:
+        assert_saved(repo, outcome, "killed" if then == "killed" else "success")
+
+
 async def test_without_a_state_directory_stopping_the_host_saves_the_work(repo):
     async with open_desk(ASKING, workspace=repo) as desk:
         await desk.start_turns([write("made", "work"), ASK], worktree=True)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from subagents.child.link import Link, MustWait, RunFailed
 from subagents.domain.lifecycle import Reason
+from subagents.domain.prompt import WORKTREE_REMADE
 from subagents.domain.text import storable
 from subagents.policy.tenants import TENANTS_FOLDER
 from subagents.protocol.child_messages import Start
@@ -53,7 +54,10 @@ class InWorkplace:
             _make_workspace(spec.workspace)
         folder = spec.cwd
         if worktree := spec.worktree:
-            root = await self._open_worktree(start)
+            root, may_lack_work = await self._open_worktree(start)
+            if may_lack_work:
+                await link.commit(WORKTREE_REMADE)
+                start = replace(start, history=(*start.history, WORKTREE_REMADE))
             scope.worktree = WorktreePaths(root, Path(worktree.checkout), Path(worktree.git_dir))
             folder = str(root / worktree.subfolder)
         if folder:
@@ -68,7 +72,7 @@ class InWorkplace:
             if private_tmp:
                 places.discard_tmp(spec.run_id)
 
-    async def _open_worktree(self, start: Start) -> Path:
+    async def _open_worktree(self, start: Start) -> tuple[Path, bool]:
         """The supervisor closes it, as a run may end with no child."""
         assert self._places.worktrees is not None, "admission refuses a worktree on a cluster"
         try:

@@ -30,20 +30,23 @@ class Worktree:
     root: Path
     branch: str
 
-    def open(self, last_commit: str | None) -> None:
+    def open(self, last_commit: str | None, was_open: bool) -> bool:
         """Have the files there. `last_commit` is the session's work, should its branch be gone.
 
+        Gives whether work may be missing: it `was_open` and is gone, or that commit is.
         Raises `GitError` or `OSError`.
         """
         if self._holds_work:
-            return
+            return False
         spec, repository = self.spec, Git.of(self.spec.git_dir)
         self.root.parent.mkdir(mode=0o700, exist_ok=True)
         self.remove()
         self._partial_mark.touch()
         what: tuple[str | Path, ...] = (self.root, self.branch)
+        lacks_commit = False
         if not repository.find(self._ref):
             start = last_commit and repository.find(f"{last_commit}^{{commit}}")
+            lacks_commit = bool(last_commit and not start)
             what = ("-b", self.branch, self.root, start or spec.base)
         # Git fails if it meets another worktree's record half written. The slow part comes after.
         with _locked(spec.git_dir):
@@ -51,6 +54,7 @@ class Worktree:
         Git.of(self._record, self.root)("reset", "-q", "--hard")
         (self.root / spec.subfolder).mkdir(parents=True, exist_ok=True)
         self._partial_mark.unlink()
+        return was_open or lacks_commit
 
     def close(self, message: str, written: Sequence[str]) -> tuple[Entry, ...]:
         """Commit the changes and remove the folder, and say what came of that.
@@ -61,7 +65,7 @@ class Worktree:
         try:
             with _locked(self.root):
                 unsaved: list[str] = []
-                if self._holds_work:
+                if was_there := self._holds_work:
                     git = Git.of(self._record, self.root)
                     unsaved = self._commit(git, message)
                     notes += self._ignored(git, written)
@@ -69,7 +73,11 @@ class Worktree:
                     notes.append(self._kept(f"{_some(unsaved)} is a repository of its own"))
                 else:
                     self.remove()
-            return (*notes, self._settle_branch())
+            closed = self._settle_branch()
+            if not was_there and (lost := set(self._from_root(written)) - set(closed.files)):
+                names = _some(sorted(lost))
+                notes.append(Note(f"Not on the branch, as its worktree was gone: {names}"))
+            return (*notes, closed)
         except (GitError, OSError) as error:
             if self._holds_work:
                 notes.append(self._kept(f"its changes could not be committed: {error}"))

@@ -14,7 +14,7 @@ from subagents.config.settings import Config
 from subagents.domain.runs import RunSpec
 from subagents.domain.session_keys import first_run_id
 from subagents.domain.text import one_line
-from subagents.domain.transcript import Entry, Note, WorktreeClosed
+from subagents.domain.transcript import AssistantTurn, Entry, Note, Started, Summary, WorktreeClosed
 from subagents.protocol.child_messages import GRACE_SECONDS
 from subagents.runloop import clock_is_virtual, run_blocking, wait_future
 from subagents.workplaces import scratch
@@ -35,14 +35,17 @@ class Worktrees:
         # The runs whose worktrees are open, if no later supervisor will know of them.
         self._open: dict[str, RunSpec] = {}
 
-    async def open(self, spec: RunSpec, history: Sequence[Entry]) -> Path:
-        """The worktree's root. Raises `GitError` or `OSError`. Cancelling ends only the wait."""
+    async def open(self, spec: RunSpec, history: Sequence[Entry]) -> tuple[Path, bool]:
+        """The worktree's root, and whether it may lack work, as after a takeover.
+
+        Raises `GitError` or `OSError`. Cancelling ends only the wait.
+        """
         commits = [e.commit for e in history if isinstance(e, WorktreeClosed) and e.commit]
         worktree = self._worktree_of(spec)
         if not self._is_durable:
             self._open[spec.run_id] = spec
-        await wait_future(self._submit(spec, partial(worktree.open, next(reversed(commits), None))))
-        return worktree.root
+        opening = partial(worktree.open, next(reversed(commits), None), _has_open_work(history))
+        return worktree.root, await wait_future(self._submit(spec, opening))
 
     async def close(self, spec: RunSpec, written: Sequence[str]) -> tuple[Entry, ...]:
         """The entries that say what became of the run's changes."""
@@ -100,6 +103,18 @@ class Worktrees:
         if clock_is_virtual():  # it wouldn't wait for a thread
             futures.wait([job])
         return job
+
+
+def _has_open_work(history: Sequence[Entry]) -> bool:
+    """Whether the child may have changed something since its worktree was last closed."""
+    for entry in reversed(history):
+        if isinstance(entry, WorktreeClosed):
+            break
+        if isinstance(entry, Started | Summary) or (
+            isinstance(entry, AssistantTurn) and entry.calls
+        ):
+            return True
+    return False
 
 
 @asynccontextmanager

@@ -1,5 +1,6 @@
 """The agent loop: a model call, a batch of tool calls, any steers, and round again."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -99,6 +100,7 @@ class AgentLoop:
         "_link",
         "_messages",
         "_next_turn",
+        "_owes_notice",
         "_resources",
         "_servers",
         "_spec",
@@ -129,6 +131,7 @@ class AgentLoop:
         self._executor = ToolExecutor(start, link, resources.config, tool_set, attachments, kept)
         # The calls of the latest turn that the store knows not to have started.
         self._deferred = list(unstarted_calls(start.history))
+        self._owes_notice = bool(start.spec.worktree) and _has_untold_loss(start.history)
 
     async def run(self) -> None:
         """Return when the transcript ends in an acceptable final reply, or raise `RunFailed`."""
@@ -190,6 +193,9 @@ class AgentLoop:
     async def _needs_turn(self) -> bool:
         """Take in any steers, and say whether the model has something to answer."""
         link, messages = self._link, self._messages
+        if self._owes_notice:
+            self._owes_notice = False
+            self.add(UserTurn(prompt.WORK_MAY_BE_LOST))
         if link.steers:
             steers, link.steers = link.steers, ()
             for steer in steers:
@@ -304,3 +310,8 @@ class AgentLoop:
             return batch
         answered = {r.call_id for r in self._messages[start:] if isinstance(r, ToolResult)}
         return tuple(call for call in batch if call.id not in answered)
+
+
+def _has_untold_loss(history: Sequence[Entry]) -> bool:
+    marks = (prompt.WORKTREE_REMADE, UserTurn(prompt.WORK_MAY_BE_LOST))
+    return next((entry for entry in reversed(history) if entry in marks), None) == marks[0]
