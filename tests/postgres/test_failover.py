@@ -1,5 +1,6 @@
 """The lease, standbys, and commits whose answers are lost, over a link that really breaks."""
 
+import secrets
 from contextlib import closing
 
 import pytest
@@ -7,6 +8,7 @@ import trio
 
 from benchmarks.postgres.link import Link
 from subagents import StoreError, open_supervisor, tool
+from subagents.models import ToolCall
 from subagents.testing import call
 from tests.support.host import host
 
@@ -159,3 +161,36 @@ async def test_cancelling_doesnt_wait_for_a_commit_in_doubt(link, postgres, name
             scope.relative_deadline = 0.5
             await h.me.spawn("task")
     assert len(states(postgres, namespace)) == 1
+
+
+async def test_a_takeover_is_one_error_though_the_hosts_own_tasks_were_waiting(postgres, namespace):
+    vigil = Vigil()
+    with pytest.raises(StoreError, match="has taken over"):
+        async with vigil.host(postgres.url, namespace) as h, trio.open_nursery() as nursery:
+            for _ in range(2):
+                nursery.start_soon((await h.me.spawn("task")).wait)
+            await until(lambda: vigil.running == 2)
+            postgres.sql(f"UPDATE subagents_{namespace}.lease SET epoch = epoch + 1")
+
+
+async def test_a_request_that_a_takeover_leaves_in_doubt_is_told_so(link, postgres, namespace):
+    def take_over():
+        postgres.sql(f"UPDATE subagents_{namespace}.lease SET epoch = epoch + 1")
+
+    config = {"database": {"leaseSeconds": 600}}
+    with pytest.raises(StoreError, match=r"has taken over.*may or may not"):
+        async with host("done", config=config, database=link.url, namespace=namespace) as h:
+            await h.supervisor.load()
+            link.lose_next_reply_to_commit(then=take_over)
+            await h.me.spawn("task")
+    assert len(states(postgres, namespace)) == 1
+
+
+async def test_a_call_with_a_long_id_can_ask(postgres, namespace):
+    config = {"tools": {"subagents": {"tools": {"alsoAllow": ["ask_parent"]}}}}
+    asking = ToolCall(secrets.token_urlsafe(4000), "ask_parent", '{"question": "Which?"}')
+    async with host(asking, "done", config=config, database=postgres.url, namespace=namespace) as h:
+        run = await h.me.spawn("task")
+        await until(lambda: h.heard)
+        await h.me.answer(h.heard[0].question.id, "That one")
+        assert (await run.wait()).result == "done"

@@ -151,15 +151,24 @@ async def open_supervisor(
         )
         has_opened.set()
         try:
-            if has_sinks:
-                ref.outbox.restore(await ref.read(lambda reader: reader.pending_ids()))
-            yield Supervisor(ref, switchboard, Reloader(ref, config))
-            await ref.drain()
-        except SupervisorClosed:
-            if not actor.crashed:  # otherwise the nursery is about to raise the cause
+            try:
+                if has_sinks:
+                    ref.outbox.restore(await ref.read(lambda reader: reader.pending_ids()))
+                yield Supervisor(ref, switchboard, Reloader(ref, config))
+                await ref.drain()
+            finally:
+                await _close(ref, actor)
+        except BaseException as error:
+            # After a crash the nursery is about to raise the cause, which should come out alone.
+            if not (actor.crashed and _follows_from_a_crash(error)):
                 raise
-        finally:
-            await _close(ref, actor)
+
+
+def _follows_from_a_crash(error: BaseException) -> bool:
+    """The host's own nurseries wrap what its waits and requests raised."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(map(_follows_from_a_crash, error.exceptions))
+    return isinstance(error, SupervisorClosed | StoreError | trio.Cancelled)
 
 
 async def _close(ref: SupervisorRef, actor: SupervisorActor) -> None:

@@ -50,11 +50,10 @@ class PostgresDatabase:
                 if not error.is_passing or time.monotonic() > deadline:
                     break
                 time.sleep(_RETRY_SECONDS)
+        reason = lease.loss or f"{lease.address.name} can't be used: {problem or lease.trouble}"
         if self._is_in_doubt:
-            problem = "a commit got no answer, so it may or may not have been stored"
-        failure = Unavailable(
-            lease.loss or f"{lease.address.name} can't be used: {problem or lease.trouble}"
-        )
+            reason += "; a commit got no answer, so it may or may not have been stored"
+        failure = Unavailable(reason)
         queries = [job for job in jobs if isinstance(job, Query)]
         if 0 < len(queries) < len(jobs):
             answers = iter(self.commit(queries))

@@ -144,7 +144,8 @@ MIGRATIONS = {
         question bytea,
         tenant {_TENANT}
     );
-    CREATE UNIQUE INDEX questions_by_call ON questions (session, run, call_id);
+    -- Some gateways put a signature in a call's id, which makes it too long for an index.
+    CREATE UNIQUE INDEX questions_by_call ON questions (session, run, hashtextextended(call_id, 0));
     CREATE INDEX questions_by_requester ON questions (requester, number)
         WHERE expires_at IS NOT NULL;
     CREATE INDEX questions_by_expiry ON questions (expires_at, number) WHERE expires_at IS NOT NULL;
