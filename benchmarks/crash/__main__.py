@@ -29,6 +29,7 @@ _EVERY_SABOTAGE = "each"
 def _torment(options: argparse.Namespace, sabotage: str | None) -> tuple[Ledger, int]:
     """Gives the ledger, and how many kills it took."""
     ledger, dice, kills = Ledger(), random.Random(options.seed), 0
+    is_quiet = options.json or not sys.stderr.isatty()
 
     def life(audit: Audit | None = None) -> Life:
         return Life(
@@ -45,7 +46,7 @@ def _torment(options: argparse.Namespace, sabotage: str | None) -> tuple[Ledger,
         tempfile.TemporaryDirectory() as state_dir,
         tempfile.TemporaryDirectory() as workspace,
         open_store(Path(state_dir), options.postgres) as store,
-        Progress(console=Console(stderr=True), transient=True, disable=options.json) as progress,
+        Progress(console=Console(stderr=True), transient=True, disable=is_quiet) as progress,
     ):
         bar = progress.add_task("Killing the host", total=options.kills)
         while kills < options.kills or len(ledger.accepted) < options.runs:

@@ -10,6 +10,13 @@ from benchmarks.crash.tenants import tenant_of
 # What the model may be told in place of a settled call's result, after a steer that interrupts or
 # a crash in the middle of the call.
 _CUT_SHORT = ("A new instruction interrupted you", "Its outcome is unknown")
+_UNSAVED = "had saved nothing"
+# The good reasons to end as `interrupted`, by some words of the error.
+_INTERRUPTIONS = {
+    _UNSAVED: "before a function's first save",
+    "not in allowModels": "as their model was taken away",
+    "crash": "by three crashes with no progress",
+}
 _COUNTED = {
     records.Refused: "requests failed by an outage",
     records.Summarising: "requests for a summary",
@@ -46,6 +53,7 @@ class Ledger:
         self._saved_steps: dict[str, int] = {}
         self._calls: Counter[str] = Counter()
         self._counts: Counter[type] = Counter()
+        self._interruptions: Counter[str] = Counter()
         # These are judged as their records arrive.
         self._facts_lost: set[str] = set()
         self._words_lost: set[str] = set()
@@ -105,8 +113,7 @@ class Ledger:
                 self._announces[record.ticket].append(record)
             case records.Stored():
                 self._stored[record.ticket] = record.reason
-                if record.reason not in (None, "interrupted", "model error"):
-                    self._bad_failures.append(f"{record.ticket}: {record.error}")
+                self._check_failure(record)
             case _ if isinstance(record, records.GroupRecord):
                 self.of_groups.add(record)
 
@@ -146,7 +153,7 @@ class Ledger:
             "runs accepted": len(self.accepted),
             **{f"runs ended in {status}": count for status, count in statuses.most_common()},
             "runs resumed": sum(self._noted(ticket, "Resumed") for ticket in self._stored),
-            "runs ended as interrupted": list(self._stored.values()).count("interrupted"),
+            **{f"runs interrupted {cause}": n for cause, n in self._interruptions.most_common()},
             "runs summarised and resumed": sum(
                 self._noted(t, "were summarised") and self._noted(t, "Resumed")
                 for t in self._stored
@@ -163,6 +170,18 @@ class Ledger:
             **{name: self._counts[kind] for kind, name in _COUNTED.items()},
             **self.of_groups.activity(),
         }
+
+    def _check_failure(self, stored: records.Stored) -> None:
+        if stored.reason in (None, "model error"):
+            return
+        error = stored.error if stored.reason == "interrupted" else ""
+        cause = next((name for words, name in _INTERRUPTIONS.items() if words in error), None)
+        if cause is None:
+            self._bad_failures.append(f"{stored.ticket}: {stored.error}")
+            return
+        self._interruptions[cause] += 1
+        if _UNSAVED in error and stored.ticket in self._saved_steps:
+            self._saves_lost.append(stored.ticket)
 
     def _check_summary(self, saw: records.SawSummary) -> None:
         ticket = saw.ticket

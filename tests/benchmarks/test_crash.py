@@ -136,6 +136,17 @@ CLEAN = [
         ([], [records.SawSummary(**SUMMARY | {"steers": []})], WORDS_LOST),
         ([], [records.SawSummary(**SUMMARY | {"answers": []})], WORDS_LOST),
         ([], [records.Called("f", None)], "functions called again without a save"),
+        (
+            [],
+            [records.Stored("f", "interrupted", "it had saved nothing")],
+            "acknowledged saves lost",
+        ),
+        ([], [records.Stored("t", "interrupted", "it had saved nothing")], None),
+        (
+            [],
+            [records.Stored("t", "interrupted", "it is corrupt")],
+            "runs failed for another reason",
+        ),
         ([], [records.Called("f", 0)], "acknowledged saves lost"),
         ([], [records.Attributed("a call", "acme.t", None)], "crossings between tenants"),
         ([], [records.Attributed("a call", "host.t", "acme")], "crossings between tenants"),
