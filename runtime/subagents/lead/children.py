@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import nullcontext
-from typing import Any
 
 import attrs
 
@@ -12,13 +11,12 @@ from subagents.domain.questions import Question
 from subagents.errors import SupervisorClosed
 from subagents.events import Missed, StateChanged
 from subagents.runloop import open_plain_nursery
+from subagents.session_tools.schemas import ToolReply
 from subagents.store.reader import NO_LIMIT, Reader
 from subagents.supervisor.broadcast import EventStream
 from subagents.supervisor.ref import SupervisorRef
 
 _BUFFERED_EVENTS = 100
-
-Reply = dict[str, Any]
 
 
 @attrs.frozen
@@ -51,7 +49,7 @@ class Children:
                     return new
                 await self._until_changed(events, now.are_blocked)
 
-    async def wait_call(self, call: Callable[[Reply], Awaitable[Reply]]) -> Reply:
+    async def wait_call(self, call: Callable[[ToolReply], Awaitable[ToolReply]]) -> ToolReply:
         """Make the model's `wait` call, and spend none of its turns on approvals.
 
         `call` takes the arguments to override.
@@ -71,7 +69,9 @@ class Children:
                 elif reply["timedOut"]:
                     return reply
 
-    async def _call_unless_blocked(self, call: Callable[[Reply], Awaitable[Reply]]) -> Reply:
+    async def _call_unless_blocked(
+        self, call: Callable[[ToolReply], Awaitable[ToolReply]]
+    ) -> ToolReply:
         """An empty reply if the children all become blocked first."""
 
         async def cancel_when_blocked() -> None:
@@ -81,7 +81,7 @@ class Children:
                         nursery.cancel_scope.cancel()
                     await self._until_changed(events, is_idle=False)
 
-        reply: Reply = {}
+        reply: ToolReply = {}
         async with open_plain_nursery(first_only=True) as nursery:
             nursery.start_soon(cancel_when_blocked)
             reply = await call({})

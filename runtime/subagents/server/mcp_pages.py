@@ -7,14 +7,13 @@ we cut it ourselves, and say how to get the rest. Sizes are bytes of JSON, as cl
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
 from subagents.domain.announce import MAX_RESULT_CHARS, Announce, quote
 from subagents.domain.text import head_and_tail
-
-Reply = dict[str, Any]
+from subagents.session_tools.schemas import ToolReply
 
 MAX_ANNOUNCES = 20
 
@@ -36,7 +35,7 @@ class Carried(NamedTuple):
     offsets: dict[str, int]
 
 
-def fit_reply(reply: Reply, offset: int, limit: int) -> list[str]:
+def fit_reply(reply: ToolReply, offset: int, limit: int) -> list[str]:
     """Cut the reply, whose results start at `offset`. Returns the ids of the runs that left it."""
     limit -= _size(_MORE_ANNOUNCES)
     if _size(reply) <= limit:
@@ -53,14 +52,14 @@ def fit_reply(reply: Reply, offset: int, limit: int) -> list[str]:
 
 
 def add_announces(
-    reply: Reply, pending: list[Announce], limit: int, offsets: Mapping[str, int]
+    reply: ToolReply, pending: list[Announce], limit: int, offsets: Mapping[str, int]
 ) -> Carried:
     """Add as many as there is room for, the oldest first.
 
     `offsets` says, by id, how many characters of an announce earlier replies have carried.
     """
     room = limit - _size(reply | _MORE_ANNOUNCES | {"announces": []})
-    rows: list[Reply] = []
+    rows: list[ToolReply] = []
     carried = Carried([], {})
     for announce in pending[:MAX_ANNOUNCES]:
         start = offsets.get(announce.id, 0)
@@ -84,7 +83,7 @@ def add_announces(
     return carried
 
 
-def _fit_questions(reply: Reply, room: int) -> None:
+def _fit_questions(reply: ToolReply, room: int) -> None:
     """Their announces say the same, so the rest of the reply is left for those and for results."""
     rows = reply.get("questions", [])
     if _size(rows) <= room:
@@ -98,7 +97,7 @@ def _fit_questions(reply: Reply, room: int) -> None:
     _cut_texts({"questions": rows}, rows, "text", room)
 
 
-def _fit_results(reply: Reply, offset: int, limit: int) -> list[str]:
+def _fit_results(reply: ToolReply, offset: int, limit: int) -> list[str]:
     key = "reply" if "reply" in reply else "result"
     rows = [row for row in reply.get("completed", [reply]) if isinstance(row.get(key), str)]
     if not rows:
@@ -134,7 +133,7 @@ def _fit_results(reply: Reply, offset: int, limit: int) -> list[str]:
     return left_out
 
 
-def _cut_texts(reply: Reply, rows: list[Reply], key: str, limit: int) -> None:
+def _cut_texts(reply: ToolReply, rows: list[ToolReply], key: str, limit: int) -> None:
     texts = [(row, row[key]) for row in rows if key in row]
     if not texts or _size(reply) <= limit:
         return
@@ -148,12 +147,12 @@ def _cut_texts(reply: Reply, rows: list[Reply], key: str, limit: int) -> None:
     size_with(_most(limit, size_with, limit))
 
 
-def _shortened(announce: Announce, room: int) -> Reply:
+def _shortened(announce: Announce, room: int) -> ToolReply:
     """A run's announce with the start of its result, and where to read on."""
     head, _, body = announce.text.partition("\nResult:\n")
     tail = head_and_tail(_QUOTED_RESULT.sub("", body), room // 8)
 
-    def row_with(chars: int) -> Reply:
+    def row_with(chars: int) -> ToolReply:
         rest = (
             f"[Cut from {len(announce.result):,} characters. For the rest, call subagents with "
             f'action "result", target "{announce.run_id}" and offset {chars}.]\n'
@@ -163,7 +162,7 @@ def _shortened(announce: Announce, room: int) -> Reply:
     return row_with(_most(MAX_RESULT_CHARS, lambda chars: _size(row_with(chars)), room))
 
 
-def _part(announce: Announce, start: int, end: int) -> Reply:
+def _part(announce: Announce, start: int, end: int) -> ToolReply:
     text = announce.text
     if (start, end) == (0, len(text)):
         return _row(announce, text)
@@ -179,7 +178,7 @@ def _end_of_part(announce: Announce, start: int, room: int) -> int:
     return start + _most(longest, lambda n: _size(_part(announce, start, start + n)), room)
 
 
-def _row(announce: Announce, text: str) -> Reply:
+def _row(announce: Announce, text: str) -> ToolReply:
     return {"id": announce.id, "text": text}
 
 

@@ -16,9 +16,8 @@ from subagents.protocol.requests import Caller
 from subagents.session_tools import arguments
 from subagents.session_tools import sessions as sessions_tools
 from subagents.session_tools import subagents as subagents_tool
-from subagents.session_tools.schemas import TOOLS, AgentsCall, SpawnCall
+from subagents.session_tools.schemas import TOOLS, AgentsCall, SpawnCall, ToolReply
 from subagents.session_tools.spawn import spawn
-from subagents.session_tools.subagents import ToolReply
 from subagents.session_tools.unsupported import refuse_unsupported
 from subagents.supervisor.ref import SupervisorRef
 

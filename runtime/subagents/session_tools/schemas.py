@@ -11,6 +11,7 @@ from subagents.domain.options import SpawnOptions, about
 from subagents.domain.schemas import ToolSchema, schema_of
 from subagents.session_tools.arguments import camel
 
+ToolReply = dict[str, Any]
 Offset = Annotated[int, Meta(ge=0)]
 
 

@@ -16,8 +16,8 @@ from subagents.policy.admission import checked_text
 from subagents.protocol.requests import Caller
 from subagents.runloop import wall_time
 from subagents.session_tools import questions, waiting
-from subagents.session_tools.schemas import HistoryCall, ListCall, SendCall
-from subagents.session_tools.subagents import ToolReply, row_of
+from subagents.session_tools.listing import row_of
+from subagents.session_tools.schemas import HistoryCall, ListCall, SendCall, ToolReply
 from subagents.session_tools.targeting import can_see, resolve
 from subagents.store.records import RunRow
 from subagents.supervisor.ref import SupervisorRef

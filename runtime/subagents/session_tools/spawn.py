@@ -13,8 +13,7 @@ from subagents.errors import InvalidRequest
 from subagents.policy import groups, runtimes
 from subagents.protocol.requests import Caller
 from subagents.session_tools import arguments
-from subagents.session_tools.schemas import TOOLS, SpawnCall
-from subagents.session_tools.subagents import ToolReply
+from subagents.session_tools.schemas import TOOLS, SpawnCall, ToolReply
 from subagents.session_tools.targeting import resolve
 from subagents.session_tools.unsupported import refuse_unsupported
 from subagents.supervisor.ref import SupervisorRef

@@ -1,95 +1,33 @@
 """The `subagents` tool: list, steer, kill, wait, result and answer, on the caller's children."""
 
 from graphlib import TopologicalSorter
-from typing import Any
 
-from subagents.domain.groups import GroupInfo
-from subagents.domain.runs import GROUP_RUNTIME, RunInfo, RunSpec
-from subagents.domain.text import one_line
+from subagents.domain.runs import RunSpec
 from subagents.errors import InvalidRequest
 from subagents.protocol import requests
 from subagents.protocol.requests import Caller
-from subagents.runloop import open_plain_nursery, wall_time
+from subagents.runloop import open_plain_nursery
 from subagents.session_tools import questions, waiting
-from subagents.session_tools.schemas import SubagentsCall
-from subagents.session_tools.targeting import LIST_ROWS, own_runs, resolve
+from subagents.session_tools.listing import list_children
+from subagents.session_tools.schemas import SubagentsCall, ToolReply
+from subagents.session_tools.targeting import resolve
 from subagents.store.reader import Reader
 from subagents.store.records import RunRow
 from subagents.supervisor.ref import SupervisorRef
 
-ToolReply = dict[str, Any]
-
 _MAX_IDS = 100
-_LIST_GROUPS = 10
 _PAGE_HINT = 'For the rest of a result, call action "result" with its runId and nextOffset.'
 
 
 async def run(ref: SupervisorRef, caller: Caller, call: SubagentsCall) -> ToolReply:
     actions = {
-        "list": _list,
+        "list": list_children,
         "steer": _steer,
         "wait": _wait,
         "result": _result,
         "answer": questions.answer,
     }
     return await actions.get(call.action, _kill)(ref, caller, call)
-
-
-def row_of(info: RunInfo) -> ToolReply:
-    return {
-        "runId": info.run_id,
-        "sessionKey": info.session_key,
-        "label": info.label and one_line(info.label, 80),
-        "task": one_line(info.task, 80),
-        "status": info.status.value,
-        "detail": info.detail and one_line(info.detail, 120),
-        "model": info.model,
-        "runtimeMs": round(info.runtime * 1000),
-        "totalTokens": info.usage and info.usage.total,
-        "currentTool": info.tool and one_line(info.tool, 64),
-        "lastActivityAt": round(info.last_activity * 1000),
-    }
-
-
-async def _list(ref: SupervisorRef, caller: Caller, call: SubagentsCall) -> ToolReply:
-    infos = await ref.infos(await own_runs(ref, caller, call.recent_minutes, LIST_ROWS + 1))
-    active = [info for info in infos if not info.status.ended]
-    recent = [info for info in infos if info.status.ended]
-    shown = (active + recent)[:LIST_ROWS]
-    ref.listings[caller.key] = [info.run_id for info in shown]
-    rows = [{"index": index, **row_of(info)} for index, info in enumerate(shown, 1)]
-    since = wall_time() - call.recent_minutes * 60
-    groups = await ref.read(lambda reader: _own_groups(reader, caller, since))
-    reply = {
-        "status": "ok",
-        "active": rows[: len(active)],
-        "recent": rows[len(active) :],
-        "truncated": len(infos) > len(shown) or len(groups) > _LIST_GROUPS,
-    }
-    return reply | {"groups": list(map(_group_row, groups[:_LIST_GROUPS]))} if groups else reply
-
-
-def _own_groups(reader: Reader, caller: Caller, since: float) -> list[GroupInfo]:
-    """The live ones, and then those that have ended since."""
-    live = [
-        row for row in reader.unfinished_spawns(caller.key) if row.spec.runtime == GROUP_RUNTIME
-    ]
-    groups = [info for row in live[: _LIST_GROUPS + 1] if (info := reader.group(row.spec.run_id))]
-    for info in reader.list_groups(caller.key, limit=LIST_ROWS):
-        row = reader.run(info.group_id)
-        if row and row.ended_at is not None and row.ended_at >= since and not row.archived:
-            groups.append(info)
-    return groups
-
-
-def _group_row(info: GroupInfo) -> ToolReply:
-    counts = ("total", "queued", "running", "succeeded", "failed", "killed")
-    return {
-        "groupId": info.group_id,
-        "label": info.label and one_line(info.label, 80),
-        "status": info.status.value,
-        **{name: getattr(info, name) for name in counts},
-    }
 
 
 async def _steer(ref: SupervisorRef, caller: Caller, call: SubagentsCall) -> ToolReply:
