@@ -29,3 +29,9 @@ async def test_deep_nesting_is_flattened_and_a_text_past_the_limit_is_refused(si
     assert "middle" in deep
     assert deep.count("strong") < 50
     assert (await render(site, "x" * 200_001)).status_code == 400
+
+
+@pytest.mark.parametrize("mark", ["> ", "- ", "1. ", "> - "])
+async def test_no_text_is_lost_in_deep_quotes_or_lists(site, mark):
+    shown = (await render(site, f"{mark * 300}deepest\n\nlast")).text
+    assert "deepest" in shown and "last" in shown

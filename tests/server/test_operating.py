@@ -127,3 +127,38 @@ async def test_send_starts_the_sessions_next_run(site):
     run = await site.supervisor.get_run(reply.json()["run"]["run_id"])
     assert ((await run.wait()).result, run.run_id != first) == ("two", True)
     assert (await site.http.post("/runs/x/send", json={"message": "y"})).status_code == 404
+
+
+async def test_a_run_that_comes_after_another_counts_as_queued(site):
+    acme = site.supervisor.requester(tenant="acme")
+    for me in (site.me, acme):
+        first = await me.spawn("hold a")
+        await me.spawn("say next", after=[first])
+        await me.spawn_many(["say one", "say two"], after=[first])
+    statuses = [run["status"] for run in (await get(site, "/runs"))["runs"]]
+    everyones, own = await site.supervisor.load(), await site.supervisor._within("acme").load()
+    assert (statuses.count("queued"), everyones.queued, everyones.parked) == (6, 6, 0)
+    assert (own.queued, own.parked) == (3, 0)
+
+
+async def test_a_run_that_came_after_another_waits_for_its_approval_like_any():
+    async with open_site(tools={"subagents": {"tools": {"ask": ["look"]}}}) as site:
+        run = await site.me.spawn("look say seen", after=[await site.me.spawn("say first")])
+
+        async def is_parked():
+            return await site.me.questions() and (await site.supervisor.load()).parked
+
+        await until(is_parked)
+        info = await run.info()
+        assert info.status == "waiting" and info.detail.startswith("approval: look")
+        assert (await site.supervisor.load()).queued == 0
+
+
+async def test_a_group_is_listed_with_its_own_first_task(site):
+    group = await site.me.spawn_many(["say fine", "fail now"])
+    await group.wait()
+    await group.retry()
+    assert [each["task"] for each in (await get(site, "/groups"))["groups"]] == [
+        "fail now",
+        "say fine",
+    ]

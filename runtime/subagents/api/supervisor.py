@@ -44,10 +44,10 @@ from subagents.supervisor.ref import SupervisorRef
 class Load(Struct, frozen=True):
     """The supervisor at one moment.
 
-    `queued` includes runs that wait for a model, and `running` those that hold a slot while they
-    wait. `parked` are in neither: they wait for an answer, out of the queue. `cooling` gives the
-    seconds left for each model or provider, and `spent_today` the USD of each requester in this
-    UTC day, without those of tenants.
+    `queued` includes runs that wait for a model or for those that they come `after`, and `running`
+    those that hold a slot while they wait. `parked` are in neither: they wait for an answer, out of
+    the queue. `cooling` gives the seconds left for each model or provider, and `spent_today` the
+    USD of each requester in this UTC day, without those of tenants.
     """
 
     queued: int
@@ -172,8 +172,8 @@ class Supervisor(QuestionMethods):
 
     async def load(self) -> Load:
         """How busy the supervisor is."""
-        pending = await self._ref.read(lambda reader: reader.pending_count())
         ref, tenant = self._ref, self._ref.scope
+        pending, dependents = await ref.read(lambda r: (r.pending_count(), r.dependent_count()))
         now: Measurement = await ref.ask(requests.Measure(tenant), cancellable=True)
         slots, parked = ref.config.defaults.subagents.max_concurrent, now.parked
         if tenant:
@@ -181,7 +181,11 @@ class Supervisor(QuestionMethods):
             waiting = RunSearch(statuses=(Status.WAITING,))
             rows = await ref.read(lambda reader: reader.search_runs(waiting, NO_LIMIT))
             parked = sum(r.phase is Phase.PARKED and r.spec.runtime != GROUP_RUNTIME for r in rows)
-        return Load(now.queued, now.running, slots, pending, now.cooling, now.spent_today, parked)
+        else:
+            dependents = min(dependents, parked)  # some may have been woken since the read
+            parked -= dependents
+        queued = now.queued + dependents
+        return Load(queued, now.running, slots, pending, now.cooling, now.spent_today, parked)
 
     async def usage(
         self, *, tenant: str | None = None, since: float | date | None = None

@@ -14,6 +14,8 @@ from subagents.server.audience import Audience, Heard
 from subagents.server.calls import Feed, event
 from subagents.server.store_routes import ListedRun, Records, story_of
 from subagents.server.transcripts import GrowingTranscript
+from subagents.store.browsing import StoredStep
+from subagents.store.reader import Reader
 from subagents.store.records import RunRow
 
 _TABLE_SECONDS = 0.25
@@ -120,7 +122,7 @@ class _Draft:
 
 
 class TranscriptFollower:
-    """Sends a session's entries, each once, and between them the text of the reply in flight."""
+    """Sends each of a session's entries up to a run's end, and the text of a reply in flight."""
 
     def __init__(self, records: Records, audience: Audience, row: RunRow, after: int) -> None:
         self._records, self._audience, self._row, self._after = records, audience, row, after
@@ -131,13 +133,13 @@ class TranscriptFollower:
         self._news = trio.Event()
 
     async def __call__(self, feed: Feed) -> None:
-        draft = self._draft
+        draft, look_at = self._draft, 0.0
         with self._audience.listening(self._hear, self._row.spec.run_id, text=True):
             while True:
                 await self._audience.turn()
                 self._news = trio.Event()
                 if self._stale:
-                    self._stale = False
+                    self._stale, look_at = False, trio.current_time() + _LOAD_SECONDS
                     if await self._catch_up(feed, draft, was_replaced=draft is not self._draft):
                         return
                 if not self._stale and (draft := self._draft).unsent:
@@ -145,9 +147,9 @@ class TranscriptFollower:
                     await feed.send(event("text", {"text": text, "whole": draft.whole}))
                 await trio.sleep(_TEXT_SECONDS)
                 # A steer or a note is stored without an event.
-                with trio.move_on_after(_LOAD_SECONDS) as quiet:
+                with trio.move_on_at(look_at):
                     await self._news.wait()
-                self._stale |= quiet.cancelled_caught
+                self._stale |= trio.current_time() >= look_at
 
     def _hear(self, heard: Heard) -> None:
         happened = heard.event
@@ -163,13 +165,13 @@ class TranscriptFollower:
 
     async def _catch_up(self, feed: Feed, draft: _Draft, was_replaced: bool) -> bool:
         """Send what has been stored since the last time. Gives whether the run has ended."""
-        read, run_id, session = self._records.read, self._row.spec.run_id, self._row.session
+        read, run_id = self._records.read, self._row.spec.run_id
         # In this order, so that the steps of a run that has ended are complete.
         row, facts = await read(lambda reader: story_of(reader, run_id))
         if row is None:
             return True
         [info] = await self._records.infos([row])
-        while steps := await read(lambda r: r.steps_after(session, self._after, _STEPS_A_READ)):
+        while steps := await read(self._next_steps):
             self._after = steps[-1].number
             entries = list(self._transcript.add(step.entry for step in steps))
             draft.shown &= not any(isinstance(entry, AssistantTurn) for entry in entries)
@@ -180,8 +182,7 @@ class TranscriptFollower:
             return False
         batch: list[tuple[str, bytes]] = []
         if row.outcome:
-            latest = await read(lambda reader: reader.latest_run(info.session_key))
-            batch += map(_entry_event, self._transcript.end() if latest and latest.outcome else ())
+            batch += map(_entry_event, self._transcript.end())
         if draft.shown and was_replaced:
             draft.shown = False
             batch.append(event("discard", {}))
@@ -190,6 +191,10 @@ class TranscriptFollower:
             batch.append(event("facts", facts))
         await feed.send(*batch, event("run", info))
         return info.status.ended
+
+    def _next_steps(self, reader: Reader) -> list[StoredStep]:
+        row = self._row
+        return reader.steps_after(row.session, self._after, _STEPS_A_READ, last_run=row.number)
 
 
 def _entry_event(entry: Entry) -> tuple[str, bytes]:

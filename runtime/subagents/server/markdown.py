@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import trio
 from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock, paragraph
 from markdown_it.token import Token
 from msgspec import Meta
 
@@ -54,8 +55,15 @@ def _tree(text: str) -> list[Node]:
 
 def _tokens(text: str) -> Iterator[Token]:
     # This preset has tables, and leaves raw HTML as text.
-    for block in MarkdownIt("js-default").parse(text):
+    parser = MarkdownIt("js-default")
+    parser.block.ruler.before("blockquote", "too_deep", _plain_if_deep)
+    for block in parser.parse(text):
         yield from (block.children or ()) if block.type == "inline" else (block,)
+
+
+def _plain_if_deep(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """Past its own limit, the parser would drop the rest of the text."""
+    return state.level >= _MAX_DEPTH and paragraph(state, start, end, silent)
 
 
 def _leaf(token: Token) -> Node:

@@ -17,10 +17,10 @@ _BUCKETS = ("1.0", "5.0", "15.0", "60.0", "300.0", "900.0", "3600.0", "+Inf")
 # A spawn can name any model of an open-ended provider, and each name is more series.
 _MAX_MODELS = 100
 _FAMILIES = {
-    "runs_queued": ("gauge", "Runs that wait for a slot, or for a model."),
+    "runs_queued": ("gauge", "Runs that wait for a slot, a model or other runs."),
     "runs_running": ("gauge", "Runs that hold a slot."),
     "runs_waiting_for_model": ("gauge", "Queued runs that have started, and wait for a model."),
-    "runs_parked": ("gauge", "Runs that wait for an answer or for other runs, out of the queue."),
+    "runs_parked": ("gauge", "Runs that wait for an answer, out of the queue."),
     "questions_open": ("gauge", "Questions and approvals that are not settled yet."),
     "question_expiry_seconds": ("gauge", "Time left until the next open question expires."),
     "slots": ("gauge", "The setting maxConcurrent."),

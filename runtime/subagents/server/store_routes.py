@@ -5,10 +5,12 @@ from typing import Annotated, Any, Protocol, TypeVar
 
 import attrs
 import msgspec
-from msgspec import Meta
+from msgspec import Meta, json
 from msgspec.structs import asdict, replace
 
+from subagents.domain.groups import GroupInfo
 from subagents.domain.lifecycle import Reason, Status
+from subagents.domain.questions import Question
 from subagents.domain.runs import GROUP_RUNTIME, RunInfo
 from subagents.domain.text import one_line
 from subagents.domain.transcript import Verdict
@@ -66,6 +68,18 @@ class ListedRun(RunInfo, frozen=True, kw_only=True):
     started_at: float | None = None
 
 
+class _ListedGroup(GroupInfo, frozen=True, kw_only=True):
+    """`task` is the start of its first member's."""
+
+    task: str
+
+
+class _ShownQuestion(Question, frozen=True, kw_only=True):
+    """`arguments_text` is exact. A browser that parses JSON rounds numbers, and reorders keys."""
+
+    arguments_text: str
+
+
 class _Search(Arguments, frozen=True):
     text: str = ""
     id: str = ""
@@ -84,14 +98,13 @@ class _Steps(Arguments, frozen=True):
     limit: Limit = 200
 
 
-class _Members(Arguments, frozen=True):
+class _Page(Arguments, frozen=True):
     start: Annotated[int, Meta(ge=0, le=2**40)] = 0
     limit: Limit = 100
 
 
-class _Whose(Arguments, frozen=True):
+class _Whose(_Page, frozen=True):
     session_key: str = ""
-    limit: Limit = 100
 
 
 class _Usage(Arguments, frozen=True):
@@ -133,7 +146,7 @@ class StoreRoutes:
             Route("POST", "/questions/{id}/answer", self.answer, _Answer),
             Route("GET", "/groups", self.groups, _Whose),
             Route("GET", "/groups/{id}", self.group),
-            Route("GET", "/groups/{id}/members", self.members, _Members),
+            Route("GET", "/groups/{id}/members", self.members, _Page),
             Route("POST", "/groups/{id}/kill", self.kill_group),
         ]
 
@@ -201,8 +214,10 @@ class StoreRoutes:
 
     async def questions(self, asked: _Whose) -> Reply:
         whose = self._requester(asked.session_key)
-        read = self._records.read
-        return {"questions": await read(lambda r: r.open_questions(whose, limit=asked.limit))}
+        questions = await self._records.read(
+            lambda reader: reader.open_questions(whose, limit=asked.limit, start=asked.start)
+        )
+        return {"questions": _shown(questions)}
 
     async def approve(self, question_id: str) -> Reply:
         return await self._settle(question_id, "approved", "")
@@ -215,16 +230,20 @@ class StoreRoutes:
 
     async def groups(self, asked: _Whose) -> Reply:
         whose = self._requester(asked.session_key)
-        return {
-            "groups": await self._records.read(lambda r: r.list_groups(whose, limit=asked.limit))
-        }
+
+        def read(reader: Reader) -> list[_ListedGroup]:
+            groups = reader.list_groups(whose, limit=asked.limit, start=asked.start)
+            return [_with_task(reader, group) for group in groups]
+
+        return {"groups": await self._records.read(read)}
 
     async def group(self, group_id: str) -> Reply:
-        if (info := await self._records.read(lambda reader: reader.group(group_id))) is None:
+        info = await self._records.read(lambda r: (g := r.group(group_id)) and _with_task(r, g))
+        if info is None:
             raise NotFound(f'there is no group "{one_line(group_id, 80)}"')
         return {"group": info}
 
-    async def members(self, group_id: str, asked: _Members) -> Reply:
+    async def members(self, group_id: str, asked: _Page) -> Reply:
         await self.group(group_id)
         rows = await self._records.read(lambda r: r.members(group_id, asked.start, asked.limit))
         return {"runs": await self._records.infos(rows)}
@@ -255,10 +274,22 @@ def story_of(reader: Reader, run_id: str) -> tuple[RunRow | None, dict[str, Any]
     return row, {
         "outcome": reader.outcome(run_id),
         "steers": reader.unread_steers(row.number),
-        "questions": reader.open_questions(run_id=run_id, limit=MAX_ROWS),
+        "questions": _shown(reader.open_questions(run_id=run_id, limit=MAX_ROWS)),
         "archived": row.archived,
         "erased": row.erased,
     }
+
+
+def _shown(questions: list[Question]) -> list[_ShownQuestion]:
+    return [
+        _ShownQuestion(**asdict(q), arguments_text=json.format(json.encode(q.arguments)).decode())
+        for q in questions
+    ]
+
+
+def _with_task(reader: Reader, group: GroupInfo) -> _ListedGroup:
+    row = reader.run(group.group_id)
+    return _ListedGroup(**asdict(group), task=row.spec.summary if row else "")
 
 
 def _found(row: RunRow | None, run_id: str) -> RunRow:

@@ -49,8 +49,13 @@ class Browsing(Protocol):
     def search_runs(self, search: RunSearch, limit: int) -> list[RunRow]:
         """Newest first, archived or not."""
 
-    def steps_after(self, session: int, after: int, limit: int) -> list[StoredStep]:
-        """A session's steps with a number above `after`, without any that are corrupt."""
+    def steps_after(
+        self, session: int, after: int, limit: int, last_run: int | None = None
+    ) -> list[StoredStep]:
+        """A session's steps with a number above `after`, without any that are corrupt.
+
+        With `last_run`, a row's number, those of later runs are left out.
+        """
 
     def unread_steers(self, run: int) -> list[StoredSteer]: ...
 
@@ -58,6 +63,9 @@ class Browsing(Protocol):
         """Whether it is stored, open or settled."""
 
     def waits(self) -> Waits: ...
+
+    def dependent_count(self) -> int:
+        """How many runs are parked until those that they come after have ended."""
 
     def daily_usage(self, first_day: int) -> list[DailyUsage]:
         """By day, and then by model."""

@@ -71,7 +71,9 @@ class Reader(Browsing, Protocol):
 
     def group(self, group_id: str) -> GroupInfo | None: ...
 
-    def list_groups(self, requester: str | None = None, *, limit: int) -> list[GroupInfo]:
+    def list_groups(
+        self, requester: str | None = None, *, limit: int, start: int = 0
+    ) -> list[GroupInfo]:
         """Newest first."""
 
     def group_terms(self, group_id: str) -> GroupTerms | None: ...
@@ -99,7 +101,7 @@ class Reader(Browsing, Protocol):
         """Newest first. Without tools, that is only what was said."""
 
     def open_questions(
-        self, requester: str | None = None, *, run_id: str | None = None, limit: int
+        self, requester: str | None = None, *, run_id: str | None = None, limit: int, start: int = 0
     ) -> list[Question]:
         """Oldest first."""
 

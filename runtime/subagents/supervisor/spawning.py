@@ -82,6 +82,7 @@ async def retry_group(ref: SupervisorRef, earlier: RunSpec) -> tuple[RunTicket, 
         earlier, run_id=(group_id := str(uuid.uuid4())), created_at=wall_time(), after=after
     )
     group = replace(group, session_key=groups.group_key(caller, group_id), idempotency_key=None)
+    group = replace(group, summary=failed[min(failed)].spec.summary)
     gathered = MemberAdmission(ref.policy, group, terms)
     await gathered.add_again((index + 1, member) for index, member in failed.items())
     return await _submit(ref, caller, group, terms, gathered), list(failed)

@@ -177,6 +177,29 @@ def test_an_ended_run_can_be_continued(page, site):
     expect(page.locator("#outcome .markdown")).to_have_text("better now")
     expect(page.locator("#turns .user .speaker")).to_have_text(["Task", "Message"])
     assert run.run_id not in page.url
+    page.go_back()
+    expect(page.locator("#outcome h3")).to_have_text("No result")
+    expect(page.locator("#turns .words, #turns .markdown")).to_have_text(["fail"])
+
+
+def test_a_run_is_found_by_the_start_of_its_id(page, site):
+    ids = [ended(site, f"say {n}").run_id for n in range(17)]
+    visit(page, site, f"run={ids[3][:8].upper()}")
+    expect(page.locator("#name")).to_have_text("say 3")
+    assert ids[3] in page.url
+    shared = max((run_id[0] for run_id in ids), key=[run_id[0] for run_id in ids].count)
+    for start, words in [(shared, "more than one id starts"), ("none", "there is no run")]:
+        page.goto(f"{site.address.url}/#run={start}")
+        expect(page.locator("#name")).to_contain_text(words)
+
+
+def test_no_link_holds_the_token_and_a_tabs_link_keeps_the_selected_run(page, site):
+    run = ended(site, "say hi")
+    visit(page, site)
+    assert site.address.token not in page.content()
+    rows(page).click()
+    for tab in page.get_by_role("navigation").get_by_role("link").all():
+        expect(tab).to_have_attribute("href", re.compile(f"run={run.run_id}"))
 
 
 def test_a_summary_can_be_read(page):

@@ -41,8 +41,28 @@ def test_a_frozen_server_is_not_live_and_a_steer_to_it_keeps_its_text(page, site
         assert state["width"] > 80 and state["x"] + state["width"] <= beside["x"]
     expect(page.locator("#connection")).to_have_text("Live")
     expect(log.locator("#turns .words")).to_have_text(["hold a", "before"])
-    box.fill("")
-    expect(page.locator("#notice")).to_be_empty()
+
+
+def test_not_confirmed_goes_once_the_page_sees_the_effect(page, site):
+    run, group = spawn(site, "hold a"), site.do(site.me.spawn_many, ["hold b"])
+    visit(page, site, f"view=groups&run={run.run_id}")
+    page.route(re.compile("/(steer|kill)$"), lambda route: route.abort())
+    box, notice = page.get_by_role("textbox", name="Steer"), page.locator("#notice")
+    box.fill("be brief")
+    click(page, "Steer")
+    expect(notice).to_contain_text("Not confirmed")
+    site.do(run.steer, "another's")
+    expect(page.locator("#unread")).to_contain_text("another's")
+    expect(notice).to_contain_text("Not confirmed")
+    site.do(run.steer, "be brief")
+    expect(notice).to_be_empty()
+    expect(box).to_have_value("")
+    for pane, handle in [(page.locator("#detail"), run), (page.locator(".group"), group)]:
+        click(pane, "Kill")
+        click(page, "Kill it")
+        expect(pane.locator(".notice")).to_contain_text("Not confirmed")
+        site.do(handle.kill)
+        expect(pane.locator(".notice")).to_be_empty()
 
 
 def test_kill_works_with_many_windows_and_every_window_hears(page, site):

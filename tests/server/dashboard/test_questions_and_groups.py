@@ -72,3 +72,52 @@ def test_a_group_shows_its_progress_and_can_be_killed_and_retried(page, site):
     click(page, "Retry 2")
     expect(counts).to_have_text(re.compile("1 of 2 ended"))
     expect(members).to_have_text(["fail", "hold a"])
+
+
+def test_an_approval_shows_its_arguments_exactly(page):
+    with site_in_thread(tools={"subagents": {"tools": {"ask": ["read"]}}}) as site:
+        run = spawn(site, 'call read {"path": "a\\ufe0f", "offset": 9007199254740993}')
+        visit(page, site, f"view=questions&run={run.run_id}")
+        shown = '{ "path": "a\\u{fe0f}", "offset": 9007199254740993 }'
+        expect(page.locator(".question pre")).to_have_text([shown, shown])
+
+
+def test_questions_come_in_pages_and_an_emptied_page_is_left(page):
+    with site_in_thread(tools=ASKING, maxConcurrent=1) as site:
+        site.do(site.me.spawn_many, [f"look say {n}" for n in range(51)])
+        visit(page, site, "view=questions")
+        cards = page.locator("#open-questions article")
+        expect(page.locator("#tabs b")).to_have_text("51")
+        expect(cards).to_have_count(50)
+        click(page, "Next")
+        expect(cards.locator("pre")).to_have_text(['{ "what": "say 50" }'])
+        click(cards, "Approve")
+        expect(cards).to_have_count(50)
+        expect(page.get_by_role("button", name="Next")).to_be_disabled()
+
+
+def test_groups_come_in_pages_and_one_with_no_label_is_named_for_its_tasks(page, site):
+    for n in range(51):
+        site.do(site.me.spawn_many, [f"say {n}", "say b", "say c"])
+    visit(page, site, "view=groups")
+    titles = page.locator(".group .label")
+    expect(titles).to_have_count(50)
+    click(page, "Next")
+    expect(titles).to_have_text(["say 0 (and 2 more)"])
+    click(page, "Previous")
+    expect(titles.first).to_have_text("say 50 (and 2 more)")
+
+
+def test_a_group_is_found_by_a_short_id_and_nothing_stays_once_it_is_gone(page, site):
+    group = site.do(site.do(site.supervisor.requester, tenant="acme").spawn_many, ["say a"])
+    visit(page, site, f"view=groups&group={group.group_id[:8]}")
+    expect(page.locator("#members .name")).to_have_text(["say a"])
+    click(page, "Results")
+    expect(page.locator("#name")).to_have_text("Group: say a")
+    assert group.group_id in page.url
+    site.do(site.supervisor.erase, tenant="acme")
+    expect(page.locator("#list-problem")).to_contain_text("there is no group")
+    expect(page.locator("#groups .item:visible")).to_have_count(0)
+    site.do(site.me.spawn_many, ["say b"], label="other")
+    open_tab(page, "Groups")
+    expect(page.get_by_role("link", name="other")).to_be_visible()

@@ -5,6 +5,7 @@ import re
 from playwright.sync_api import expect
 
 from subagents.models import Failure, ModelError
+from tests.server.browser import eventually
 from tests.server.dashboard.pages import IN_CHROMIUM, MARKUP, press, rows, spawn, visit
 from tests.server.site import site_in_thread
 
@@ -171,3 +172,33 @@ def test_it_picks_up_again_after_a_restart(page, tmp_path):
         expect(page.locator("#connection")).to_have_text("Live")
         expect(page.locator(".words, .markdown")).to_have_text(["hold a", "back again"])
         expect(page.locator("#turns .aside")).to_have_text("Resumed after a restart")
+
+
+def test_a_draft_that_a_restart_lost_is_not_joined_to_the_next(page, tmp_path):
+    draft = page.locator(".draft .words")
+    with site_in_thread(state_dir=tmp_path) as site:
+        visit(page, site, f"run={spawn(site, 'hold a').run_id}")
+        expect(page.get_by_role("log")).to_contain_text("hold a")
+        site.do(site.puppet.speak, "a", "lost")
+        expect(draft).to_have_text("lost")
+    port = int(site.address.url.rpartition(":")[2])
+    with site_in_thread(state_dir=tmp_path, listen={"port": port}) as site:
+        expect(page.locator("#turns .aside")).to_have_text("Resumed after a restart")
+        expect(draft).to_have_count(0)
+        site.do(site.puppet.speak, "a", "anew")
+        expect(draft).to_have_text("anew")
+
+
+def test_a_waiting_steer_shows_while_text_keeps_coming(page, site):
+    run = spawn(site, "hold a")
+    visit(page, site, f"run={run.run_id}")
+    expect(page.get_by_role("log")).to_contain_text("hold a")
+    site.do(site.puppet.speak, "a", "word ")
+    expect(page.locator(".draft")).to_be_visible()
+    site.do(run.steer, "be brief")
+
+    def is_shown():
+        site.do(site.puppet.speak, "a", "word ")
+        return "be brief" in page.locator("#unread").text_content()
+
+    eventually(is_shown, seconds=20)

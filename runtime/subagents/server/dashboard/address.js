@@ -8,8 +8,9 @@ export const address = () => Object.fromEntries(new URLSearchParams(location.has
 export const onAddress = (listener) => listeners.push(listener);
 export const announceAddress = () => listeners.forEach((listener) => listener(address()));
 
-function urlWith(changes) {
-  const parts = Object.entries({ ...address(), ...changes }).filter(([, value]) => value);
+// Never with the token, which a sign-in link leaves in the address until the page has taken it.
+export function urlWith(changes) {
+  const parts = Object.entries({ ...address(), ...changes, token: null }).filter(([, value]) => value);
   return parts.length ? `#${new URLSearchParams(parts)}` : location.pathname;
 }
 

@@ -4,6 +4,7 @@ import { explain, notify } from "./actions.js";
 import { go } from "./address.js";
 import { pathOf, post } from "./server.js";
 import { byId, write } from "./text.js";
+import { countSteers } from "./transcript.js";
 
 const MODES = {
   Steer: { hint: "Give it a new instruction", send: steer },
@@ -25,9 +26,20 @@ export function openComposer(id) {
 // `mode` is what the run can take now, or null for nothing.
 export function offer(mode) {
   if (current.offered === mode) return;
+  // A steer that hasn't arrived by the run's end never will.
+  if (current.offered === "Steer") current.problem = "";
   current.offered = mode;
   // What was begun as a steer must not start a new run unannounced.
   if (!current.text && !current.isSending) current.mode = mode;
+  draw();
+}
+
+// A steer that shows in the run has arrived, though its request got no answer.
+export function confirmSteer() {
+  const { doubted, text } = current;
+  if (!doubted || countSteers(doubted.text) <= doubted.before) return;
+  Object.assign(current, { doubted: null, problem: "" });
+  if (text === doubted.text) Object.assign(current, { text: "", mode: current.offered });
   draw();
 }
 
@@ -58,7 +70,8 @@ form.onsubmit = async (event) => {
   event.preventDefault();
   const box = current;
   if (!box.text.trim() || box.isSending) return;
-  Object.assign(box, { isSending: true, problem: "" });
+  const sent = { text: box.text, before: countSteers(box.text) };
+  Object.assign(box, { isSending: true, problem: "", doubted: null });
   draw();
   try {
     await MODES[box.mode].send(box);
@@ -66,9 +79,12 @@ form.onsubmit = async (event) => {
     if (box === current) byId("interrupt").checked = false;
   } catch (error) {
     box.problem = explain(error);
+    if (box.mode === "Steer") box.doubted = sent;
   }
   box.isSending = false;
-  if (box === current) draw();
+  if (box !== current) return;
+  draw();
+  confirmSteer();
 };
 
 message.oninput = () => {

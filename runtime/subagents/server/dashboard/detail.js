@@ -2,12 +2,13 @@
 
 import { confirmKill, explain, notify } from "./actions.js";
 import { go, link } from "./address.js";
-import { offer, openComposer } from "./composer.js";
+import { confirmSteer, offer, openComposer } from "./composer.js";
 import { clearOutcome, showOutcome } from "./outcome.js";
 import { showQuestions } from "./questions.js";
-import { RUN_IDS, comesAfter, isLive, nameFor, nameOf, now, runs, runtimeOf } from "./runs.js";
+import { RUN_IDS, comesAfter, isGroup, isLive, nameFor, nameOf, now, runs, runtimeOf } from "./runs.js";
 import { followAgain } from "./scrolling.js";
 import { pathOf, post } from "./server.js";
+import { goToWholeId } from "./short_ids.js";
 import { follow } from "./streams.js";
 import { byId, count, date, dotted, duration, element, price, write } from "./text.js";
 import * as transcript from "./transcript.js";
@@ -22,8 +23,6 @@ const FACTS = {
   Spawned: (run) => date(run.created_at),
   Requester: (run) => dotted(run.tenant, run.requester),
 };
-
-const isGroup = (run) => run.session_key.includes(":group:");
 
 let selectedId;
 let run = null;
@@ -41,9 +40,7 @@ export function select(id) {
   watching.abort();
   document.body.classList.toggle("reading", Boolean(id));
   [byId("selected").hidden, byId("nothing-selected").hidden] = [!id, Boolean(id)];
-  transcript.clear();
-  clearOutcome();
-  showQuestions(byId("run-questions"), []);
+  clearStory();
   if (!id) return widen(false);
   openComposer(id);
   write(byId("run-id"), id.slice(0, 8));
@@ -51,6 +48,12 @@ export function select(id) {
   if (runs.has(id)) update(runs.get(id));
   followAgain();
   watch(id);
+}
+
+function clearStory() {
+  transcript.clear();
+  clearOutcome();
+  showQuestions(byId("run-questions"), []);
 }
 
 function showPlaceholder(text) {
@@ -90,6 +93,8 @@ function watch(id) {
     },
     run(info) {
       update({ ...info, seenAt: now() });
+      confirmSteer();
+      if (info.status !== "running") transcript.discardDraft();
       if (isLive(info)) return;
       offer(isErased || isGroup(info) ? null : "Continue");
       watching.abort();
@@ -99,9 +104,14 @@ function watch(id) {
     if (signal.aborted) return;
     run = null;
     offer(null);
+    clearStory();
     showPlaceholder(`It can't be shown: ${error.message}`);
   };
-  setTimeout(() => follow({ path, caughtUpAt: "run", signal }, handlers).catch(refused), SETTLE_MS);
+  const begin = () =>
+    follow({ path, caughtUpAt: "run", signal }, handlers)
+      .catch((refusal) => goToWholeId("run", id, refusal))
+      .catch(refused);
+  setTimeout(begin, SETTLE_MS);
 }
 
 function update(info) {
@@ -113,6 +123,7 @@ function update(info) {
   write(byId("state"), run.status);
   if (before?.detail !== run.detail) byId("why").replaceChildren(...explanation(run));
   if (isLive(run) && !isGroup(run)) offer("Steer");
+  if (!isLive(run) && before && isLive(before)) notify(byId("notice"), "");
   if (!isLive(run) && document.activeElement === byId("kill")) byId("runs").focus();
   byId("kill").hidden = !isLive(run);
   showFacts();
@@ -138,7 +149,7 @@ export function askToKill() {
       const { killed } = await post(pathOf("runs", id, "kill"));
       tell(killed ? "" : "It had already ended.");
     } catch (error) {
-      tell(explain(error), true);
+      tell(run && isLive(run) ? explain(error) : "", true);
     }
   });
 }

@@ -3,50 +3,49 @@
 import { act, confirmKill } from "./actions.js";
 import { go, link } from "./address.js";
 import { showRuns } from "./history.js";
+import { loadPage } from "./paging.js";
 import { isLive } from "./runs.js";
 import { get, pathOf, post } from "./server.js";
+import { goToWholeId } from "./short_ids.js";
 import { button, byId, date, dotted, fromTemplate, price, showEach, write } from "./text.js";
 
-const PAGE_MEMBERS = 50;
 // In the order of the progress bar's parts.
 const COUNTS = ["succeeded", "failed", "killed", "running", "queued"];
 
-const nameOf = (group) => group.label ?? `Group ${group.group_id.slice(0, 8)}`;
+const nameOf = ({ label, task, total }) => label ?? (total > 1 ? `${task} (and ${total - 1} more)` : task);
 
 byId("all-groups").onclick = () => go({ group: null, start: null });
 
 export async function loadGroups(place) {
-  if (!place.group) {
-    const { groups } = await get("groups");
-    return () => showGroups(groups, false);
-  }
-  const start = Number(place.start) || 0;
-  const { group } = await get(`groups/${encodeURIComponent(place.group)}`);
-  const { runs } = await get(pathOf("groups", place.group, "members"), { start, limit: PAGE_MEMBERS });
+  if (place.group) return loadGroup(place).catch((error) => goToWholeId("group", place.group, error));
+  const [groups, offerPages] = await loadPage(place, "groups", "groups");
   return () => {
-    showGroups([group], true);
-    showRuns(byId("members"), runs);
-    offerPage(byId("earlier-members"), start > 0, Math.max(0, start - PAGE_MEMBERS));
-    offerPage(byId("later-members"), start + PAGE_MEMBERS < group.total, start + PAGE_MEMBERS);
+    showGroups(groups, false);
+    offerPages(byId("group-pager"), byId("group-list"));
   };
 }
 
-function offerPage(control, exists, start) {
-  control.disabled = !exists;
-  control.onclick = () => {
-    byId("members").scrollTop = 0;
-    go({ start });
+async function loadGroup(place) {
+  const { group } = await get(`groups/${encodeURIComponent(place.group)}`);
+  const [runs, offerPages] = await loadPage(place, pathOf("groups", place.group, "members"), "runs");
+  return () => {
+    showGroups([group], true);
+    showRuns(byId("members"), runs);
+    offerPages(byId("group-pager"), byId("members"));
   };
 }
 
 function showGroups(groups, withMembers) {
-  byId("members").hidden = byId("member-pager").hidden = !withMembers;
+  byId("members").hidden = byId("all-groups").hidden = !withMembers;
   showEach(byId("group-list"), groups, (group) => group.group_id, makeCard, fillCard);
 }
 
 function makeCard(group) {
   const [card, id] = [fromTemplate("group"), group.group_id];
-  const kill = () => act(card, async () => void (await post(pathOf("groups", id, "kill"))));
+  const kill = async () => {
+    await act(card, async () => void (await post(pathOf("groups", id, "kill"))));
+    if (!isLive(card.dataset)) write(card.querySelector(".notice"), "");
+  };
   const retry = () =>
     act(card, async () => {
       const started = await post(pathOf("groups", id, "retry"));
@@ -65,10 +64,12 @@ function fillCard(card, group) {
   const part = (name) => card.querySelector(`.${name}`);
   const unsuccessful = group.failed + group.killed;
   const counts = COUNTS.map((name) => group[name] && `${group[name]} ${name}`);
+  // The new status settles what a notice left in doubt.
+  if (card.dataset.status !== group.status) write(part("notice"), "");
   card.dataset.status = group.status;
   write(part("state"), group.status);
   write(part("counts"), dotted(`${group.succeeded + unsuccessful} of ${group.total} ended`, ...counts));
-  write(part("about"), dotted(date(group.created_at), group.tenant, `cost ${price(group.cost)}`));
+  write(part("about"), dotted(group.group_id.slice(0, 8), date(group.created_at), group.tenant, `cost ${price(group.cost)}`));
   write(part("retry"), `Retry ${unsuccessful}`);
   COUNTS.forEach((name, index) => (part("progress").children[index].style.flex = group[name]));
   part("danger").hidden = !isLive(group);

@@ -71,7 +71,7 @@ byId("sign-in").onsubmit = (event) => {
 onAddress((place) => {
   if (place.token) {
     keepToken(place.token);
-    go({ token: null }, { replace: true });
+    go({}, { replace: true });
     // Another token may see other runs.
     if (byId("main").hidden) connect();
     else location.reload();

@@ -2,17 +2,24 @@
 
 import { act } from "./actions.js";
 import { link } from "./address.js";
+import { loadPage } from "./paging.js";
 import { nameFor } from "./runs.js";
 import { get, pathOf, post } from "./server.js";
 import { button, byId, date, dotted, element, showEach } from "./text.js";
 
 const MOST = 100;
 
-// Gives how many are open, for the tab.
-export async function loadQuestions() {
+export async function countQuestions() {
   const { questions } = await get("questions", { limit: MOST });
-  showQuestions(byId("open-questions"), questions, { withRun: true });
   return questions.length === MOST ? `${MOST}+` : questions.length || "";
+}
+
+export async function loadQuestions(place) {
+  const [questions, offerPages] = await loadPage(place, "questions", "questions");
+  return () => {
+    showQuestions(byId("open-questions"), questions, { withRun: true });
+    offerPages(byId("question-pager"), byId("open-questions"));
+  };
 }
 
 export function showQuestions(list, questions, { withRun = false } = {}) {
@@ -55,5 +62,5 @@ function makeCard(question, withRun) {
 // What is approved must be what is seen, so characters that hide or reorder text are spelled out.
 function argumentsOf(question) {
   const spell = (character) => `\\u{${character.codePointAt(0).toString(16)}}`;
-  return JSON.stringify(question.arguments, null, 2).replace(/\p{Cf}/gu, spell);
+  return question.arguments_text.replace(/[\p{Cf}\p{DI}\p{Zl}\p{Zp}\x7f-\x9f]/gu, spell);
 }

@@ -8,7 +8,8 @@ let stoppedAt = null;
 
 export const now = () => stoppedAt ?? performance.now() / 1000 + skew;
 export const isLive = (run) => ["queued", "running", "waiting"].includes(run.status);
-export const nameOf = (run) => run.label || run.task || run.run_id.slice(0, 8);
+export const isGroup = (run) => run.session_key.includes(":group:");
+export const nameOf = (run) => run.label || (isGroup(run) ? "Group: " : "") + (run.task || run.run_id.slice(0, 8));
 export const nameFor = (id) => (runs.has(id) ? nameOf(runs.get(id)) : id.slice(0, 8));
 export const comesAfter = (run) => Boolean(run.detail?.startsWith("after "));
 export const detailOf = (run) => (comesAfter(run) ? run.detail.replace(RUN_IDS, nameFor) : run.detail);

@@ -1,9 +1,10 @@
 // The views beside the selected run. All but the timeline are read again every few seconds.
 
-import { address, link } from "./address.js";
+import { address, link, urlWith } from "./address.js";
 import { loadGroups } from "./groups.js";
 import { loadHistory } from "./history.js";
-import { loadQuestions } from "./questions.js";
+import { countQuestions, loadQuestions } from "./questions.js";
+import { Refusal } from "./server.js";
 import { loadSpending } from "./spending.js";
 import { byId, element, write } from "./text.js";
 import { showSpend } from "./tiles.js";
@@ -16,7 +17,7 @@ const LONGEST_REST_MS = 15_000;
 const VIEWS = {
   timeline: { title: "Recent" },
   history: { title: "History", load: loadHistory },
-  questions: { title: "Questions" },
+  questions: { title: "Questions", load: loadQuestions },
   groups: { title: "Groups", load: loadGroups },
   spending: { title: "Spend", load: loadSpending },
 };
@@ -26,15 +27,17 @@ let latest = 0;
 let nextRefresh = 0;
 
 const viewOf = ({ view }) => (Object.hasOwn(VIEWS, view) ? view : "timeline");
+const opening = (name) => ({ ...FRESH_VIEW, view: name === "timeline" ? null : name });
 
 for (const [name, view] of Object.entries(VIEWS)) {
-  view.tab = link({ ...FRESH_VIEW, view: name === "timeline" ? null : name }, "", view.title);
+  view.tab = link(opening(name), "", view.title);
   byId("tabs").append(view.tab);
 }
 const badge = VIEWS.questions.tab.appendChild(element("b", ""));
 
 export function show(place) {
   for (const [name, { tab }] of Object.entries(VIEWS)) {
+    tab.href = urlWith(opening(name));
     tab.ariaCurrent = name === viewOf(place);
     byId(name).hidden = name !== viewOf(place);
   }
@@ -42,14 +45,19 @@ export function show(place) {
 }
 
 async function loadView(place) {
-  const mine = ++latest;
+  const [mine, name] = [++latest, viewOf(place)];
   try {
-    const draw = await VIEWS[viewOf(place)].load?.(place);
+    const draw = await VIEWS[name].load?.(place);
     if (mine !== latest) return;
-    draw?.();
+    byId(name).classList.remove("refused");
     write(byId("list-problem"), "");
+    draw?.();
   } catch (error) {
-    if (mine === latest) write(byId("list-problem"), `This list is out of date: ${error.message}`);
+    if (mine !== latest) return;
+    // After a refusal, what is on the page is gone, or belongs to another address.
+    const isRefused = error instanceof Refusal && error.status < 500;
+    if (isRefused) byId(name).classList.add("refused");
+    write(byId("list-problem"), `${isRefused ? "It can't be shown" : "This list is out of date"}: ${error.message}`);
   }
 }
 
@@ -58,7 +66,7 @@ export async function keepFresh() {
   nextRefresh = Infinity;
   const began = performance.now();
   // One at a time, to leave a connection free. The header tells of a server that doesn't answer.
-  await loadQuestions().then((open) => write(badge, open), () => {});
+  await countQuestions().then((open) => write(badge, open), () => {});
   await showSpend().catch(() => {});
   await loadView(address());
   const rest = Math.min(LONGEST_REST_MS, REST_PER_READ * (performance.now() - began));

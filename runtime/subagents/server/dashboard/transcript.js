@@ -14,6 +14,7 @@ const ASIDES = {
 
 const turns = byId("turns");
 const calls = new Map();
+let [read, unread] = [[], []];
 let draft = null;
 let hasGap = false;
 let lastReply = null;
@@ -23,10 +24,11 @@ export function clear() {
   turns.replaceChildren();
   showUnread([]);
   calls.clear();
-  [draft, lastReply] = [null, null];
+  [draft, lastReply, read] = [null, null, []];
 }
 
 export function add(entry) {
+  if (hasGap) discardDraft();
   if (entry.role === "tool") addResult(entry);
   else if (entry.role === "user") addUserTurn(entry);
   else if (entry.role === "assistant") addReply(entry);
@@ -34,6 +36,7 @@ export function add(entry) {
 }
 
 function addUserTurn({ steer, text }) {
+  if (steer) read.push({ text });
   const speaker = steer ? "Steer" : turns.querySelector(".user") ? "Message" : "Task";
   turns.insertBefore(turn(steer ? "user steer" : "user", speaker, clipped("div", text)), draft);
   lastReply = null;
@@ -61,12 +64,11 @@ export function giveWayTo(result) {
   if (lastReply?.text.trim() === result.trim()) lastReply.node.remove();
 }
 
-// Text may have been missed between two connections.
+// Between two connections a reply may have been lost and another begun, so their text is never joined.
 export const markGap = () => (hasGap = true);
 
 export function addText({ text, whole }, model) {
-  if (hasGap && whole) discardDraft();
-  if (hasGap) draft?.lastChild.append(" … ");
+  if (hasGap) discardDraft();
   hasGap = false;
   draft ??= turns.appendChild(turn(whole ? "draft" : "draft midway", model ?? "", element("div", "words")));
   draft.lastChild.append(text);
@@ -77,7 +79,10 @@ export function discardDraft() {
   draft = null;
 }
 
+export const countSteers = (text) => [...read, ...unread].filter((steer) => steer.text.trim() === text.trim()).length;
+
 export function showUnread(steers) {
+  unread = steers;
   const make = ([, { text }]) => turn("user", "Steer, not read yet", clipped("div", text));
   showEach(byId("unread"), [...steers.entries()], ([index, { text }]) => `${index} ${text}`, make);
 }

@@ -15,6 +15,7 @@ from subagents.store.sql import questions
 from subagents.store.sql.connection import Connection
 from subagents.store.sql.rows import (
     ENTRY,
+    FOR_OTHER_RUNS,
     RUNNING,
     last_number,
     paged_steps,
@@ -77,11 +78,14 @@ class SqlBrowsing:
         )
         return [row for row in rows if key in (None, row.spec.session_key)]
 
-    def steps_after(self, session: int, after: int, limit: int) -> list[StoredStep]:
+    def steps_after(
+        self, session: int, after: int, limit: int, last_run: int | None = None
+    ) -> list[StoredStep]:
+        until = "" if last_run is None else f"AND +run <= {last_run:d} "
         query = (
             "SELECT steps.number, id, steps.elapsed, entry FROM steps CROSS JOIN runs "
             "ON runs.number = run WHERE steps.session = ? AND steps.number > ? "
-            "ORDER BY steps.number LIMIT ?"
+            f"{until}ORDER BY steps.number LIMIT ?"
         )
         steps = (
             StoredStep(number, run_id, elapsed, entry)
@@ -111,6 +115,13 @@ class SqlBrowsing:
             "WHERE expires_at IS NOT NULL GROUP BY kind"
         )
         return Waits(delayed, dict(kinds), questions.next_expiry(db))
+
+    def dependent_count(self) -> int:
+        query = (
+            "SELECT count(*) FROM runs WHERE number IN (SELECT dependent FROM dependencies) "
+            f"AND parked = {FOR_OTHER_RUNS} AND {self._is_visible}"
+        )
+        return int(self._db.execute(query, {"tenant": self._tenant}).fetchone()[0])
 
     def tenant_usage(self, first_day: int, limit: int) -> list[TenantUsage]:
         rows = self._db.execute(

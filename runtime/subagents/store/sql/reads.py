@@ -119,13 +119,14 @@ class SqlReader(SqlBrowsing):
         row = self.run(group_id)
         return groups.info(self._db, row) if row and row.spec.runtime == GROUP_RUNTIME else None
 
-    def list_groups(self, requester: str | None = None, *, limit: int) -> list[GroupInfo]:
+    def list_groups(
+        self, requester: str | None = None, *, limit: int, start: int = 0
+    ) -> list[GroupInfo]:
         where = (
             "number IN (SELECT number FROM groups) AND +requester = coalesce(:requester, requester)"
         )
-        return [
-            groups.info(self._db, row) for row in self._select(where, limit, requester=requester)
-        ]
+        rows = self._select(where, start + limit, requester=requester)
+        return [groups.info(self._db, row) for row in rows[start:]]
 
     def group_terms(self, group_id: str) -> GroupTerms | None:
         row = self.run(group_id)
@@ -178,13 +179,13 @@ class SqlReader(SqlBrowsing):
         return list(islice(wanted, limit))
 
     def open_questions(
-        self, requester: str | None = None, *, run_id: str | None = None, limit: int
+        self, requester: str | None = None, *, run_id: str | None = None, limit: int, start: int = 0
     ) -> list[Question]:
         of_run = "(session, run) = (SELECT session, number FROM runs WHERE id = :run) AND "
         rows = self._db.execute(
             f"SELECT id, question FROM questions "
             f"WHERE {self._whose(requester)}{of_run if run_id else ''}"
-            "expires_at IS NOT NULL ORDER BY number LIMIT :limit",
+            f"expires_at IS NOT NULL ORDER BY number LIMIT :limit OFFSET {start:d}",
             {"requester": requester, "run": run_id, "limit": limit, "tenant": self._tenant},
         ).fetchall()
         questions = (self._db.decode(_QUESTION, stored, f"question {id}") for id, stored in rows)
