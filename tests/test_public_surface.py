@@ -138,7 +138,7 @@ def test_each_name_has_a_docstring():
     for name, thing in public_objects():
         if inspect.isclass(thing) or inspect.isfunction(thing):
             assert vars(thing).get("__doc__") if inspect.isclass(thing) else thing.__doc__, name
-        if name.rpartition(".")[2] in MADE_BY_THE_RUNTIME:
+        if inspect.isclass(thing):
             for key, member in members(thing):
                 if inspect.isfunction(member) or isinstance(member, property):
                     assert member.__doc__, f"{name}.{key}"

@@ -81,6 +81,7 @@ class ScriptedModel:
     async def complete(
         self, request: ModelRequest, on_text: Callable[[str], None]
     ) -> AssistantTurn:
+        """Play the step that this request has reached."""
         self.requests.append(request)
         position = sum(isinstance(message, AssistantTurn) for message in request.messages)
         position += prompt.summarised_turns(request.messages)

@@ -167,3 +167,7 @@ def test_groups_over_http_with_retry_and_after(shell):
         again = ask("GET", "/groups")["groups"][0]["group_id"]
         last = shell.call("spawn", "say merged", f"--after={again}").out.strip()
         assert '"result":"two"' in shell.call("wait", last).out
+        killed = f"--after={group['group_id']}"
+        for flags, code in (((), 1), (("--allow-failures",), 0)):
+            last = shell.call("spawn", "say merged", killed, *flags).out.strip()
+            assert shell.call("wait", last).code == code

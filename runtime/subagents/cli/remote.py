@@ -73,8 +73,10 @@ def spawn(
     mode: Annotated[Mode | None, Parameter(help="`session` takes further messages.")] = None,
     idempotency_key: Annotated[str | None, Parameter(help="A repeat gives the first run.")] = None,
     after: Annotated[
-        list[str] | None, Parameter(help="A run or group whose results it needs. Repeatable.")
+        list[str] | None,
+        Parameter(help="A run or group whose results it needs. Repeatable.", negative=()),
     ] = None,
+    allow_failures: Annotated[bool, Parameter(help="Run even if one of --after fails.")] = False,
     cwd: CwdFlag = None,
     worktree: WorktreeFlag = False,
     worktree_base_ref: BaseRefFlag = None,
@@ -103,6 +105,7 @@ def spawn(
             mode=mode,
             idempotencyKey=idempotency_key,
             after=after,
+            allowFailures=allow_failures or None,
             cwd=absolute(cwd),
             worktree=worktree or None,
             worktreeBaseRef=worktree_base_ref,

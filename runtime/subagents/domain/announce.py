@@ -41,6 +41,8 @@ class Announce(Struct, frozen=True, kw_only=True, tag=True):
     carries what the session `session_key` sent with `sessions_send`, and has no run. One of
     `kind` "question" says that a run waits for `question`; acknowledging it settles nothing.
     One of `kind` "group" is the end of the group whose id is `id`, and has no run.
+
+    `requester` is a session key within `tenant`. `branch` and `changed_files` are the `Outcome`'s.
     """
 
     id: str

@@ -16,6 +16,7 @@ class Status(StrEnum):
 
     @property
     def ended(self) -> bool:
+        """Whether this status is final."""
         return self not in _UNFINISHED
 
 

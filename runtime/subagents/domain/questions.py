@@ -14,7 +14,7 @@ class Question(Struct, frozen=True, kw_only=True):
 
     An `approval` asks whether `tool` may be called with `arguments`: `approve` or `deny` it. A
     `question` asks `text`, and may suggest `choices`: `answer` it. `expires_at` is in seconds since
-    the epoch.
+    the epoch. `requester` is the session, within `tenant`, that may settle it.
     """
 
     id: str

@@ -172,6 +172,7 @@ class RunInfo(Struct, frozen=True, kw_only=True):
     """A run at a glance. Times are seconds since the epoch, and `task` is only the task's start.
 
     `detail` says what a waiting run waits for, or why a run failed. `tool` is the call in flight.
+    `requester` is a session key within `tenant`, which is None for the host's own sessions.
     """
 
     run_id: str

@@ -15,6 +15,7 @@ class ToolSchema(msgspec.Struct, frozen=True):
     parameters: dict[str, Any]
 
     def styled(self, style: SchemaStyle) -> dict[str, Any]:
+        """The schema in the form that this API takes."""
         head = {"name": self.name, "description": self.description}
         match style:
             case "openai":

@@ -31,6 +31,7 @@ class Usage(Struct, frozen=True, gc=False):
 
     @property
     def total(self) -> int:
+        """`input` and `output` together."""
         return self.input + self.output
 
     def __add__(self, other: "Usage") -> "Usage":

@@ -87,4 +87,5 @@ class Tool:
 
     @property
     def name(self) -> str:
+        """What a model calls it by."""
         return self.schema.name
