@@ -19,13 +19,14 @@ from subagents.child.worker import INSIDE_CHILD
 from subagents.config.loading import ConfigSource
 from subagents.config.settings import Config
 from subagents.domain import session_keys
+from subagents.domain.history import repair
 from subagents.domain.lifecycle import Status
 from subagents.domain.output import is_too_deep
 from subagents.domain.phases import Phase
 from subagents.domain.runs import GROUP_RUNTIME, SESSION_IDLE_SECONDS, RunInfo, route_data
 from subagents.domain.tenants import checked_tenant, joined
 from subagents.domain.text import one_line, storable
-from subagents.domain.transcript import Message, repair
+from subagents.domain.transcript import Message
 from subagents.errors import Forbidden, InvalidRequest
 from subagents.policy.admission import checked_name
 from subagents.protocol import requests

@@ -10,7 +10,8 @@ from subagents.domain import prompt
 from subagents.domain.context import Context
 from subagents.domain.failures import Failure
 from subagents.domain.tally import TOLD_TO_REPORT
-from subagents.domain.transcript import AssistantTurn, Note, UserTurn, well_formed
+from subagents.domain.tool_calls import well_formed
+from subagents.domain.transcript import AssistantTurn, Note, UserTurn
 from subagents.models.classify import BAD_CALL
 from subagents.models.protocol import ModelRequest
 from subagents.models.reply import CUT_SHORT

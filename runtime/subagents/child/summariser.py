@@ -12,6 +12,7 @@ from subagents.domain.context import BYTES_PER_TOKEN, Context, text_size
 from subagents.domain.failures import Failure
 from subagents.domain.runs import RunSpec
 from subagents.domain.text import head_and_tail, one_line, storable
+from subagents.domain.tool_calls import well_formed
 from subagents.domain.transcript import (
     AssistantTurn,
     Entry,
@@ -22,7 +23,6 @@ from subagents.domain.transcript import (
     Usage,
     UserTurn,
     Window,
-    well_formed,
 )
 from subagents.domain.written_calls import tool_called_in
 from subagents.errors import InvalidRequest

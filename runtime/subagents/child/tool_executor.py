@@ -15,13 +15,8 @@ from subagents.config.schema import DEFAULT_RESULT_CHARS
 from subagents.config.settings import Config
 from subagents.domain.runs import route_data
 from subagents.domain.text import head_and_tail, one_line, storable
-from subagents.domain.transcript import (
-    Started,
-    ToolCall,
-    ToolResult,
-    checked,
-    parse_arguments,
-)
+from subagents.domain.tool_calls import parse_arguments
+from subagents.domain.transcript import Started, ToolCall, ToolResult, checked
 from subagents.errors import ToolError, describe
 from subagents.policy.tool_names import READING_TOOLS
 from subagents.protocol.child_messages import Denied, Start

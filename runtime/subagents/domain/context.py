@@ -6,7 +6,9 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from subagents.domain import prompt
+from subagents.domain.history import last_batch, repair
 from subagents.domain.schemas import ToolSchema
+from subagents.domain.tool_calls import bare_id
 from subagents.domain.transcript import (
     AssistantTurn,
     Entry,
@@ -17,9 +19,6 @@ from subagents.domain.transcript import (
     ToolResult,
     UserTurn,
     Window,
-    bare_id,
-    last_batch,
-    repair,
 )
 
 BYTES_PER_TOKEN = 3  # prose has more, and code about this many

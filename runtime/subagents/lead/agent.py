@@ -29,15 +29,12 @@ from subagents.domain import session_keys
 from subagents.domain.announce import Announce, announce_of, announce_question
 from subagents.domain.lifecycle import Status
 from subagents.domain.prompt import LEAD_NEWS
-from subagents.domain.runs import (
-    LEAD_RUNTIME,
-    Outcome,
-    RunSpec,
-)
+from subagents.domain.runs import LEAD_RUNTIME, Outcome, RunSpec
 from subagents.domain.schemas import ToolSchema
 from subagents.domain.spelling import fold
 from subagents.domain.text import one_line, storable
-from subagents.domain.transcript import Entry, ToolCall, UserTurn, parse_arguments
+from subagents.domain.tool_calls import parse_arguments
+from subagents.domain.transcript import Entry, ToolCall, UserTurn
 from subagents.errors import InvalidRequest, ToolError
 from subagents.lead.children import Children
 from subagents.models.backends import has_local_engine

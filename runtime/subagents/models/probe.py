@@ -10,7 +10,8 @@ from subagents.config.settings import Config
 from subagents.domain.failures import Failure
 from subagents.domain.schemas import ToolSchema
 from subagents.domain.text import one_line
-from subagents.domain.transcript import AssistantTurn, ToolResult, Usage, UserTurn, well_formed
+from subagents.domain.tool_calls import well_formed
+from subagents.domain.transcript import AssistantTurn, ToolResult, Usage, UserTurn
 from subagents.models.backends import Backends, open_backends
 from subagents.models.protocol import ModelError, ModelRequest
 

@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from subagents.domain.tool_calls import bare_id
 from subagents.domain.transcript import (
     AssistantTurn,
     Image,
@@ -19,7 +20,6 @@ from subagents.domain.transcript import (
     ToolCall,
     ToolResult,
     UserTurn,
-    bare_id,
 )
 from subagents.models.protocol import ModelRequest
 from subagents.models.quirks import Quirks

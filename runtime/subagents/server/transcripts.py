@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from subagents.domain.history import repair
 from subagents.domain.transcript import (
     AssistantTurn,
     Deferred,
@@ -13,7 +14,6 @@ from subagents.domain.transcript import (
     Summary,
     ToolResult,
     UserTurn,
-    repair,
 )
 
 E = TypeVar("E", bound=Entry)

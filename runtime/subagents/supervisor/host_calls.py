@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from subagents.domain.runs import Admitted, RunSpec
 from subagents.domain.text import one_line
-from subagents.domain.transcript import ToolCall, parse_arguments
+from subagents.domain.tool_calls import parse_arguments
+from subagents.domain.transcript import ToolCall
 from subagents.errors import InvalidRequest, describe
 from subagents.policy.in_force import Policy
 from subagents.policy.tenants import may_use_configs_keys

@@ -10,7 +10,8 @@ from pathlib import Path
 import attrs
 
 from subagents.caching import BoundedCache
-from subagents.domain.transcript import AssistantTurn, ToolResult, parse_arguments
+from subagents.domain.tool_calls import parse_arguments
+from subagents.domain.transcript import AssistantTurn, ToolResult
 from subagents.errors import ToolError
 from subagents.tools.file_pages import START, Page, Position
 from subagents.tools.text_files import UTF8

@@ -12,9 +12,10 @@ from subagents.child.link import Link, RunFailed
 from subagents.child.resources import ChildResources
 from subagents.config.settings import Config
 from subagents.domain import output
+from subagents.domain.history import split_at_run
 from subagents.domain.lifecycle import Reason
 from subagents.domain.text import exceeds, one_line, storable
-from subagents.domain.transcript import AssistantTurn, Returned, Saved, Started, split_at_run
+from subagents.domain.transcript import AssistantTurn, Returned, Saved, Started
 from subagents.errors import ConfigError, describe
 from subagents.policy.runtimes import RESERVED_NAMES
 from subagents.protocol.child_messages import Start

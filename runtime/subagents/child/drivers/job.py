@@ -12,9 +12,11 @@ import trio
 
 from subagents.child.link import Link
 from subagents.child.resources import ChildResources
+from subagents.domain.history import repair, split_at_run
 from subagents.domain.output import is_too_deep
 from subagents.domain.runs import route_data
 from subagents.domain.text import exceeds, one_line, storable
+from subagents.domain.tool_calls import parse_arguments
 from subagents.domain.transcript import (
     AssistantTurn,
     Entry,
@@ -26,9 +28,6 @@ from subagents.domain.transcript import (
     Usage,
     UserTurn,
     checked,
-    parse_arguments,
-    repair,
-    split_at_run,
 )
 from subagents.errors import InvalidRequest, ToolError, describe
 from subagents.protocol.child_messages import Start

@@ -18,6 +18,7 @@ from subagents.config.settings import Config
 from subagents.domain import output, prompt
 from subagents.domain.context import Context
 from subagents.domain.environment import environment_line
+from subagents.domain.history import last_batch, repeated_failure, unfinished, unstarted_calls
 from subagents.domain.lifecycle import Reason
 from subagents.domain.transcript import (
     AssistantTurn,
@@ -28,10 +29,6 @@ from subagents.domain.transcript import (
     ToolCall,
     ToolResult,
     UserTurn,
-    last_batch,
-    repeated_failure,
-    unfinished,
-    unstarted_calls,
 )
 from subagents.domain.written_calls import tool_called_in
 from subagents.policy.tool_names import ASK_PARENT, WORKSPACE_TOOLS

@@ -13,6 +13,7 @@ from subagents.child.drivers.acp.session import Session, SessionLost, open_sessi
 from subagents.child.link import Link, RunFailed
 from subagents.child.resources import ChildResources
 from subagents.domain import output, prompt
+from subagents.domain.history import split_at_run, unfinished
 from subagents.domain.lifecycle import Reason
 from subagents.domain.tally import TOLD_TO_REPORT
 from subagents.domain.text import head_and_tail, one_line
@@ -24,8 +25,6 @@ from subagents.domain.transcript import (
     Started,
     ToolResult,
     UserTurn,
-    split_at_run,
-    unfinished,
 )
 from subagents.policy.runtimes import acp_command_of
 from subagents.protocol.child_messages import Start

@@ -7,7 +7,8 @@ from subagents.child.drivers.acp.recorder import AgentCall, Recorder
 from subagents.child.link import Link
 from subagents.child.resources import ChildResources
 from subagents.domain import session_keys
-from subagents.domain.transcript import ToolCall, parse_arguments
+from subagents.domain.tool_calls import parse_arguments
+from subagents.domain.transcript import ToolCall
 from subagents.errors import ToolError
 from subagents.policy.tools import tool_policy
 from subagents.protocol.child_messages import Denied, Start

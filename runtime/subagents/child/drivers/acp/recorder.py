@@ -13,6 +13,7 @@ from subagents.child.drivers.acp import messages
 from subagents.child.drivers.acp.messages import AgentFailed, CallUpdate, Money, Stopped
 from subagents.child.link import Link
 from subagents.child.resources import ChildResources
+from subagents.domain.history import unfinished
 from subagents.domain.text import head_and_tail, one_line
 from subagents.domain.transcript import (
     AssistantTurn,
@@ -24,7 +25,6 @@ from subagents.domain.transcript import (
     ToolResult,
     Usage,
     checked,
-    unfinished,
 )
 from subagents.protocol.child_messages import Delta, Start
 from subagents.tools.text_files import SHORTEST_REAL_SECRET

@@ -1,0 +1,136 @@
+"""Reading a transcript: its runs and its batches of calls, and the repair of one cut short."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import msgspec
+
+from subagents.domain.tool_calls import parse_arguments
+from subagents.domain.transcript import (
+    AssistantTurn,
+    Deferred,
+    Entry,
+    Message,
+    Started,
+    ToolCall,
+    ToolResult,
+    UserTurn,
+)
+from subagents.errors import ToolError
+
+
+def unfinished(call: ToolCall, why: str, *, started: bool = True) -> ToolResult:
+    """The result for a call that was cut short, and so may have had its effect, or never began."""
+    text = f"{why} before this call finished. Its outcome is unknown; check before repeating it."
+    if not started:
+        text = f"{why} before this call began, so it was not run."
+    return ToolResult(call.id, call.name, text, is_error=True, unfinished=True)
+
+
+def repair(entries: Iterable[Entry], *, leave_open: bool = False) -> list[Message]:
+    """The messages to send: each call is followed by exactly one result, in call order.
+
+    Results are stored as they finish, and a kill leaves gaps. With `leave_open`, the gaps in a
+    batch at the very end stay, for a resumed run to fill.
+    """
+    messages: list[Message] = []
+    calls: tuple[ToolCall, ...] = ()
+    results: dict[str, ToolResult] = {}
+    deferred: set[str] = set()
+    # Where each stand-in result is. An ACP agent's call may finish after its next has begun.
+    gaps: dict[str, int] = {}
+
+    def close_batch() -> None:
+        for call in calls:
+            started = call.id not in deferred
+            result = results.get(call.id) or unfinished(
+                call, "The run was stopped", started=started
+            )
+            if call.id not in results:
+                gaps[call.id] = len(messages)
+            messages.append(result)
+        results.clear()
+
+    for entry in entries:
+        if isinstance(entry, ToolResult):
+            if entry.call_id in gaps and all(call.id != entry.call_id for call in calls):
+                messages[gaps.pop(entry.call_id)] = entry
+            results.setdefault(entry.call_id, entry)
+        elif isinstance(entry, Deferred):
+            deferred = set(entry.call_ids)
+        elif isinstance(entry, Started):
+            deferred.discard(entry.call_id)
+        elif isinstance(entry, UserTurn | AssistantTurn):
+            close_batch()
+            messages.append(entry)
+            calls = entry.calls if isinstance(entry, AssistantTurn) else ()
+    if leave_open:
+        calls = tuple(call for call in calls if call.id in results)
+    close_batch()
+    return messages
+
+
+def split_at_run(
+    entries: Sequence[Entry], run_id: str
+) -> tuple[Sequence[Entry], UserTurn, Sequence[Entry] | None]:
+    """For a function's or an ACP agent's run: what came before it, its task, and its own steps.
+
+    The steps are None if it isn't recorded as started.
+    """
+    started = Started(run_id)
+    end = entries.index(started) if started in entries else len(entries)
+    for index in reversed(range(end)):
+        if isinstance(opening := entries[index], UserTurn):
+            return entries[:index], opening, entries[end + 1 :] if end < len(entries) else None
+    raise ValueError("the transcript has no task")
+
+
+def unstarted_calls(entries: Sequence[Entry]) -> set[str]:
+    """The ids of the calls in the latest turn that are known not to have started."""
+    started = set()
+    for entry in reversed(entries):
+        if isinstance(entry, Started):
+            started.add(entry.call_id)
+        elif isinstance(entry, Deferred):
+            return set(entry.call_ids) - started
+        elif isinstance(entry, AssistantTurn):
+            break
+    return set()
+
+
+def last_batch(
+    messages: Sequence[Message], end: int | None = None
+) -> tuple[int, tuple[ToolCall, ...]]:
+    """Where the results at the end of `messages` begin, and the calls that they answer."""
+    start = len(messages) if end is None else end
+    while start and isinstance(messages[start - 1], ToolResult):
+        start -= 1
+    turn = messages[start - 1] if start else None
+    return start, turn.calls if isinstance(turn, AssistantTurn) else ()
+
+
+def repeated_failure(messages: Sequence[Message], limit: int) -> str | None:
+    """The tool whose latest `limit` identical calls all failed, with no success between."""
+    end = len(messages)
+    streaks: dict[tuple[str, str], int] | None = None
+    while end > 0:
+        start, calls = last_batch(messages, end)
+        if not calls or not all(getattr(r, "is_error", False) for r in messages[start:end]):
+            return None
+        batch = Counter((call.name, _canonical(call.arguments)) for call in calls)
+        streaks = (
+            batch if streaks is None else {k: streaks[k] + batch[k] for k in batch.keys() & streaks}
+        )
+        if not streaks:
+            return None
+        if max(streaks.values()) >= limit:
+            return max(streaks, key=streaks.__getitem__)[0]
+        end = start - 1
+    return None
+
+
+def _canonical(arguments: str) -> str:
+    try:
+        return msgspec.json.encode(parse_arguments(arguments), order="sorted").decode()
+    except ToolError:
+        return arguments
