@@ -96,3 +96,11 @@ async def test_main_is_the_default_agents_session(autojump_clock):
         assert h.me.key == "agent:home:main"
         run = await h.supervisor.requester("cron:nightly").spawn("task")
         assert run.session_key.startswith("agent:home:")
+
+
+async def test_a_handle_in_place_of_an_id_is_the_callers_mistake(autojump_clock):
+    async with host() as h:
+        run, supervisor = await h.me.spawn("task"), h.supervisor
+        for find in (supervisor.get_run, supervisor.get_group, supervisor.history, h.me.find):
+            with pytest.raises(InvalidRequest, match="must be text, not Run"):
+                await find(run)

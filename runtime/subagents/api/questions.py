@@ -1,6 +1,6 @@
 """The methods for questions, which a requester and the operator both have."""
 
-from subagents.api.limits import checked_limit
+from subagents.api.checks import checked_limit
 from subagents.child.worker import INSIDE_CHILD
 from subagents.domain.questions import Question
 from subagents.domain.text import storable

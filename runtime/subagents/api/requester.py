@@ -9,8 +9,8 @@ from typing import Any, Unpack, get_args
 
 import trio
 
+from subagents.api.checks import checked_id, checked_limit
 from subagents.api.group import Group
-from subagents.api.limits import checked_limit
 from subagents.api.questions import QuestionMethods
 from subagents.api.run import Run
 from subagents.api.spawn_options import SpawnKeywords, spawn_options
@@ -122,7 +122,7 @@ class Requester(QuestionMethods):
 
         Raises `InvalidRequest` if none matches, or several do. Cancelling changes nothing.
         """
-        record = await resolve(self._ref, self._caller, storable(target), owned=True)
+        record = await resolve(self._ref, self._caller, checked_id("target", target), owned=True)
         return Run(self._ref, await self._ref.ticket(record.spec))
 
     async def wait(

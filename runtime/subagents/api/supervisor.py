@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from subagents.api.checks import checked_id, checked_limit
 from subagents.api.group import Group
-from subagents.api.limits import checked_limit
 from subagents.api.questions import QuestionMethods
 from subagents.api.reloading import Reloader
 from subagents.api.requester import Requester
@@ -126,12 +126,13 @@ class Supervisor(QuestionMethods):
 
     async def get_run(self, run_id: str) -> Run:
         """Find a run again, after a restart too. Raises `InvalidRequest` if there is none."""
-        record = await self._ref.find(run_id)
+        record = await self._ref.find(checked_id("run's id", run_id))
         return Run(self._ref, await self._ref.ticket(record.spec))
 
     async def get_group(self, group_id: str) -> Group:
         """Find a group again, after a restart too. Raises `InvalidRequest` if there is none."""
-        row = await self._ref.read(lambda reader: reader.run(storable(group_id)))
+        group_id = checked_id("group's id", group_id)
+        row = await self._ref.read(lambda reader: reader.run(group_id))
         if row is None or row.spec.runtime != GROUP_RUNTIME:
             raise InvalidRequest(f'there is no group "{one_line(group_id, 80)}"')
         return Group(self._ref, await self._ref.ticket(row.spec))
@@ -157,7 +158,8 @@ class Supervisor(QuestionMethods):
 
     async def history(self, session_key: str) -> list[Message]:
         """A child's transcript so far; empty once erased. Raises `InvalidRequest` if unknown."""
-        record = await self._ref.read(lambda reader: reader.latest_run(storable(session_key)))
+        session_key = checked_id("session key", session_key)
+        record = await self._ref.read(lambda reader: reader.latest_run(session_key))
         if record is None:
             raise InvalidRequest(f'there is no sub-agent session "{one_line(session_key, 120)}"')
         entries = await self._ref.read(lambda reader: reader.history(record.session))
