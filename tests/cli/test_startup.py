@@ -42,3 +42,10 @@ def test_a_command_raises_its_soft_limit_on_open_files():
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 200)),
     )
     assert said.split()[-2:] == [b"200", b"200"]
+
+
+@pytest.mark.parametrize("before", [[], ["list"], ["list", "--state-dir"], ["result"]])
+def test_a_misplaced_database_url_is_not_shown(shell, before):
+    refusal = shell.call(*before, "postgresql://me:s3cret@127.0.0.1/db?password=s3cret").refusal
+    assert "postgresql://..." in refusal
+    assert "s3cret" not in refusal

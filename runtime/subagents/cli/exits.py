@@ -1,5 +1,6 @@
 """How a command ends: every expected way to stop becomes one line and an exit code."""
 
+import re
 import signal
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -17,6 +18,9 @@ OK = 0
 FAILED = 1
 UNUSABLE = 2
 WAITING = 3
+
+# An error quotes a misplaced argument, which as a path has lost a slash.
+_DATABASE_URL = re.compile(r"\bpostgres(ql)?(\+\w+)?:/(?!/user:password@host)\S*[^\s'\"\].,]")
 
 
 class Stopped(KeyboardInterrupt):
@@ -44,7 +48,7 @@ def report(raised: BaseException) -> int:
         error = error.exceptions[0]
     match error:
         case SubagentsError() | CycloptsError():
-            line, code = f"error: {error}", UNUSABLE
+            line, code = "error: " + _DATABASE_URL.sub("postgresql://...", str(error)), UNUSABLE
         case KeyboardInterrupt():
             number = error.number if isinstance(error, Stopped) else signal.SIGINT
             line, code = f"stopped by {signal.Signals(number).name}", BY_SIGNAL + number
