@@ -3,6 +3,7 @@
 import shlex
 import signal
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -109,6 +110,36 @@ def test_a_lead_whose_machine_is_lost_goes_on_at_another(
     resumed = shell.call("resume", config)
     assert (resumed.code, resumed.out) == (0, "ANT + BEE\n")
     assert "nothing to resume" in shell.call("resume").err
+
+
+@pytest.mark.parametrize("command", ["run", "delegate"])
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_a_command_outlasts_an_outage_or_says_how_to_resume(
+    shell, config, provider, link, command, is_stopped
+):
+    gate, held = threading.Event(), []
+
+    def child(request):
+        held.append(request)
+        return Reply("ANT", gate=gate)
+
+    cast(provider, Reply(calls=[*spawns("ant"), WAIT]), merge, child=child)
+    process = shell.start(command, config, f"--database={link.url}", "ant")
+    until(lambda: held)
+    link.cut()
+    read_until(process.stderr.fileno(), "retrying until it can be written")
+    time.sleep(1)  # for the command's own reads to fail too
+    gate.set()
+    if is_stopped:
+        process.terminate()
+        ended = finish(process)
+        assert (ended.code, "run: subagents resume" in ended.err) == (143, True), ended
+        link.mend()
+        ended = shell.call("resume", f"--database={link.url}")
+    else:
+        link.mend()
+        ended = finish(process)
+    assert (ended.code, "ANT" in ended.out) == (0, True), ended
 
 
 def test_an_owner_on_another_machine_is_read_and_awaited_but_changed_only_by_its_url(

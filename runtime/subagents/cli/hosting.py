@@ -75,11 +75,14 @@ def host(work: Work, config: Config, directory: StateDir) -> int:
     """Do the work in a claimed directory. If that stops short, the error says how to resume."""
 
     async def main() -> int:
+        nonlocal has_opened
         board = Board()
         async with (
             open_in(directory, config) as supervisor,
             open_control(supervisor),
         ):
+            has_opened = True
+            supervisor._ref.around.store.reads_outlast_outages = True
             async with board.showing(supervisor):
                 code = await work(supervisor, board, directory)
             if code == WAITING:
@@ -87,16 +90,18 @@ def host(work: Work, config: Config, directory: StateDir) -> int:
                 await supervisor.suspend()
             return code
 
+    has_opened = False
     mark_descendants()
     try:
         with showing_log(*_LOGGERS):
             code = run_async(main)
     except BaseException as error:
+        may_have_work = bool(directory.database) and has_opened  # it may be away for a while
         with suppress(StoreError):
-            if directory.is_settled():
+            if not (may_have_work := not directory.is_settled()):
                 directory.forget_job()
-            elif not isinstance(error, StateDirInUse):
-                error.add_note(f"To finish the work, run: {directory.resume_command}")
+        if may_have_work and not isinstance(error, StateDirInUse):
+            error.add_note(f"To finish the work, run: {directory.resume_command}")
         raise
     if code != WAITING:
         directory.forget_job()

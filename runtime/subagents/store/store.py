@@ -58,6 +58,7 @@ class Lease(Protocol):
     trouble: str
     # Why it is over for good.
     loss: str | None
+    closing_since: float | None
 
     @property
     def is_held(self) -> bool:
@@ -90,6 +91,8 @@ class Store:
     ) -> None:
         self._database, self._thread, self._post = database, thread, post
         self.lease: Lease | None = None
+        # For a host that has nothing better to do than to wait for its database.
+        self.reads_outlast_outages = False
         self._jobs: list[tuple[Operation | Query, Any]] = []
         self._submitted = trio.Event()
         self._awaited: set[Future[Any]] = set()
@@ -102,6 +105,13 @@ class Store:
 
     async def read(self, read: Callable[[Reader], T]) -> T:
         """Call `read` in the store's thread, after every job so far. Cancelling changes nothing."""
+        try:
+            return cast("T", await self._wait_for(Query(read, wall_time()), cancellable=True))
+        except Unavailable:
+            if not (self.reads_outlast_outages and (lease := self.lease)):
+                raise
+        while not (lease.is_held or lease.loss or lease.closing_since):  # noqa: ASYNC110
+            await trio.sleep(_RETRY_DELAY.first)
         return cast("T", await self._wait_for(Query(read, wall_time()), cancellable=True))
 
     async def write(self, operation: Operation) -> Any:
