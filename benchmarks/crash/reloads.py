@@ -21,7 +21,7 @@ class Settings:
 
     def __init__(self, workspace: str, slots: int, broken: str | None, extra: dict) -> None:
         self._workspace, self._slots, self._broken, self._extra = workspace, slots, broken, extra
-        self._is_restricted = random.random() < 0.3 and broken != sabotage.IGNORE_RELOADS
+        self._is_restricted = random.random() < 0.15 and broken != sabotage.IGNORE_RELOADS
         self.barred: set[str] | None = set() if self._is_restricted else None
 
     def config(self) -> dict[str, Any]:
@@ -52,7 +52,9 @@ class Settings:
 
     async def keep_reloading(self, supervisor: Supervisor) -> None:
         while True:
-            await trio.sleep(random.uniform(0, 0.2))
+            # Many short sleeps stretch on a slow machine, as the steps of a run do.
+            for _ in range(random.randint(8, 24) if self._is_restricted else random.randint(0, 10)):
+                await trio.sleep(0.01)
             self._is_restricted, self.barred = not self._is_restricted, None
             await supervisor.reload(self.config())
             self.barred = set() if self._is_restricted else None
