@@ -75,7 +75,8 @@ async def test_only_our_own_schema_is_touched(postgres, namespace, tmp_path):
     async with host("done", database=postgres.url, namespace=namespace, state_dir=tmp_path) as h:
         await (await h.me.spawn("task")).wait()
     assert sorted(postgres.sql(others)) == before
-    assert not any(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
+    [local] = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert (local.name, local.read_text().isalnum()) == ("subagents.lock", True)  # the owner's id
 
 
 async def test_a_namespace_has_one_owner_and_its_own_runs(postgres, namespace):

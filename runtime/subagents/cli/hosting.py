@@ -73,6 +73,7 @@ def open_in(
 
 def host(work: Work, config: Config, directory: StateDir) -> int:
     """Do the work in a claimed directory. If that stops short, the error says how to resume."""
+    has_opened = False
 
     async def main() -> int:
         nonlocal has_opened
@@ -90,7 +91,6 @@ def host(work: Work, config: Config, directory: StateDir) -> int:
                 await supervisor.suspend()
             return code
 
-    has_opened = False
     mark_descendants()
     try:
         with showing_log(*_LOGGERS):
