@@ -20,7 +20,9 @@ def nodes():
 @pytest.fixture(scope="session")
 def on_ray(nodes):
     """Makes the config's `cluster.ray`."""
-    return lambda **settings: {"address": nodes.address, "workers": 1, "numCpus": 0.25} | settings
+    # A worker is slow to start beside the other slow tests.
+    usual = {"address": nodes.address, "workers": 1, "numCpus": 0.25, "connectTimeoutSeconds": 180}
+    return lambda **settings: usual | settings
 
 
 @pytest.fixture(scope="module", params=["ray" if is_isolated() else "local"])

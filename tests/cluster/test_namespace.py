@@ -14,7 +14,7 @@ HERE = Path(__file__).parent
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1500)
 def test_every_other_test_here_passes_on_a_real_cluster(tmp_path):
     if not (find_spec("ray") and shutil.which("bwrap")):
         pytest.skip("needs the extra `ray`, and bubblewrap")

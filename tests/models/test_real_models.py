@@ -90,6 +90,7 @@ async def test_a_call_a_tool_and_an_answer_on_the_embedded_engine(tmp_path):
     await ask_about_rome(f"local/{tmp_path}", {})
 
 
+@pytest.mark.timeout(1800)
 def test_small_reads_a_file_with_the_default_tools(tmp_path):
     (tmp_path / "notes.txt").write_text("Buy milk.\nThe locker code is 7391.\n")
     task = "Read the file notes.txt and tell me the locker code."

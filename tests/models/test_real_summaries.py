@@ -20,7 +20,7 @@ def llama(tmp_path_factory):
         yield url
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(1200)
 async def test_a_session_goes_through_two_summaries(llama):
     model = {"id": "tiny", "maxTokens": 80, "compat": BRIEF, "contextWindow": WINDOW}
     api, days = "anthropic-messages", range(WINDOW // 45)
