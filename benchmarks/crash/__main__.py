@@ -26,14 +26,13 @@ _PATIENCE_WITH_SABOTAGE = 5
 _EVERY_SABOTAGE = "each"
 
 
-def _torment(options: argparse.Namespace, sabotage: str | None) -> tuple[Ledger, int]:
-    """Gives the ledger, and how many kills it took."""
-    ledger, dice, kills = Ledger(), random.Random(options.seed), 0
+def _torment(options: argparse.Namespace, sabotage: str | None) -> Ledger:
+    ledger, dice = Ledger(), random.Random(options.seed)
     is_quiet = options.json or not sys.stderr.isatty()
 
-    def life(audit: Audit | None = None) -> Life:
+    def life(number: int, audit: Audit | None = None) -> Life:
         return Life(
-            number=kills,
+            number=number,
             seed=options.seed,
             workspace=workspace,
             store=store.options,
@@ -49,24 +48,23 @@ def _torment(options: argparse.Namespace, sabotage: str | None) -> tuple[Ledger,
         Progress(console=Console(stderr=True), transient=True, disable=is_quiet) as progress,
     ):
         bar = progress.add_task("Killing the host", total=options.kills)
-        while kills < options.kills or len(ledger.accepted) < options.runs:
+        for number in range(options.kills):
             early = dice.random() < _SHARE_KILLED_WHILE_OPENING
             kill_at = 1 if early else dice.randint(1, _MOST_RECORDS)
-            run_host(life(), ledger, kill_at, dice.uniform(0, 0.04))
-            kills += 1
+            run_host(life(number), ledger, kill_at, dice.uniform(0, 0.04))
             store.after_kill(sabotage and SABOTAGES[sabotage].script)
             progress.advance(bar)
         audit = ledger.audit()
         if sabotage:
             audit.patience = _PATIENCE_WITH_SABOTAGE
-        run_host(life(audit), ledger)
-    return ledger, kills
+        run_host(life(options.kills, audit), ledger)
+    return ledger
 
 
 def _try_each_sabotage(options: argparse.Namespace) -> int:
     fired = {}
     for name, sabotage in SABOTAGES.items():
-        fired[name] = len(_torment(options, name)[0].faults()[sabotage.counter])
+        fired[name] = len(_torment(options, name).faults()[sabotage.counter])
         if not options.json:
             print(f"{fired[name]:>8,}  {sabotage.counter}, with {name}", flush=True)
     if options.json:
@@ -76,8 +74,7 @@ def _try_each_sabotage(options: argparse.Namespace) -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.crash", description=__doc__)
-    parser.add_argument("--kills", type=int, default=200, help="at least this many (200)")
-    parser.add_argument("--runs", type=int, default=0, help="go on until this many were accepted")
+    parser.add_argument("--kills", type=int, default=200, help="how many (200)")
     parser.add_argument("--seed", type=int, default=0, help="for the kills and the load (0)")
     parser.add_argument("--postgres", action="store_true", help="start a PostgreSQL, and use that")
     parser.add_argument(
@@ -91,9 +88,12 @@ def main() -> int:
     options, began = parser.parse_args(), time.monotonic()
     if options.sabotage == _EVERY_SABOTAGE:
         return _try_each_sabotage(options)
-    ledger, kills = _torment(options, options.sabotage)
+    ledger = _torment(options, options.sabotage)
     faults = ledger.faults()
-    activity = {"seconds": round(time.monotonic() - began), "kills": kills} | ledger.activity()
+    activity = {
+        "seconds": round(time.monotonic() - began),
+        "kills": ledger.kills,
+    } | ledger.activity()
     if options.json:
         print(json.dumps({"seed": options.seed, "activity": activity, "faults": faults}, indent=2))
     else:

@@ -32,6 +32,7 @@ class Ledger:
     """Takes the records of every life of the host, and names what went wrong."""
 
     def __init__(self) -> None:
+        self.kills = 0
         self.accepted: dict[str, str] = {}
         self.of_groups = GroupLedger()
         self._asked: dict[str, records.Asked] = {}

@@ -22,7 +22,7 @@ _IMPORTED_BY_AN_OPEN = (
     *(f"subagents.tools.{name}" for name in ("files", "search", "shell", "web")),
 )
 
-_decode = msgspec.json.Decoder(records.Record).decode
+_RECORDS = msgspec.json.Decoder(records.Record)
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload([__name__, *_IMPORTED_BY_AN_OPEN])
 
@@ -41,8 +41,8 @@ def run_host(life: host.Life, ledger: Ledger, kill_at: float = math.inf, delay: 
                 due, is_killed = math.inf, True
             if not ours.poll(min(due - time.monotonic(), _SILENCE_SECONDS)):
                 if due == math.inf:
-                    process.kill()
-                    sys.exit(f"the host fell silent in life {life.number}")
+                    ledger.add(records.Logged(f"life {life.number} fell silent"))
+                    due = 0
                 continue
             if not (data := os.read(ours.fileno(), 1 << 16)):
                 break
@@ -53,8 +53,16 @@ def run_host(life: host.Life, ledger: Ledger, kill_at: float = math.inf, delay: 
                 due = time.monotonic() + delay
     process.join()
     if process.exitcode != (-signal.SIGKILL if is_killed else 0):
-        sys.exit(f"the host ended by itself in life {life.number}, with status {process.exitcode}")
+        ledger.add(records.Logged(f"life {life.number} ended with status {process.exitcode}"))
+    ledger.kills += process.exitcode == -signal.SIGKILL
     process.close()
+
+
+def _decode(line: bytes) -> records.Record:
+    try:
+        return _RECORDS.decode(line)
+    except msgspec.DecodeError as error:  # such as for a run that has lost its label
+        return records.Logged(f"{error}: {line!r}")
 
 
 def _live(life: host.Life, pipe: Connection) -> None:

@@ -107,7 +107,7 @@ class Used(_Record, frozen=True):
 
 
 class Logged(_Record, frozen=True):
-    """The runtime logged an error."""
+    """The runtime logged an error, or the host hung or ended by itself."""
 
     text: str
 

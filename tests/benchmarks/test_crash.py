@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def crash(*arguments):
-    command = [sys.executable, "-m", "benchmarks.crash", "--json", "--runs=100", *arguments]
+    command = [sys.executable, "-m", "benchmarks.crash", "--json", *arguments]
     ended = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=False)
     report = json.loads(ended.stdout)
     broken = {name for name, cases in report["faults"].items() if cases}
@@ -23,8 +23,8 @@ def crash(*arguments):
 def test_a_host_that_is_killed_under_load_loses_nothing():
     code, broken, activity = crash("--kills=6")
     assert (code, broken) == (0, set())
-    assert activity["kills"] >= 6
-    assert activity["runs accepted"] >= 100
+    assert activity["kills"] == 6
+    assert activity["runs accepted"] >= 30
     assert activity["runs resumed"] > 0
     assert activity["members"] > activity["dependents accepted"] > 0
     assert activity["steers acknowledged"] > 0
@@ -47,7 +47,7 @@ def test_every_counter_has_a_sabotage():
 
 
 def test_a_broken_guarantee_is_caught():
-    code, broken, _ = crash("--kills=1", "--sabotage=misroute")
+    code, broken, _ = crash("--kills=2", "--sabotage=misroute")
     assert (code, broken) == (1, {"announces misrouted"})
 
 
