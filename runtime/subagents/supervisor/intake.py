@@ -4,6 +4,7 @@ import logging
 import uuid
 from collections import OrderedDict, deque
 
+from subagents.config.settings import Config
 from subagents.domain.groups import GroupTerms
 from subagents.domain.phases import Phase
 from subagents.domain.runs import GROUP_RUNTIME, LEAD_RUNTIME, Admitted, RunSpec
@@ -48,8 +49,8 @@ class Intake:
         self._runs, self._steering, self._outcomes = runs, steering, outcomes
         # By tenant, so that a burst of spawns delays no other tenant's.
         self._backlog: OrderedDict[str | None, deque[tuple[Asked, NewSession]]] = OrderedDict()
-        # The warnings of each admitted run that isn't stored yet, by its id.
-        self._unstored: dict[str, tuple[str, ...]] = {}
+        # For each run that isn't stored yet, by its id: the config that admitted it, and warnings.
+        self._unstored: dict[str, tuple[Config, tuple[str, ...]]] = {}
         self._committing = self._bound_for_queue = 0
         # For each idempotency key that a spawn is using, the repeats that wait behind it.
         self._repeats: dict[tuple[str, str], list[Asked]] = {}
@@ -179,7 +180,7 @@ class Intake:
             self._scheduler.free_slot(spec.run_id)
             yield from self._answer(asked, session) if session else [AskAgain(asked)]
             return
-        warnings = self._unstored.pop(spec.run_id)
+        admitted_by, warnings = self._unstored.pop(spec.run_id)
         yield from self._answer(asked, self._outcomes.ticket_for(spec, warnings=warnings))
         yield from self._runs.publish_row(RunRow(spec, accept.number, session, Phase.QUEUED))
         if not accept.starts:
@@ -190,7 +191,9 @@ class Intake:
             for entry in accept.entries:
                 progress.tally.add(entry)
         attempt = Attempt(spec.run_id, accept.number, session, 1)
-        yield from self._runs.start(
+        # A reload since its admission found it neither running nor in the queue.
+        start = self._runs.start if admitted_by is self._policy.config else self._runs.resume
+        yield from start(
             Unfinished(spec, attempt, spec.requester, progress, accept.entries, accept.files)
         )
 
@@ -213,7 +216,7 @@ class Intake:
             else:
                 yield from self._answer(asked, result)
             return
-        warnings = self._unstored.pop(spec.run_id)
+        _, warnings = self._unstored.pop(spec.run_id)
         yield from self._answer(asked, self._outcomes.ticket_for(spec, warnings))
         if spec.runtime == GROUP_RUNTIME:
             for lane, size in result.lanes.items():
@@ -264,7 +267,7 @@ class Intake:
     def _count_in(
         self, spec: RunSpec, warnings: tuple[str, ...], terms: GroupTerms | None = None
     ) -> None:
-        self._unstored[spec.run_id] = warnings
+        self._unstored[spec.run_id] = self._policy.config, warnings
         self._ledger.count_in(spec, terms)
 
     def _count_out(self, spec: RunSpec) -> None:

@@ -126,6 +126,8 @@ class AgentLoop:
         self._next_turn = NextTurn(start.spec.models, context, link, router, self._summariser)
         self._kept = kept = KeptResults(start.spec.session_key, link, resources.attachments)
         self._executor = ToolExecutor(start, link, resources.config, tool_set, attachments, kept)
+        if config:  # it may have been reloaded since the run was given its slot
+            self._executor.reconfigure(config)
         # The calls of the latest turn that the store knows not to have started.
         self._deferred = list(unstarted_calls(start.history))
         self._owes_notice = bool(start.spec.worktree) and _has_untold_loss(start.history)
