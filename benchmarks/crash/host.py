@@ -13,6 +13,7 @@ from benchmarks.crash import functions, groups, records, reloads, runs, tenants
 from benchmarks.crash.audit import Audit
 from benchmarks.crash.model import Model
 from benchmarks.crash.records import report
+from benchmarks.crash.sabotage import NEVER_WAIT
 from benchmarks.crash.sink import Sink
 from benchmarks.crash.tools import make_tools
 from subagents import Supervisor, open_supervisor
@@ -46,11 +47,12 @@ class Host:
         life, settings = self._life, self._settings
         sink = Sink(settings, failure_rate=0 if life.audit else 0.05)
         names = (reloads.MODEL, reloads.PREMIUM_MODEL, reloads.SUMMARY_MODEL)
+        sound = None if life.sabotage == NEVER_WAIT else reloads.MODEL
         report(records.Opening())
         async with open_supervisor(
             settings.config(),
             tools=make_tools(settings, life.sabotage),
-            models={name: Model(settings) for name in names},
+            models={name: Model(settings, is_frail=name != sound) for name in names},
             runtimes={runs.RUNTIME: functions.work},
             on_announce=sink,
             **life.store,

@@ -19,6 +19,7 @@ _INTERRUPTIONS = {
 }
 _COUNTED = {
     records.Refused: "requests failed by an outage",
+    records.LongOutage: "outages too long to wait for in a slot",
     records.Summarising: "requests for a summary",
     records.SawSummary: "requests after a summary",
     records.Attributed: "checks of a tenant",

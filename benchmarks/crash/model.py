@@ -17,19 +17,21 @@ from subagents.domain import prompt
 from subagents.domain.failures import Failure
 from subagents.domain.transcript import AssistantTurn, ToolCall, ToolResult, UserTurn
 from subagents.models.protocol import ModelError, ModelRequest
+from subagents.protocol.child_messages import BRIEF_WAIT_SECONDS
 from subagents.testing import call
 
 _TOOLS = {"charge": 4, "look_up": 4, "refund": 2, "export": 2, "ask_parent": 1}
-# An outage begins at one request in so many, and asks its callers to wait until it is over.
-_REQUESTS_PER_OUTAGE = 200
+# The share of requests that begin an outage, and the share of outages that are so long that runs
+# leave their slots. The main model's are rare, as nearly all work then stands still.
+_RARE_OUTAGES, _FREQUENT_OUTAGES = (0.005, 0.05), (0.06, 0.5)
 _TICKET = re.compile(r"\w+\.[\w#-]+")
 
 
 class Model:
     """Makes a few batches of calls. It never gives the same final reply twice."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, settings: Settings, is_frail: bool) -> None:
+        self._settings, self._is_frail = settings, is_frail
         self._down_until, self._trouble = 0.0, Failure.UNAVAILABLE
 
     async def complete(
@@ -40,7 +42,7 @@ class Model:
         use = f"{ticket} on {request.model}" if request.tenant and request.model != MODEL else None
         if use:
             self._settings.use(use)
-        self._fail_if_down()
+        self._fail_if_down(*(_FREQUENT_OUTAGES if self._is_frail else _RARE_OUTAGES))
         if prompt.asks_for_summary(request.messages):
             text, calls = await self._summarise(ticket, request), ()
         else:
@@ -49,10 +51,13 @@ class Model:
             self._settings.bar(use)
         return AssistantTurn(text, calls, cost=PRICES[owner_of(ticket)])
 
-    def _fail_if_down(self) -> None:
+    def _fail_if_down(self, share: float, long_share: float) -> None:
         now = trio.current_time()
-        if now >= self._down_until and not random.randrange(_REQUESTS_PER_OUTAGE):
-            self._down_until = now + random.uniform(0.02, 0.15)
+        if now >= self._down_until and random.random() < share:
+            is_long = random.random() < long_share
+            self._down_until = now + random.uniform(0.02, 0.15) + is_long * BRIEF_WAIT_SECONDS
+            if is_long:
+                report(records.LongOutage())
             self._trouble = random.choice([Failure.UNAVAILABLE, Failure.RATE_LIMIT])
         if now < self._down_until:
             report(records.Refused())

@@ -144,6 +144,10 @@ class Refused(_Record, frozen=True):
     """The model failed a request, as it was down or rate limited."""
 
 
+class LongOutage(_Record, frozen=True):
+    """A model went down for so long that its runs have to wait in the store."""
+
+
 class Effect(_Record, frozen=True):
     """A tool did its work. `call` names one call that the model made."""
 
@@ -227,7 +231,7 @@ GroupRecord = (GroupAccepted | MemberAsked | GroupAnnounced | GroupStored) | (
 Record = (
     GroupRecord
     | (Opening | Asked | Accepted | Steered | Saw | Effect | Ended | Announced | Stored)
-    | (Questioned | Deciding | Settled | Told | Refused | Withdrawn | Read | Logged)
+    | (Questioned | Deciding | Settled | Told | Refused | LongOutage | Withdrawn | Read | Logged)
     | (SawSummary | Summarising | Called | Saved | Attributed | Reloaded | Barred | Used)
 )
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 # These change how the host is set up.
 MISLABEL = "repeat-calls"  # the tool with an effect is said to be safe to run again
 NEVER_ASK = "never-ask"  # the tool that needs an approval is said not to
-NEVER_WAIT = "never-wait"  # runs may not wait for a model
+NEVER_WAIT = "never-wait"  # runs may not wait for a model, and it is often down
 FEW_TURNS = "few-turns"  # runs may not take the turns that they need
 IGNORE_RELOADS = "ignore-reloads"  # the restriction is left out of the config
 
