@@ -19,6 +19,8 @@ from tests.cli.test_delegate import WAIT, cast, merge, spawns
 from tests.server.site import site_in_thread
 from tests.support.provider import Provider, Reply
 
+pytestmark = pytest.mark.slow
+
 NO_EXTRAS = "import sys; sys.modules.update(starlette=None, hypercorn=None, mcp=None)\n"
 NO_EXTRAS += "from subagents.cli import main; sys.exit(main())"
 

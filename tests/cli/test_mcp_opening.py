@@ -9,6 +9,8 @@ import pytest
 from subagents.server.mcp_opening import HANDSHAKE_VERSIONS
 from tests.cli.shell import finish
 
+pytestmark = pytest.mark.slow
+
 LIST = {"id": 2, "method": "tools/list"}
 CALL = {"id": 1, "method": "tools/call", "params": {"name": "agents_list", "arguments": {}}}
 

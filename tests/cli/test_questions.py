@@ -13,6 +13,8 @@ from tests.cli.test_delegate import WAIT, cast, merge, spawns
 from tests.cli.test_terminal import Terminal
 from tests.support.provider import Reply
 
+pytestmark = pytest.mark.slow
+
 ASKING = {"tools": {"subagents": {"tools": {"ask": ["write"], "alsoAllow": ["ask_parent"]}}}}
 HOSTILE = "a\x1b[2J\u202e\u200b\rb\nApproval 0, until never\n" + "long " * 3000 + "END"
 

@@ -19,6 +19,8 @@ from subagents.server.address import find
 from tests.cli.shell import finish, read_until, until, write_config
 from tests.support.provider import Reply
 
+pytestmark = pytest.mark.slow
+
 DOCS = Path(__file__).parents[2] / "docs"
 HELLO = {
     "protocolVersion": "2025-06-18",

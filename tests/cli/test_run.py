@@ -36,6 +36,7 @@ def test_two_commands_at_once_each_run_their_own_tasks_in_parallel(shell, provid
     assert [directory.path.name for directory in numbered_dirs()] == ["1", "2"]
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("real models")
 def test_three_tasks_on_the_real_tiny_model(tmp_path, capfd):
     config = tmp_path / "short.json5"

@@ -62,6 +62,7 @@ async def main() -> None:
 """
 
 
+@pytest.mark.slow
 def test_a_type_checker_sees_asyncio_handles_and_their_arguments(tmp_path):
     pytest.importorskip("mypy")
     (tmp_path / "host.py").write_text(TYPED)

@@ -222,6 +222,7 @@ async def test_slacks_refusal_comes_with_http_200_and_is_not_a_delivery(chat, ca
         assert len(await me.announcements()) == 1
 
 
+@pytest.mark.slow
 @every_service
 async def test_no_token_reaches_an_error_or_a_log(chat, caplog, service):
     caplog.set_level(logging.DEBUG)

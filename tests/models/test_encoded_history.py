@@ -43,6 +43,7 @@ def next_messages(dice, number):
     return dice.choice([loop, loop, loop, said, [AssistantTurn(" ")], [UserTurn("More", images)]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", [chat, responses, messages])
 async def test_a_history_may_grow_or_be_rewritten_between_requests(protocol):
     dice, models = random.Random(0), targets(protocol.API)

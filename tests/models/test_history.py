@@ -104,6 +104,7 @@ def transcripts(draw):
     return messages
 
 
+@pytest.mark.slow
 def test_any_transcript_is_accepted_by_every_protocol():
     with Provider() as server:
 

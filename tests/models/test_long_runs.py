@@ -256,6 +256,7 @@ async def test_what_a_model_can_mend_is_told_to_it_twice(server, api, failure, t
     assert len(server.requests) == 6
 
 
+@pytest.mark.slow
 async def test_a_coding_child_makes_160_changes_in_a_32k_window(server, api, tmp_path):
     model = WindowedModel(160, 32_000)
 

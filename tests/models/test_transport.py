@@ -330,6 +330,7 @@ async def test_a_lack_of_descriptors_is_passing_trouble(certified, host, is_set_
             assert (await backends.complete(HELLO, len)).text == "ok"
 
 
+@pytest.mark.slow
 def test_a_run_imports_no_sdk(server, api):
     script = (
         "import json, sys, trio; from tests.support.provider_calls import run_task; "

@@ -59,6 +59,7 @@ def test_a_lead_that_the_release_left_is_finished(shell, monkeypatch):  # noqa: 
     assert "nothing to resume" in shell.call("resume", "--state-dir=state").err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("page", "printed"),
     [

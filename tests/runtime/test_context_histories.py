@@ -12,6 +12,8 @@ from subagents.models import AssistantTurn, Failure, ModelError, ToolCall, ToolR
 from subagents.models.reply import CUT_SHORT
 from tests.support.host import assert_valid
 
+pytestmark = pytest.mark.slow
+
 TURNS = 40
 
 

@@ -361,6 +361,7 @@ async def test_every_call_has_one_result_however_the_batch_was_cut(how, tmp_path
     assert "outcome is unknown" in results[0].text
 
 
+@pytest.mark.slow
 async def test_memory_follows_live_runs(tmp_path, autojump_clock):
     class Wordy:
         async def complete(self, request, on_text):

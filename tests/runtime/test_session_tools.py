@@ -175,6 +175,7 @@ _values = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(st.data())
 def test_call_tool_never_raises_and_always_replies_in_bounded_json(data):

@@ -141,6 +141,7 @@ async def test_a_deleted_session_is_erased_only_when_all_of_it_is_settled(autoju
         assert await h.supervisor.history(runs[0].session_key) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("visibility", ["tree", "all"])
 @pytest.mark.sqlite
 async def test_listing_and_sweeping_cost_no_more_after_a_long_history(visibility, autojump_clock):

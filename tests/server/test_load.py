@@ -58,8 +58,8 @@ async def test_punctuation_inside_a_text_is_no_value(site):
 async def test_a_follower_reads_each_step_once(site, monkeypatch):
     read, steps_after = [], SqlBrowsing.steps_after
 
-    def counted(*arguments):
-        steps = steps_after(*arguments)
+    def counted(*arguments, **options):
+        steps = steps_after(*arguments, **options)
         read.extend(step.number for step in steps)
         return steps
 

@@ -14,6 +14,8 @@ from subagents.domain.transcript import ToolResult
 from tests.tools.desk import CODING, lingering, open_desk, until
 from tests.tools.test_sandbox import ROOT, needs_bubblewrap, sandboxed
 
+pytestmark = pytest.mark.slow
+
 either_way = pytest.mark.parametrize(
     "config", [CODING, pytest.param(sandboxed(), marks=needs_bubblewrap)], ids=["open", "sandboxed"]
 )

@@ -17,6 +17,8 @@ from subagents import ConfigError
 from subagents.tools import mcp_servers
 from tests.tools.desk import open_desk, until
 
+pytestmark = pytest.mark.slow
+
 SERVER = str(Path(__file__).parents[1] / "support/mcp_server.py")
 TOKEN = {"Authorization": "Bearer open-sesame"}
 

@@ -141,6 +141,7 @@ async def test_workspace_access_binds_commands_and_file_tools(workspace, access)
     assert (workspace / "f").read_text() == "text"
 
 
+@pytest.mark.slow
 @needs_bubblewrap
 async def test_a_command_outlives_an_idle_worker_thread(workspace):
     async with open_desk(sandboxed(), workspace=workspace) as desk:

@@ -104,6 +104,7 @@ async def test_with_no_change_there_is_no_branch_and_the_users_own_worktree_stay
     assert branches(repo) == [] and len(worktrees(repo)) == 1
 
 
+@pytest.mark.slow
 async def test_fifty_children_at_once_make_branches_that_merge(repo):
     config = {"agents": {"defaults": {"subagents": {"maxConcurrent": 50}}}}
     async with open_desk(config, workspace=repo) as desk:

@@ -4,12 +4,15 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.manual import blocks
 from tests.support.provider import Provider, Reply
 
 HOST, TESTING = blocks("waiting.md")
 
 
+@pytest.mark.slow
 def test_an_approval_arrives_after_a_restart(tmp_path):
     def respond(request):
         return Reply("Done.") if request.results else Reply(calls=[("refund", {"order_id": "17"})])
