@@ -1,6 +1,8 @@
 """The store's one thread. All that is submitted while a commit runs goes into the next commit."""
 
+import concurrent.futures
 import logging
+import threading
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager
@@ -20,6 +22,7 @@ T = TypeVar("T")
 
 _RETRY_DELAY = Backoff(first=0.1, longest=5)
 _HEARTBEAT_SECONDS = 60
+_LONGEST_PAUSE_SECONDS = 0.025
 
 log = logging.getLogger("subagents.store")
 
@@ -41,6 +44,10 @@ class Database(Protocol):
     @property
     def blocks(self) -> bool:
         """Whether a commit can wait for a disk or a network, and so needs a thread."""
+
+    @property
+    def statements_done(self) -> threading.Event | None:
+        """Set in each commit once only waiting is left. None if its statements wait too."""
 
     def commit(self, jobs: Sequence[Operation | Query]) -> list[Any]:
         """Do the jobs in order, in one transaction, and give each one's result.
@@ -152,7 +159,7 @@ class Store:
         if self._thread is None:
             results = self._database.commit(jobs)
         else:
-            results = await wait_future(self._thread.submit(self._database.commit, jobs))
+            results = await wait_future(self._begin_commit(self._thread, jobs))
         retries: list[tuple[Operation | Query, Any]] = []
         for (job, context), result in zip(batch, results, strict=True):
             if will_be_retried(job, result):
@@ -161,6 +168,21 @@ class Store:
                 retries.append((job, context))
             self._post(Committed(job, result, context))
         return retries
+
+    def _begin_commit(
+        self, thread: ThreadPoolExecutor, jobs: list[Operation | Query]
+    ) -> concurrent.futures.Future[list[Any]]:
+        """The loop pauses briefly while the statements run, and goes on while the disk syncs.
+
+        Each statement gives up the interpreter's lock. Winning that back from a busy loop costs
+        more than the statement, and can take a whole turn of the loop.
+        """
+        if (done := self._database.statements_done) is None:
+            return thread.submit(self._database.commit, jobs)
+        done.clear()
+        results = thread.submit(self._database.commit, jobs)
+        done.wait(_LONGEST_PAUSE_SECONDS)
+        return results
 
     async def _wait_for(self, job: Operation | Query, cancellable: bool) -> Any:
         if self._closed:

@@ -26,6 +26,7 @@ class PostgresDatabase:
     """A namespace whose lease is being kept. An outage shorter than that only delays a commit."""
 
     blocks = True
+    statements_done = None
 
     def __init__(self, lease: Lease) -> None:
         self._lease, self._breaks = lease, lease.breaks

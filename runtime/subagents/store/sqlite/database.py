@@ -3,6 +3,7 @@
 import logging
 import os
 import sqlite3
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -47,11 +48,18 @@ class SqliteDatabase:
     def __init__(self, connection: SqliteConnection, path: Path | None) -> None:
         self.connection = connection
         self.blocks = path is not None
+        self.statements_done = threading.Event()
         self._files = [str(path), f"{path}-wal"] if path else []
         connection.execute("SELECT 1 FROM host").fetchall()  # the log is made at the first read
         self._identity = _identity_of(self._files)
 
     def commit(self, jobs: Sequence[Operation | Query]) -> list[Any]:
+        try:
+            return self._commit(jobs)
+        finally:
+            self.statements_done.set()
+
+    def _commit(self, jobs: Sequence[Operation | Query]) -> list[Any]:
         if all(isinstance(job, Query) for job in jobs):
             return self._without_writes(jobs, None)
         name = self.connection.name
@@ -89,6 +97,7 @@ class SqliteDatabase:
             connection.rollback()
             connection.execute("BEGIN IMMEDIATE")
             results = [self._do_alone(job) for job in jobs]
+        self.statements_done.set()
         connection.execute("COMMIT")
         return results
 
