@@ -92,7 +92,7 @@ CASES = [
     Case("rate-limit", 1000, {OURS_DURABLE: 1}),
     Case("approvals", 1000, {OURS_DURABLE: 1}),
     Case("approvals", 100_000, {OURS_DURABLE: 1}),
-    Case("group", 10_000, {OURS_DURABLE: 1}),
+    Case("group", 10_000, {OURS_DURABLE: 3}),
     Case("long-queue", 1_000_000, {OURS_DURABLE: 1}),
     Case("tenants", 10_000, {OURS_DURABLE: 1}),
     Case("tenants-neighbour", 100_000, {OURS_DURABLE: 1}),

@@ -40,6 +40,10 @@ class Connection(Protocol):
 
     def executemany(self, statement: str, values: Iterable[Any], /) -> object: ...
 
+    def insert_rows(self, opening: str, marks: str, rows: Iterable[tuple[Any, ...]]) -> None:
+        """Insert many rows. `opening` ends before `VALUES`; `marks` is a row, as `(?, ?)`."""
+        self.executemany(f"{opening} VALUES {marks}", rows)
+
     def expect(self, statement: str, values: Any, likely: list[Any] | None) -> list[Any]:
         """A statement's rows, which are nearly always `likely`.
 

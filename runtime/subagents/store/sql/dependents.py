@@ -66,10 +66,10 @@ def _insert(
     group: int | None,
 ) -> None:
     """Each begins a session."""
-    db.executemany(
+    db.insert_rows(
         "INSERT INTO runs (number, session, position, id, requester, agent, label, "
-        "idempotency_key, thread, spec, lane, queued_at, parked, group_number) "
-        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        "idempotency_key, thread, spec, lane, queued_at, parked, group_number)",
+        "(?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         (
             (
                 number,
@@ -90,8 +90,9 @@ def _insert(
             for number, spec, lane in zip(count(first), (run.spec for run in runs), lanes)
         ),
     )
-    db.executemany(
-        "INSERT INTO steps VALUES (NULL, ?, ?, 0, ?)",
+    db.insert_rows(
+        "INSERT INTO steps",
+        "(NULL, ?, ?, 0, ?)",
         ((number, number, encode(run.opening)) for number, run in enumerate(runs, first)),
     )
     db.executemany(

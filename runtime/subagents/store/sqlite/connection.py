@@ -3,10 +3,12 @@
 import fcntl
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from subagents.errors import StateDirInUse, StoreError
 from subagents.store.sql.connection import Connection
@@ -16,6 +18,7 @@ DATABASE_NAME = "subagents.db"
 LOCK_NAME = "subagents.lock"
 # A kill or a suspend can sit through three commits, and must still answer within five seconds.
 _BUSY_MILLISECONDS = 1500
+_ROWS_PER_INSERT = 50
 
 
 class SqliteConnection(sqlite3.Connection, Connection):
@@ -23,6 +26,13 @@ class SqliteConnection(sqlite3.Connection, Connection):
 
     name = "the in-memory store"
     writable = True
+
+    def insert_rows(self, opening: str, marks: str, rows: Iterable[tuple[Any, ...]]) -> None:
+        """Many to a statement, as each statement opens every index of its table anew."""
+        rest = iter(rows)
+        while some := list(islice(rest, _ROWS_PER_INSERT)):
+            statement = f"{opening} VALUES {', '.join([marks] * len(some))}"
+            self.execute(statement, list(chain.from_iterable(some)))
 
     def field(self, column: str, path: str) -> str:
         text = f"CAST({column} AS TEXT)"
