@@ -4,9 +4,10 @@ import re
 from collections.abc import Collection
 
 _QUOTED = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
+# Each choice begins with a plain character, which lets a search skip quickly through other text.
 _MARKUP = re.compile(
     r"<(?:\w+:)?(?:tool_calls?|function_calls?|tool_use|invoke)[ >]|<function=|\[TOOL_CALLS\]"
-    r"|<\|(?:python_tag|tool_call\w*)\|?>|<\uff5ctool\u2581call|\bto=functions\."
+    r"|<\|(?:python_tag|tool_call\w*)\|?>|<\uff5ctool\u2581call|to=(?<!\wto=)functions\."
 )
 _BARE_JSON = re.compile(
     r'\s*(?:```\w*\s*)?\[?\s*\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"]{1,100})"'
