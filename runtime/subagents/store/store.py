@@ -47,7 +47,7 @@ class Database(Protocol):
 
     @property
     def statements_done(self) -> threading.Event | None:
-        """Set in each commit once only waiting is left. None if its statements wait too."""
+        """Set in each commit once the loop should go on. None if it should never pause."""
 
     def commit(self, jobs: Sequence[Operation | Query]) -> list[Any]:
         """Do the jobs in order, in one transaction, and give each one's result.

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from subagents.errors import StoreError, describe
-from subagents.store.operations import OnFailure, Operation, Scrub
+from subagents.store.operations import AcceptParked, OnFailure, Operation, Scrub
 from subagents.store.reader import Reader
 from subagents.store.sql.reads import SqlReader
 from subagents.store.sql.writes import apply
@@ -38,6 +38,7 @@ _FAULTS_OF_A_JOB = (
 )
 # Every tenant's writes wait for a rewrite, and a kill must still answer within five seconds.
 _LARGEST_REWRITE_BYTES = 128 * 2**20
+_LARGE_GROUP = 1000
 
 log = logging.getLogger("subagents.store")
 
@@ -131,6 +132,8 @@ class SqliteDatabase:
     def _do(self, job: Operation | Query) -> Any:
         if isinstance(job, Query):
             return job.read(SqlReader(self.connection, job.now))
+        if type(job) is AcceptParked and len(job.members) > _LARGE_GROUP:
+            self.statements_done.set()  # it would outlast the loop's pause anyway
         return apply(self.connection, job)
 
     def _do_alone(self, job: Operation | Query) -> Any:
