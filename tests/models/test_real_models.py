@@ -95,7 +95,9 @@ def test_small_reads_a_file_with_the_default_tools(tmp_path):
     (tmp_path / "notes.txt").write_text("Buy milk.\nThe locker code is 7391.\n")
     task = "Read the file notes.txt and tell me the locker code."
     command = [sys.executable, "-m", "subagents", "run", "--model", "small", task]
-    assert "7391" in subprocess.check_output(command, cwd=tmp_path, text=True)
+    done = subprocess.run(command, cwd=tmp_path, text=True, capture_output=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "7391" in done.stdout
 
 
 def workers(parent=None):

@@ -57,3 +57,4 @@ async def test_simple_schemas_hide_the_optional_numbers(server, tmp_path):
         system = server.requests[-1].body["messages"][0]["content"]
         assert '"old_text"' in system
         assert ('"offset"' in system) != simple
+        assert (str(tmp_path) in system) != simple

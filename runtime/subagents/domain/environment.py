@@ -1,5 +1,6 @@
 """What a child with file or shell tools is told of where and when it works."""
 
+import re
 import sys
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -7,6 +8,7 @@ from datetime import UTC, datetime
 from subagents.domain.runs import RunSpec
 
 _PLATFORM = {"linux": "Linux", "darwin": "macOS"}.get(sys.platform, sys.platform)
+_LINE = re.compile(r"\n\nWorkspace: .*\. Date: \d{4}-\d\d-\d\d\. Platform: .*")
 
 
 def environment_line(spec: RunSpec, read_paths: Sequence[str]) -> str:
@@ -27,3 +29,7 @@ def environment_line(spec: RunSpec, read_paths: Sequence[str]) -> str:
         )
         line += " Git is read-only." * bool(spec.worktree)
     return line
+
+
+def without_environment_line(system: str) -> str:
+    return _LINE.sub("", system, count=1)

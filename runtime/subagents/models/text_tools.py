@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
+from subagents.domain.environment import without_environment_line
 from subagents.domain.prompt import is_notice
 from subagents.domain.schemas import ToolSchema
 from subagents.domain.transcript import AssistantTurn, Message, ToolCall, ToolResult, UserTurn
@@ -37,6 +38,8 @@ _read_value = json.JSONDecoder(strict=False).raw_decode
 def as_plain_chat(request: ModelRequest, quirks: Quirks) -> ModelRequest:
     """The same request, with its tools, calls and results all told as text."""
     system = request.system
+    if quirks.simple_schemas:  # a small model that sees one full path makes up others
+        system = without_environment_line(system)
     if request.tools:
         shown = map(_simplified, request.tools) if quirks.simple_schemas else request.tools
         tools = _as_json([tool.styled("openai") for tool in shown])
