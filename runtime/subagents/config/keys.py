@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import attrs
@@ -27,6 +28,8 @@ _RESTRICTING = frozenset(
 _STRICT = ("subagents", "tenants")
 # OpenClaw's own keys that are a letter away from one of ours, and mean something else.
 _NOT_MISSPELT = ("model", "models")
+# Inspecting the schema takes far longer than checking a config against it.
+_type_info = cache(inspect.type_info)
 
 
 @attrs.define
@@ -39,7 +42,7 @@ class KeyReport:
 
     def check(self, raw: Any, kind: Any = Document, path: str = "") -> None:
         """Note the keys that we ignore, and raise for a bad value or a mistyped key of ours."""
-        self._walk(raw, inspect.type_info(kind), path and f".{path}", strict=False)
+        self._walk(raw, _type_info(kind), path and f".{path}", strict=False)
 
     def error(self, path: str, problem: str) -> ConfigError:
         return ConfigError(f"{self.source}: {path.lstrip('.') or 'top level'}: {problem}")
