@@ -4,8 +4,6 @@ Linux hands this process every orphan below it, so no daemon gets away. It impor
 command pays for its start. Arguments: the host's pid, the command's LC_CTYPE, then the command.
 """
 
-# ruff: noqa: PTH
-
 import ctypes
 import os
 import signal
