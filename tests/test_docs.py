@@ -61,6 +61,7 @@ def test_the_tenants_config_loads_with_every_key_used(monkeypatch):
     assert (config.tenant("acme").max_concurrent, config.tenant("acme").usd_per_day) == (8, 20)
 
 
+@pytest.mark.slow
 def test_the_tutorials_host_survives_a_crash_and_waits_for_an_approval(tmp_path):
     code = block("tutorial.md").replace("trio.sleep(5)", "trio.sleep(float(sys.argv[2]))")
 
@@ -114,6 +115,7 @@ def test_links_lead_somewhere(page):
         assert f"(docs/{page.name})" in text_of("../README.md")
 
 
+@pytest.mark.slow
 def test_the_job_service_reports_every_result_across_a_kill(tmp_path):
     restarted, parked = threading.Event(), threading.Semaphore(0)
 

@@ -46,6 +46,7 @@ def test_every_counter_has_a_sabotage():
     assert sorted(each.counter for each in SABOTAGES.values()) == sorted(Ledger().faults())
 
 
+@pytest.mark.slow
 def test_a_broken_guarantee_is_caught():
     code, broken, _ = crash("--kills=2", "--sabotage=misroute")
     assert (code, broken) == (1, {"announces misrouted"})

@@ -46,6 +46,7 @@ def test_one_command_measures_in_fresh_processes_and_writes_the_reports(tmp_path
 
 
 @pytest.mark.parametrize("name", ["M", "hold", "latency", "burst-loop", "burst-tasks", "turns"])
+@pytest.mark.slow
 async def test_each_other_workload_gives_every_figure_of_its_table(name, tmp_path, monkeypatch):
     monkeypatch.setattr("benchmarks.ours.pressure.LOADED_MODEL_SECONDS", 0.01)
     results = Results({}, {})

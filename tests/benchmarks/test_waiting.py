@@ -13,6 +13,7 @@ def table_of(name, figures):
 
 
 @pytest.mark.parametrize("name", ["outage", "rate-limit"])
+@pytest.mark.slow
 async def test_runs_ride_out_ninety_minutes_with_few_requests(name, tmp_path):
     figures = await WORKLOADS[name](40, tmp_path)
     assert 90 <= figures["requests"] < 200

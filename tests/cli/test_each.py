@@ -69,6 +69,7 @@ def test_flags_that_go_together(shell, config):
     assert "--then is empty" in each(shell, config, "a", "{line}", "--then= ").refusal
 
 
+@pytest.mark.slow
 def test_after_ctrl_c_resume_finishes_the_group_and_then_the_last_task(shell, provider, config):
     gate = threading.Event()
     provider.respond = lambda r: Reply(
@@ -118,6 +119,7 @@ def test_kill_all_ends_a_group_in_one_step(shell, provider, config, is_live):
     assert (ended.code, ended.out.count("Status: killed"), len(provider.requests)) == (1, 30, 2)
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_progress(shell, provider, config):
     gate = threading.Event()
     provider.respond = lambda r: Reply("ok", gate=gate if r.prompts == ["c"] else None)

@@ -118,6 +118,7 @@ def test_warnings_name_their_task_and_are_not_repeated(shell, provider):
     assert warnings[2].startswith("task 2: the task refers to context")
 
 
+@pytest.mark.slow
 def test_a_wait_for_a_rate_limit_is_told_without_a_terminal(shell, provider):
     provider.script(Reply(status=429, headers={"retry-after": "3"}))
     ended = shell.call("run", write_config(provider.config()), "ant")

@@ -58,6 +58,7 @@ def hub(monkeypatch, tmp_path):
         server.shutdown()
 
 
+@pytest.mark.slow
 async def test_a_download_shows_a_bar_and_is_no_stall(capfd):
     config = {"agents": {"defaults": {"subagents": {"stallSeconds": STALL_SECONDS}}}}
     outcome = await run_task(config, model="local/org/slow")

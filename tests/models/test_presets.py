@@ -4,9 +4,6 @@ from pathlib import Path
 from typing import get_args
 
 import pytest
-from anthropic.resources.messages.messages import DEPRECATED_MODELS
-from anthropic.types import Model
-from openai.types import ChatModel
 
 from subagents import InvalidRequest
 from subagents.config.loading import load_config
@@ -18,13 +15,19 @@ from tests.support.provider import CHAT, MESSAGES, RESPONSES, Reply
 from tests.support.provider_calls import attempt, run_task
 
 PAGE = (Path(__file__).parents[2] / "docs/models.md").read_text(encoding="utf-8")
-CLAUDES = set(get_args(get_args(Model)[0]))
 
 
 @pytest.fixture(autouse=True)
 def no_keys(monkeypatch):
     for variable in KEY_VARIABLES:
         monkeypatch.delenv(variable, raising=False)
+
+
+def claudes():
+    # The SDKs take seconds to import, which every worker would pay to collect this file.
+    from anthropic.types import Model
+
+    return set(get_args(get_args(Model)[0]))
 
 
 def catalog(config=None):
@@ -36,12 +39,16 @@ def at(server, name, **settings):
 
 
 @pytest.mark.parametrize("variable", ["ANTHROPIC_API_KEY", "OPENAI_API_KEY"])
+@pytest.mark.slow
 async def test_defaults_and_aliases_are_current_and_priced(monkeypatch, variable):
+    from anthropic.resources.messages.messages import DEPRECATED_MODELS
+    from openai.types import ChatModel
+
     monkeypatch.setenv(variable, "a-key")
     models = catalog()
     await (prices := Prices(models.config)).load()
     hosted = [name for name in models.aliases().values() if not name.startswith("local/")]
-    current = {f"anthropic/{name}" for name in CLAUDES - set(DEPRECATED_MODELS)}
+    current = {f"anthropic/{name}" for name in claudes() - set(DEPRECATED_MODELS)}
     current |= {f"openai/{name}" for name in get_args(ChatModel)}
     for name in (*hosted, *models.chain(models.config.defaults).models):
         assert name in current
@@ -49,11 +56,12 @@ async def test_defaults_and_aliases_are_current_and_priced(monkeypatch, variable
         assert not models.retirements([name])
 
 
+@pytest.mark.slow
 def test_only_a_retired_model_at_its_own_provider_is_warned_of(server, monkeypatch):
     monkeypatch.setenv("ANTHROPIC_API_KEY", "a-key")
     retired, models = "anthropic/claude-sonnet-4-5", catalog()
     assert "retired" in models.chain(models.config.defaults, retired).warnings[0]
-    assert not models.retirements(f"anthropic/{name}" for name in CLAUDES)
+    assert not models.retirements(f"anthropic/{name}" for name in claudes())
     assert not catalog(at(server, "anthropic")).retirements([retired])
 
 

@@ -374,6 +374,7 @@ async def test_a_model_fans_out_and_reduces_within_its_cap(autojump_clock):
         assert (await h.supervisor.load()).running == 0
 
 
+@pytest.mark.slow
 def test_the_map_reduce_example_can_be_killed_and_run_again(tmp_path):
     example = Path(__file__).parents[2] / "docs/examples/map_reduce.py"
     gate = threading.Event()

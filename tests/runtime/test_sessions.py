@@ -103,6 +103,7 @@ async def test_delete_erases_the_bytes_once_the_announce_is_settled(
     assert not any(b"-SECRET" in path.read_bytes() for path in tmp_path.rglob("*"))
 
 
+@pytest.mark.slow
 async def test_the_databases_size_levels_off(tmp_path, autojump_clock):
     sizes = []
     for _ in range(4):

@@ -215,6 +215,7 @@ async def test_a_store_that_is_taken_away_is_an_error(how, tmp_path, autojump_cl
 
 
 @pytest.mark.sqlite
+@pytest.mark.slow
 async def test_a_locked_store_answers_and_loses_nothing(tmp_path):
     async with host(hang, state_dir=tmp_path) as h:
         run = await h.me.spawn("task")

@@ -237,6 +237,7 @@ async def test_erased_text_is_in_none_of_the_databases_files(tmp_path, seed):
 
 
 @pytest.mark.sqlite
+@pytest.mark.slow
 async def test_erase_keeps_nobody_waiting_for_a_large_file_to_be_rewritten(tmp_path, caplog):
     state, models = tmp_path / "state", {"t/m": ScriptedModel()}
     async with open_supervisor(settings(tmp_path), state_dir=state, models=models) as supervisor:

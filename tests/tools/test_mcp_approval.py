@@ -9,6 +9,7 @@ from tests.tools.test_mcp import stdio
 @pytest.mark.parametrize(
     ("arguments", "told"), [({}, '"a" is missing'), ({"a": [1], "b": 2}, "be integer")]
 )
+@pytest.mark.slow
 async def test_invalid_arguments_ask_nobody(arguments, told, tmp_path):
     config = stdio(tmp_path) | {"tools": {"subagents": {"tools": {"ask": ["web__*"]}}}}
     async with open_desk(config) as desk:

@@ -217,6 +217,7 @@ trio.run(main)
 """
 
 
+@pytest.mark.slow
 def test_nothing_of_a_server_outlives_a_killed_host(config):
     command = [sys.executable, "-c", HOST, json.dumps(config())]
     with subprocess.Popen(command, cwd=Path(SERVER).parents[2], stdout=subprocess.PIPE) as host:

@@ -168,6 +168,7 @@ server.run()
 """
 
 
+@pytest.mark.slow
 async def test_a_servers_tools_are_filtered_and_denied_by_other_products_names():
     filtered = {"include": ["get_*"], "exclude": ["*secret"]}
     wiki = {"command": sys.executable, "args": ["-c", SERVER], "toolFilter": filtered}

@@ -97,6 +97,7 @@ def check_isolation_as_an_ordinary_user():
 
 
 @needs_bubblewrap
+@pytest.mark.slow
 def test_the_sandbox_holds_for_an_ordinary_user():
     code = "from tests.tools.test_sandbox import *; check_isolation_as_an_ordinary_user()"
     environment = {"PATH": os.environ["PATH"], "HOME": "/", "PYTHONPATH": str(ROOT)}
