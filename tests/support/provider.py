@@ -19,6 +19,7 @@ would refuse gets a 400 and fails the test when the `with` block ends.
 import json
 import select
 import socket
+import ssl
 import threading
 from collections import defaultdict, deque
 from contextlib import suppress
@@ -31,6 +32,7 @@ import trio
 from tests.support import provider_rules, provider_streams
 
 CHAT, RESPONSES, MESSAGES = APIS = ("openai-completions", "openai-responses", "anthropic-messages")
+_HANG_UPS = (ConnectionError, ssl.SSLEOFError)
 _PATHS = {"/v1/chat/completions": CHAT, "/v1/responses": RESPONSES, "/v1/messages": MESSAGES}
 
 
@@ -208,7 +210,7 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def handle(self):
-        with suppress(ConnectionError):
+        with suppress(*_HANG_UPS):
             super().handle()
 
     def log_message(self, *args):
@@ -235,7 +237,7 @@ class _Handler(BaseHTTPRequestHandler):
                 self._stream(request, reply, number)
             else:
                 self._send_error(request.api, reply)
-        except ConnectionError:
+        except _HANG_UPS:
             request.hung_up = True
             raise
 
