@@ -29,8 +29,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from benchmarks.cache_billing import AnthropicCache, Cache, OpenAiCache, OpenAiMarkedCache
-from subagents.bench.provider_replies import CHAT, MESSAGES, RESPONSES, reply
+from subagents.bench.provider_replies import reply
 from subagents.bench.script import Script
+from subagents.config.clouds import CHAT, MESSAGES, RESPONSES
 
 Respond = Callable[[bytes], Awaitable[bytes]]
 

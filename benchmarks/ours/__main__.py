@@ -9,7 +9,7 @@ from pathlib import Path
 import trio
 
 from benchmarks.ours import compared, controls, groups, growth, latency, pressure, tenants, waiting
-from subagents.bench.provider_replies import MESSAGES, RESPONSES
+from subagents.config.clouds import MESSAGES, RESPONSES
 
 WORKLOADS = {
     "W": compared.work,

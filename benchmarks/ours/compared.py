@@ -14,7 +14,7 @@ from benchmarks.checking_provider import SCRIPT
 from benchmarks.meter import Figures, expect, rss_kib
 from benchmarks.ours.checked import open_rig
 from subagents import Supervisor
-from subagents.bench.provider_replies import CHAT
+from subagents.config.clouds import CHAT
 from subagents.runloop import open_plain_nursery
 from subagents.server import serve
 

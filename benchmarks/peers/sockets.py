@@ -14,7 +14,8 @@ import trio
 
 from benchmarks import provider
 from benchmarks.meter import WARM_UP_RUNS, Figures, Stopwatch, expect
-from subagents.bench.provider_replies import CHAT, MESSAGES, PATHS, RESPONSES
+from subagents.bench.provider_replies import PATHS
+from subagents.config.clouds import CHAT, MESSAGES, RESPONSES
 
 WORKLOADS = {"streams": CHAT, "streams-responses": RESPONSES, "streams-messages": MESSAGES}
 

@@ -4,13 +4,15 @@ import json
 from typing import Any, Literal
 
 from subagents.bench.script import Script
+from subagents.config.clouds import CHAT, MESSAGES, RESPONSES
 from subagents.domain.transcript import ToolCall
 
 Api = Literal["openai-completions", "openai-responses", "anthropic-messages"]
-CHAT: Api = "openai-completions"
-RESPONSES: Api = "openai-responses"
-MESSAGES: Api = "anthropic-messages"
-PATHS = {CHAT: "/v1/chat/completions", RESPONSES: "/v1/responses", MESSAGES: "/v1/messages"}
+PATHS: dict[Api, str] = {
+    CHAT: "/v1/chat/completions",
+    RESPONSES: "/v1/responses",
+    MESSAGES: "/v1/messages",
+}
 
 _HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 _ID = "0123456789abcdefghijklmnopqrs"

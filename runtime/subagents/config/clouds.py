@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Mapping
+from typing import Final
 from urllib.parse import urlsplit
 
 import attrs
 
-CHAT, RESPONSES, MESSAGES = "openai-completions", "openai-responses", "anthropic-messages"
+CHAT: Final = "openai-completions"
+RESPONSES: Final = "openai-responses"
+MESSAGES: Final = "anthropic-messages"
 # Here Anthropic's protocol names the model in the path, and its version in the body.
 VERTEX_CLAUDE_PATH = "/publishers/anthropic/models"
 
