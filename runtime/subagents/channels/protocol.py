@@ -17,7 +17,7 @@ class Channel(Protocol):
     """Serves the routes of the form `{"channel": <its name>, "to": ..., "thread"?: ...}`."""
 
     async def post(self, announce: Announce, text: str) -> None:
-        """Post `text` on `announce.route`: the announce's own, or a reply in a bound thread.
+        """Post `text` on the `route` of `announce`. It is the announce's own, or a thread's reply.
 
         The text is a child's, so escape it. If this raises, or is cancelled after 60 s, it is
         called again with the same `announce.id`.
@@ -25,7 +25,7 @@ class Channel(Protocol):
         ...
 
     async def open_thread(self, route: Route, name: str) -> Route:
-        """Open a thread on `route`, and return the route to it, which has a `thread`.
+        """Open a thread called `name` on `route`, and return the route to it, which has a `thread`.
 
         If this raises, or is cancelled after 30 s, the spawn is refused.
         """

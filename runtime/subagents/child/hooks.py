@@ -29,10 +29,17 @@ log = logging.getLogger("subagents.runs")
 
 @attrs.frozen
 class ApprovalRequest:
-    """A tool call that a child wants to make. Its `call_id` is the same after a restart.
+    """A tool call that a child wants to make, as `approve` and `around_tool` are given it.
 
     The `approve` hook may see one call more than once: after a restart, and both before and after a
     stored approval. The run is `waiting` meanwhile, and a kill or a timeout cancels the hook.
+
+    Attributes:
+        run_id, session_key, agent_id: The child's run, its session, and the agent that it runs as.
+        requester, tenant: The session that spawned it, and that session's tenant, if any.
+        tool: The tool's name.
+        arguments: What the tool would be given.
+        call_id: Unique within the session, and the same after a restart.
     """
 
     run_id: str

@@ -115,15 +115,19 @@ class Job:
         return f"<Job {self.context.run_id}>"
 
     def say(self, text: str) -> None:
-        """Add text to the transcript. The latest is the result if the run is cut short."""
+        """Add `text` to the transcript. The latest is the result if the run is cut short.
+
+        Raises `InvalidRequest` if it isn't text, or is over `maxReplyBytes`.
+        """
         self._check_running()
         self._link.record(AssistantTurn(self._checked_text("text", text)))
 
     def add_usage(self, usage: Usage | None = None, cost: float | None = None) -> None:
-        """Report the tokens and the USD of model calls. None means that it is unknown.
+        """Report the `usage` and the `cost` (USD) of model calls. None means that it is unknown.
 
         Once a budget is spent, the function is cancelled at an `await` soon after. The same happens
-        if a budget needs a figure that is None. `budget.turns` doesn't apply.
+        if a budget needs a figure that is None. `budget.turns` doesn't apply. Raises
+        `InvalidRequest` for a bad figure.
         """
         self._check_running()
         try:
@@ -136,10 +140,10 @@ class Job:
         self._has_spent.set()
 
     async def save(self, data: Any) -> None:
-        """Store JSON data, so that the function is called again with it after a restart.
+        """Store `data`, so that the function is called again with it after a restart.
 
-        Returns once it has committed, and the run isn't paused. If cancelled, it may still have
-        been stored.
+        Returns once it has committed, and the run isn't paused. Raises `InvalidRequest` if it isn't
+        JSON data, or is over `maxReplyBytes`. If cancelled, it may still have been stored.
         """
         self._check_running()
         try:
@@ -166,12 +170,11 @@ class Job:
         return steer.text
 
     async def ask(self, text: str, choices: Sequence[str] = ()) -> str:
-        """Put a stored question to the requester, and give the answer.
+        """Ask the requester `text`, suggesting any `choices`, and return the answer.
 
-        The run's timeout stands still meanwhile. Raises `ToolError` if the question expires, or a
+        The question is stored, and the run's timeout stands still meanwhile. One that is repeated
+        after a restart gets its stored answer. Raises `ToolError` if the question expires, or a
         steer interrupts it. Cancelling withdraws it.
-
-        A question that is repeated after a restart gets its stored answer.
         """
         text = self._checked_text("question", text)
         if not text.strip() or isinstance(choices, str) or not isinstance(choices, Iterable):

@@ -36,17 +36,25 @@ class Stats(Struct, frozen=True):
 
 
 class Announce(Struct, frozen=True, kw_only=True, tag=True):
-    """The end of a run, for its requester. `text` says it all, ready for a model or a person.
+    """News for a requester, most often that a run has ended.
 
-    Delivery is at least once, and `id` is the same each time. `route` is the requester's own data
-    as it was at the spawn. `result` is whole, even where `text` cuts it. One of `kind` "message"
-    carries what the session `session_key` sent with `sessions_send`, and has no run. One of
-    `kind` "question" says that a run waits for `question`; acknowledging it settles nothing.
-    One of `kind` "group" is the end of the group whose id is `id`, and has no run.
-    One of `kind` "paused" says that the run or the group `run_id` has met a limit, and waits.
+    Delivery is at least once: it stays pending until it is acknowledged.
 
-    `requester` is a session key within `tenant`. `branch`, `changed_files` and `verified` are the
-    `Outcome`'s.
+    Attributes:
+        id: The same at each delivery. For the end of a run or a group, it is that one's id.
+        kind: "result" is the end of a run, and "group" the end of a group. "question" says that a
+            run waits for `question`, and "paused" that a run or a group has met a limit and waits.
+            "message" is what the session `session_key` sent with `sessions_send`.
+        run_id: The run, or the paused group. None for a message or a group's end.
+        session_key: The session that it comes from.
+        requester, tenant: The session that it is for, and that session's tenant, if any.
+        route: The requester's own data, as it was at the spawn.
+        label, metadata: As the spawn gave them.
+        status, notes, branch, changed_files, verified: As in the `Outcome`.
+        result: The whole result, even where `text` cuts it.
+        stats: Has the `runtime`, `usage`, `cost` and `model` of the `Outcome`.
+        text: All of this in words, ready for a model or a person.
+        question: What the run waits for. Acknowledging the announce doesn't settle it.
     """
 
     id: str

@@ -58,12 +58,20 @@ class GroupTerms(Struct, frozen=True):
 class GroupInfo(Struct, frozen=True, kw_only=True):
     """A group at a glance.
 
-    Until its last member ends, `status` is `queued` before its `after` and `start_at` are met,
-    `waiting` while it is paused, and else `running`. Then it is `success` if all succeeded,
-    `killed` if the group was, and else `failure`. `waiting` counts the members that have no slot
-    and wait for a person or a model, or are paused. `failed` includes timeouts. `cost` is USD so
-    far, and None if some of it is unknown.
-    `retry_of` and `retried_by` are the ids of the groups before and after it in a chain of retries.
+    Attributes:
+        group_id: What `Supervisor.get_group` takes.
+        requester, tenant: The session that spawned it, and that session's tenant, if any.
+        label, metadata: As the spawn gave them.
+        status: Until its last member ends, it is `queued` before its `after` and `start_at` are
+            met, `waiting` while it is paused, and else `running`. Then it is `success` if all
+            succeeded, `killed` if the group was, and else `failure`.
+        total: How many members it has.
+        queued, running, succeeded, failed, killed: How many are in each state. `failed` includes
+            timeouts.
+        waiting: How many have no slot, and wait for a person or a model, or are paused.
+        cost: USD so far, or None if some of it is unknown.
+        created_at: When it was spawned, in seconds since the epoch.
+        retry_of, retried_by: The ids of the groups before and after it in a chain of retries.
     """
 
     group_id: str

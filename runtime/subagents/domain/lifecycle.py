@@ -5,9 +5,16 @@ from typing import NamedTuple
 
 
 class Status(StrEnum):
-    """Where a run is. `waiting` is for a model, an answer, a pause or its host's code.
+    """Where a run is. The last four are final.
 
-    The last four are final.
+    Attributes:
+        QUEUED: It waits for a slot, for its `start_at`, or for the runs that it comes `after`.
+        RUNNING: It is at work.
+        WAITING: It waits for a model, an answer, its host's code, or the end of a pause.
+        SUCCESS: It gave a result that passed every check.
+        FAILURE: It ended for a `Reason`.
+        TIMEOUT: It ran for longer than its `run_timeout_seconds`.
+        KILLED: It was stopped by a kill.
     """
 
     QUEUED = "queued"
@@ -25,7 +32,21 @@ class Status(StrEnum):
 
 
 class Reason(StrEnum):
-    """Why a run is a failure."""
+    """Why a run is a failure.
+
+    Attributes:
+        MODEL_ERROR: Every model in its chain failed.
+        TURN_LIMIT: It used all its turns.
+        BUDGET: It used all its tokens or USD.
+        LOOP: It kept repeating one call, which failed or gave the same result.
+        INVALID_OUTPUT: Its result broke the output schema three times.
+        UNVERIFIED: Its verifier rejected every attempt.
+        AGENT_ERROR: Its function raised, or its ACP agent failed.
+        COMMIT_FAILED: Some of its worktree's work is on no branch. The `error` says where it is.
+        INTERRUPTED: It couldn't be resumed after its host stopped.
+        DEPENDENCY: A run or a group that it comes `after` didn't succeed.
+        INTERNAL_ERROR: The runtime failed it, as when its attachments can't be written.
+    """
 
     MODEL_ERROR = "model error"
     TURN_LIMIT = "turn limit"

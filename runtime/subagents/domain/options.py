@@ -19,7 +19,14 @@ def about(description: str) -> Meta:
 
 
 class Attachment(Struct, frozen=True, forbid_unknown_fields=True):
-    """A file for the child. `content` is bytes, or text in the given `encoding`."""
+    """A read-only file for a child.
+
+    Attributes:
+        name: The file's name, without a folder.
+        content: Bytes, or text in the given `encoding`.
+        encoding: "utf8" or "base64". It applies only to text.
+        mime_type: It is accepted, but not used: the runtime works out the file's type.
+    """
 
     name: str
     content: Annotated[Any, Meta(extra_json_schema={"type": "string"})]
@@ -28,7 +35,13 @@ class Attachment(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Budget(Struct, frozen=True, forbid_unknown_fields=True):
-    """Caps for one run. They can only lower the configured ones."""
+    """Caps for one run. None leaves a cap as it is, and a spawn can only lower the config's.
+
+    Attributes:
+        turns: The most replies from its model.
+        tokens: The most input and output tokens, together.
+        usd: The most that its model calls may cost. Each of its models must have a price.
+    """
 
     turns: StoredCount | None = None
     tokens: StoredCount | None = None
@@ -66,7 +79,9 @@ class SpawnOptions(Struct, frozen=True, forbid_unknown_fields=True):
     output_schema: Annotated[
         dict[str, Any] | None, about("A JSON Schema that the result must satisfy.")
     ] = None
-    budget: Budget | None = None
+    budget: Annotated[
+        Budget | None, about("Caps for one run. They can only lower the configured ones.")
+    ] = None
     idempotency_key: Annotated[
         str | None, about("Repeating a key with the same task returns the first run.")
     ] = None

@@ -13,10 +13,16 @@ QuestionKind = Literal["approval", "question"]
 class Question(Struct, frozen=True, kw_only=True):
     """Something that a run waits for. It stays stored until it is settled or expires.
 
-    An `approval` asks whether `tool` may be called with `arguments`: `approve` or `deny` it. A
-    `question` asks `text`, and may suggest `choices`: `answer` it. `expires_at` is in seconds since
-    the epoch. `requester` is the session, within `tenant`, that may settle it. `folder` is where a
-    built-in tool or an ACP agent would make the call.
+    Attributes:
+        id: What `approve`, `deny` and `answer` take.
+        kind: An "approval" is settled with `approve` or `deny`, and a "question" with `answer`.
+        run_id: The run that waits.
+        requester, tenant: The session that may settle it, and that session's tenant, if any.
+        text: What is asked, in words.
+        tool, arguments: The call that an approval is for.
+        folder: Where a built-in tool or an ACP agent would make that call.
+        choices: The answers that a question suggests.
+        expires_at: When it expires, in seconds since the epoch.
     """
 
     id: str

@@ -241,14 +241,22 @@ KILLED = Ending(Status.KILLED)
 class Outcome(Struct, frozen=True, kw_only=True):
     """How a run ended, from what the runtime saw and never from what the model said.
 
-    `result` is the whole final reply or, after any other ending, the partial work. `output` is the
-    result as data, if the spawn had an output schema. `reason` and `error` explain a failure.
-    `model` is the `provider/model` that answered last. `usage` and `cost` (USD) are None when
-    unknown. `runtime` is seconds spent running, without time in the queue, and `idle` is the part
-    of that spent waiting for a model to be available. `branch` holds the work of a run in a
-    worktree, and `changed_files` are then all that differ on it. Without one, they are the files
-    that this run's file tools changed. `verified` says that it succeeded, and that the spawn's
-    `verify` accepted this result.
+    Attributes:
+        run_id, session_key, label: As on the `Run`.
+        status: `success`, `failure`, `timeout` or `killed`.
+        reason, error: The kind of a failure, and what happened in words.
+        result: The whole final reply or, after any other ending, the partial work.
+        output: The result as data, if the spawn had an `output_schema`.
+        notes: What else the requester should know, such as a change of model.
+        model: The `provider/model` that answered last.
+        usage, cost: Its tokens and its USD. Each is None when unknown.
+        turns: How many replies its model gave.
+        runtime: Seconds spent running, without time in the queue.
+        idle: The part of `runtime` that was spent waiting for a model to be available.
+        branch: The Git branch that holds the work of a run in a worktree.
+        changed_files: All that differ on `branch`. With no worktree, they are the files that this
+            run's file tools changed.
+        verified: Whether it succeeded, and the spawn's `verify` accepted this result.
     """
 
     run_id: str
@@ -272,10 +280,22 @@ class Outcome(Struct, frozen=True, kw_only=True):
 
 
 class RunInfo(Struct, frozen=True, kw_only=True):
-    """A run at a glance. Times are seconds since the epoch, and `task` is only the task's start.
+    """A run at a glance.
 
-    `detail` says what a waiting run waits for, or why a run failed. `tool` is the call in flight.
-    `requester` is a session key within `tenant`, which is None for the host's own sessions.
+    Attributes:
+        run_id, session_key, label: As on the `Run`.
+        requester, tenant: The session that spawned it, and that session's tenant, if any.
+        agent_id: The agent that it runs as.
+        task: The start of its task.
+        mode, metadata: As the spawn gave them.
+        status: Where it is now.
+        detail: What a run that isn't running waits for, or why a run failed.
+        model: The `provider/model` that it uses, if it has one.
+        tool: The name of the tool call in flight, if any.
+        usage, cost: Its tokens and its USD so far. Each is None when unknown.
+        runtime: Seconds spent running, without time in the queue.
+        created_at, last_activity: When it was spawned, and when it last did something, in seconds
+            since the epoch.
     """
 
     run_id: str

@@ -12,7 +12,14 @@ Tokens = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
 
 
 class Usage(Struct, frozen=True, gc=False):
-    """Token counts. `input` includes the cached tokens, and `output` the reasoning tokens."""
+    """Counts of tokens. Two can be added with `+`.
+
+    Attributes:
+        input: All that was sent, including the cached tokens.
+        output: All that the model wrote, including its reasoning.
+        cache_read, cache_write: The parts of `input` that were read from the provider's cache, and
+            written to it.
+    """
 
     input: Tokens = 0
     output: Tokens = 0
@@ -34,14 +41,20 @@ class Usage(Struct, frozen=True, gc=False):
 
 
 class Image(Struct, frozen=True, gc=False):
-    """A picture for a model, such as an `image/png`."""
+    """A picture for a model: the bytes of its file as `data`, and a `media_type` such as image/png."""
 
     media_type: str
     data: bytes
 
 
 class ToolCall(Struct, frozen=True, gc=False):
-    """`arguments` is JSON text as the model wrote it, so it may be malformed."""
+    """A model's call to a tool.
+
+    Attributes:
+        id: What its `ToolResult` has as `call_id`.
+        name: The tool's name.
+        arguments: JSON text as the model wrote it, so it may be malformed.
+    """
 
     id: str
     name: str
@@ -53,10 +66,13 @@ class _Entry(Struct, frozen=True, gc=False, omit_defaults=True, tag_field="role"
 
 
 class UserTurn(_Entry, frozen=True, tag="user"):
-    """A task, a later message or, when `steer` holds its id, a steer.
+    """What a model is told: its task, a later message, or a steer.
 
-    `common` is how many of its first characters and images other members of its group have too.
-    A later turn that has it is all in common, and is sent as the start of the first.
+    Attributes:
+        text, images: The message.
+        steer: The steer's id, if it is one.
+        common: How many of its first characters and images the other members of its group have too.
+            A later turn that has this is all in common, and is sent as the start of the first.
     """
 
     text: str
@@ -66,10 +82,15 @@ class UserTurn(_Entry, frozen=True, tag="user"):
 
 
 class AssistantTurn(_Entry, frozen=True, tag="assistant"):
-    """One whole model reply. `usage` and `cost` (USD) are None when unknown.
+    """One whole reply from a model.
 
-    The runtime fills in `model`, and `cost` if the model didn't. `reasoning` holds opaque items,
-    signed perhaps, that go back untouched and only to that model.
+    Attributes:
+        text: What it said.
+        calls: The tools that it called. A reply with none is final.
+        usage, cost: Its tokens and its USD, or None when unknown. The runtime fills in a missing
+            `cost` if it knows the price.
+        model: The `provider/model` that wrote it. The runtime fills this in.
+        reasoning: Opaque items, perhaps signed, that go back untouched and only to that model.
     """
 
     text: str = ""
@@ -81,9 +102,14 @@ class AssistantTurn(_Entry, frozen=True, tag="assistant"):
 
 
 class ToolResult(_Entry, frozen=True, tag="tool"):
-    """The answer to one call. `unfinished` marks one that the runtime wrote in the tool's place.
+    """The answer to one `ToolCall`.
 
-    `waited` marks a call that blocked on work which still goes on. To repeat that is no loop.
+    Attributes:
+        call_id, name: The call's id, and the tool's name.
+        text, images: What the model is given.
+        is_error: Whether the call failed.
+        unfinished: Whether the runtime wrote this, because the tool gave no result.
+        waited: Whether the call waited for work that still goes on. Repeating it is then no loop.
     """
 
     call_id: str

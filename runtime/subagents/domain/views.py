@@ -57,10 +57,14 @@ class StoredSteer(Struct, frozen=True, gc=False):
 
 
 class DailyUsage(Struct, frozen=True):
-    """The calls to one model on one UTC day, such as "2026-01-31".
+    """The calls to one model on one day.
 
-    `usage` and `cost` (USD) add up what is known. `unknown_cost` counts the calls that `cost`
-    leaves out.
+    Attributes:
+        day: The UTC date, such as "2026-01-31".
+        model: A `provider/model` name.
+        calls: How many calls there were.
+        usage, cost: Their tokens and their USD, as far as those are known.
+        unknown_cost: How many of the calls `cost` leaves out.
     """
 
     day: str

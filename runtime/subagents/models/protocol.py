@@ -13,13 +13,23 @@ from subagents.errors import SubagentsError
 
 
 class ModelRequest(Struct, frozen=True):
-    """One call to `model`, a `provider/model` name.
+    """One call to a model. Change one with `msgspec.structs.replace`.
 
-    In `messages`, every tool call is followed by its one result, and call ids are unique.
-    `max_output_tokens` is the output cap that suits the model's window, if it needs one.
-    `tenant` is whose call it is. It is never sent to a provider.
-    `output_schema` is JSON text that a final reply must satisfy, which `system` also gives.
-    Requests with one `cache_key` begin alike, at enough length for a provider to cache.
+    Attributes:
+        model: A `provider/model` name.
+        system: The system prompt.
+        messages: The conversation. Each tool call is followed by its one result, and call ids are
+            unique.
+        tools: The tools that the model may call.
+        thinking: How hard it should think, or None for the provider's default.
+        session_key, tenant: Whose call it is. The tenant is never sent to a provider.
+        run_id: The run that makes it. Only `around_model` is given this.
+        max_reply_bytes: The longest reply that is accepted.
+        max_output_tokens: The output cap that suits the model's window, if it needs one.
+        output_schema: A JSON Schema, as text, that a final reply must satisfy. `system` also gives
+            it.
+        cache_key: Requests with the same key begin alike, at enough length for a provider to cache.
+            It is empty for others.
     """
 
     model: str
@@ -31,17 +41,21 @@ class ModelRequest(Struct, frozen=True):
     max_reply_bytes: int = 8 * MIB
     max_output_tokens: int | None = None
     tenant: str | None = None
-    # Whose request it is. Only `around_model` is given this.
     run_id: str = ""
     output_schema: str | None = None
     cache_key: str = ""
 
 
 class ModelError(SubagentsError):
-    """A model call failed. `kind` decides whether it is retried, and what cools down.
+    """A model call failed. Your own `Model` raises this.
 
-    `retry_after` is in seconds. `usage` is what the failed call was billed for, if anything.
-    `transient` says that the trouble passes, so even a model that has never answered is waited for.
+    Attributes:
+        message: What happened, in words. It is the exception's text.
+        kind: Decides whether the call is retried, and what cools down.
+        retry_after: The seconds that the provider asked us to wait, if it did.
+        usage: What the failed call was billed for, if anything.
+        transient: Says that the trouble passes, so even a model that has never answered is waited
+            for.
     """
 
     def __init__(
@@ -66,7 +80,7 @@ class Model(Protocol):
     async def complete(
         self, request: ModelRequest, on_text: Callable[[str], None]
     ) -> AssistantTurn:
-        """Return one whole reply, or raise `ModelError`; never return a reply that was cut.
+        """Answer `request` with one whole reply, or raise `ModelError`. Never return a cut reply.
 
         Pass each piece of the reply's text to `on_text` as it arrives, and "" for other content,
         such as reasoning. A call that reports nothing for `stallSeconds` is cancelled and retried.

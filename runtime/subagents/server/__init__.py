@@ -24,16 +24,21 @@ async def serve(
     token: str | None = None,
     task_status: trio.TaskStatus[Address] = trio.TASK_STATUS_IGNORED,
 ) -> None:
-    """Serve until cancelled, or until the supervisor closes. `nursery.start` gives the `Address`.
+    """Serve a supervisor over HTTP, until cancelled or until the supervisor closes.
 
-    Under asyncio, make it a task. `task_status` may then be any object with a `started` method.
+    Cancelling closes every connection at once, and leaves the runs alone.
 
-    Port 0 takes any free one. The token is the first there is of `token`, the variable
-    `SUBAGENTS_TOKEN`, `server.token` in the config, and a generated one, which a state directory
-    keeps. Cancelling closes every connection at once, and leaves the runs alone.
+    Args:
+        supervisor: A trio or an asyncio `Supervisor`. Under asyncio, make this call a task.
+        host, port: Where to listen. Port 0 takes any free one.
+        token: The operator's bearer token. By default it is the first there is of the variable
+            `SUBAGENTS_TOKEN`, `server.token` in the config, and a generated one, which a state
+            directory keeps.
+        task_status: Its `started` method is given the `Address`, which `nursery.start` returns.
+            Under asyncio, pass any object with that method.
 
-    Raises `ConfigError` for an unusable token or address, `StoreError` if the state directory
-    can't be written, and `SubagentsError` without the `server` extra.
+    Raises `ConfigError` for an unusable token or address, `StoreError` if the state directory can't
+    be written, and `SubagentsError` without the `server` extra.
     """
     if not hasattr(supervisor, "_backend"):
         await _serve_from_asyncio(supervisor, host, port, token, task_status)

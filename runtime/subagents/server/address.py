@@ -23,7 +23,7 @@ _ADDRESS_NAME = "server.json"
 
 
 class Address(msgspec.Struct, frozen=True):
-    """Where a server listens, and the bearer token that it needs."""
+    """Where a server listens (`url`), and the bearer `token` that it needs."""
 
     url: str
     token: str
