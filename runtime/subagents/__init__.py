@@ -36,6 +36,7 @@ if TYPE_CHECKING:
         ToolError,
     )
     from subagents.models.protocol import Model
+    from subagents.supervisor.broadcast import EventStream
     from subagents.tools.decorator import tool
     from subagents.tools.tool import Tool, ToolContext, ToolOutput
 
@@ -47,6 +48,7 @@ __all__ = [
     "Channel",
     "ConfigError",
     "DailyUsage",
+    "EventStream",
     "Forbidden",
     "Group",
     "GroupInfo",
@@ -87,6 +89,7 @@ _MODULE_OF = {
     "Channel": "channels.protocol",
     "ConfigError": "errors",
     "DailyUsage": "domain.views",
+    "EventStream": "supervisor.broadcast",
     "Forbidden": "errors",
     "Group": "client.handles.group",
     "GroupInfo": "domain.groups",

@@ -6,15 +6,18 @@ class SubagentsError(Exception):
 
 
 class ConfigError(SubagentsError):
-    """The config can't be used. The text gives the file and the line or key path."""
+    """The config, or an argument of `open_supervisor` or `connect`, can't be used.
+
+    The text gives the file and the line or key path, or else the argument.
+    """
 
 
 class StoreError(SubagentsError):
-    """The state directory can't be opened, read or written."""
+    """The store, in a state directory or a database, can't be opened, read or written."""
 
 
 class StateDirInUse(StoreError):
-    """Another supervisor has the state directory open."""
+    """Another supervisor has the store open: its state directory, or its database's namespace."""
 
 
 class Refused(SubagentsError):
@@ -30,7 +33,7 @@ class InvalidRequest(Refused, ValueError):
 
 
 class SupervisorClosed(SubagentsError):
-    """The supervisor stopped first. Runs in a state directory resume at its next open."""
+    """The supervisor stopped first, or no owner answered. Stored runs resume at the next open."""
 
 
 class ToolError(SubagentsError):

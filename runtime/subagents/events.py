@@ -1,5 +1,6 @@
 """What `Supervisor.events()` yields. Events are for watching; results come by announce.
 
+`Event` is the union of these classes. Each but `Missed` has the `run_id` of its run.
 A group's member has no events until it starts, so one that is killed in the queue has none.
 """
 
@@ -29,7 +30,10 @@ class _RunEvent(Struct, frozen=True, tag=True):
 
 
 class StateChanged(_RunEvent, frozen=True):
-    """A run was queued, started, began or stopped waiting, or ended; `run.status` says which."""
+    """A run was queued, started, began or stopped waiting, or ended.
+
+    `run` is how it now stands, and its `status` says which.
+    """
 
     run: RunInfo
 
@@ -41,13 +45,13 @@ class ModelCalled(_RunEvent, frozen=True):
 
 
 class TextDelta(_RunEvent, frozen=True):
-    """A piece of the reply in flight. If the call then fails, its pieces are void."""
+    """`text` is the next piece of the reply in flight. If the call fails, its pieces are void."""
 
     text: str
 
 
 class ModelAnswered(_RunEvent, frozen=True):
-    """A reply is complete. `usage` and `cost` are this call's alone."""
+    """A reply from `model` is complete. `usage` and `cost` (USD) are this call's, or None."""
 
     model: str
     usage: Usage | None
@@ -55,7 +59,10 @@ class ModelAnswered(_RunEvent, frozen=True):
 
 
 class ModelBilled(_RunEvent, frozen=True):
-    """A call that failed or was cut short still had a cost, which may be partly an estimate."""
+    """A call to `model` failed or was cut short, but was billed.
+
+    Its `usage`, and its `cost` in USD, may be partly an estimate.
+    """
 
     model: str
     usage: Usage
@@ -63,7 +70,10 @@ class ModelBilled(_RunEvent, frozen=True):
 
 
 class ModelFailed(_RunEvent, frozen=True):
-    """One request failed. The run may retry it or fall back."""
+    """One request to `model` failed. The run may retry it or fall back.
+
+    `kind` is the value of a `subagents.models.Failure`, and `error` says what happened.
+    """
 
     model: str
     kind: str
@@ -71,7 +81,7 @@ class ModelFailed(_RunEvent, frozen=True):
 
 
 class FellBack(_RunEvent, frozen=True):
-    """The run moved from the model `previous` to a later one in its chain."""
+    """The run moved from the model `previous` to `model`, later in its chain. `why` explains."""
 
     previous: str
     model: str
@@ -89,7 +99,10 @@ class Summarised(_RunEvent, frozen=True):
 
 
 class ToolStarted(_RunEvent, frozen=True):
-    """The model called a tool. `arguments` is JSON text as the model wrote it."""
+    """The model called the tool `name`, with `arguments` as the JSON text that it wrote.
+
+    The call's `ToolEnded` has the same `call_id`.
+    """
 
     call_id: str
     name: str
@@ -97,7 +110,10 @@ class ToolStarted(_RunEvent, frozen=True):
 
 
 class ToolEnded(_RunEvent, frozen=True):
-    """A tool call has its result. `text` is that, as the model is given it."""
+    """The call to the tool `name` that has `call_id` has its result.
+
+    `text` is that result as the model is given it, and `is_error` says whether the call failed.
+    """
 
     call_id: str
     name: str
@@ -106,7 +122,10 @@ class ToolEnded(_RunEvent, frozen=True):
 
 
 class Missed(Struct, frozen=True, tag=True):
-    """The reader fell behind, and this many of the oldest events were dropped."""
+    """The reader fell behind, and the oldest `count` events were dropped.
+
+    A client also gets one when the supervisor changes owners, and the real count isn't known.
+    """
 
     count: int
 

@@ -27,12 +27,15 @@ _SUMMARY = "The script has been followed so far."
 
 
 def call(name: str, /, **arguments: Any) -> ToolCall:
-    """A step in which the model calls a tool. Put several in a list for one batch."""
+    """A step in which the model calls the tool `name` with `arguments`.
+
+    Put several in a list, for one reply that makes them all.
+    """
     return ToolCall("", name, msgspec.json.encode(arguments).decode())
 
 
 async def hang(request: ModelRequest) -> Reply:
-    """A step in which the model never answers."""
+    """A step in which the model never answers the `request`, until it is cancelled."""
     while True:
         await _sleep(math.inf)
 
@@ -51,11 +54,11 @@ def _now() -> float:
 
 
 class ScriptedModel:
-    """A model whose nth reply in a session is the nth step. The last step repeats.
+    """A `Model` whose nth reply in a session is the nth of its `steps`. The last step repeats.
 
     A step is a final text, a `call`, a list of calls, a whole `AssistantTurn`, an exception to
-    raise, or a plain or async function of the request that returns one of those. The position
-    comes from the transcript, so one script serves many runs at once, and resumed ones.
+    raise, or a plain or async function of the request that returns one of those. The position comes
+    from the transcript, so one script serves many runs at once, and resumed ones.
 
     A request for a summary uses no step. It gets a stock text, unless the next step is a function
     that gives it another.
@@ -71,7 +74,7 @@ class ScriptedModel:
         self._outage: tuple[float, ModelError] | None = None
 
     def fail_for(self, seconds: float, error: ModelError | None = None) -> None:
-        """Fail every request for this long from now, with `error` or else as an HTTP 503 does.
+        """Fail every request for the next `seconds`, with `error` or else as an HTTP 503 does.
 
         The script then goes on where it was. It follows trio's clock, so also a virtual one.
         """
@@ -81,7 +84,10 @@ class ScriptedModel:
     async def complete(
         self, request: ModelRequest, on_text: Callable[[str], None]
     ) -> AssistantTurn:
-        """Play the step that this request has reached."""
+        """Play the step that `request` has reached, and pass its text to `on_text` word by word.
+
+        A cancelled call uses no step.
+        """
         self.requests.append(request)
         position = sum(isinstance(message, AssistantTurn) for message in request.messages)
         position += prompt.summarised_turns(request.messages)

@@ -1,4 +1,4 @@
-"""The asyncio API is the trio API, at run time and to a type checker."""
+"""The asyncio and sync APIs are the trio API, at run time and to a type checker."""
 
 import inspect
 import re
@@ -8,8 +8,7 @@ import sys
 import pytest
 
 import subagents
-from subagents import aio
-from subagents.supervisor.broadcast import EventStream
+from subagents import aio, sync
 
 PROTOCOLS = {"__aiter__", "__anext__", "__enter__", "__exit__", "__aenter__", "__aexit__"}
 
@@ -32,15 +31,28 @@ def surface(kind):
     }
 
 
-@pytest.mark.parametrize(
-    "kind", [subagents.Supervisor, subagents.Requester, subagents.Run, subagents.Group, EventStream]
-)
-def test_each_handle_has_the_same_members_with_the_same_signatures(kind):
-    assert surface(getattr(aio, kind.__name__)) == surface(kind)
+HANDLES = ["Supervisor", "Requester", "Run", "Group"]
 
 
-def test_opening_takes_the_same_arguments():
-    assert shape(aio.open_supervisor) == shape(subagents.open_supervisor)
+@pytest.mark.parametrize("name", [*HANDLES, "EventStream"])
+def test_each_handle_has_the_same_members_with_the_same_signatures(name):
+    assert surface(getattr(aio, name)) == surface(getattr(subagents, name))
+
+
+@pytest.mark.parametrize("name", HANDLES)
+def test_each_sync_handle_has_them_too_and_none_is_async(name):
+    blocking = {
+        key: (kind if kind == "property" else False, signature)
+        for key, (kind, signature) in surface(getattr(subagents, name)).items()
+    }
+    assert surface(getattr(sync, name)) == blocking
+
+
+@pytest.mark.parametrize("name", ["open_supervisor", "connect"])
+@pytest.mark.parametrize("package", [aio, sync])
+def test_opening_takes_the_same_arguments(package, name):
+    ours, trios = (inspect.signature(getattr(each, name)) for each in (package, subagents))
+    assert ours.parameters == trios.parameters
 
 
 TYPED = """

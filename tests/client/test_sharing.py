@@ -145,6 +145,13 @@ async def test_with_no_owner_a_client_uses_the_store_but_cannot_spawn(tmp_path):
             await client.requester().spawn("task")
 
 
+async def test_with_no_owner_a_wait_returns_at_its_own_timeout(tmp_path):
+    async with shared(tmp_path, hang) as host:
+        run_id = (await host.requester().spawn("task")).run_id
+    async with connect(state_dir=tmp_path) as client:
+        assert await client.requester().wait([await client.get_run(run_id)], timeout=0.05) == []
+
+
 async def test_with_no_owner_an_ended_group_gives_its_outcomes(tmp_path):
     async with shared(tmp_path, lambda request: request.messages[0].text) as host:
         ended = await host.requester().spawn_many(["a", "b"])

@@ -1,4 +1,4 @@
-"""`open_supervisor`, for asyncio."""
+"""`open_supervisor` and `connect`, for asyncio."""
 
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
@@ -15,7 +15,7 @@ from subagents.child.function import JobFunction, checked_functions
 from subagents.child.hooks import ApprovalRequest, AroundModel, AroundTool
 from subagents.client import lifespan, remote_supervisor
 from subagents.client.backends.storage import DEFAULT_NAMESPACE
-from subagents.client.handles.checks import check_hooks, check_host_code
+from subagents.client.host_code import check_host_code
 from subagents.config.loading import ConfigSource
 from subagents.models.protocol import Model
 from subagents.supervisor.host import Credentials, VerifierFunction
@@ -61,35 +61,10 @@ async def open_supervisor(
     runs on the caller's loop only if it has `any_loop`. A task that hasn't ended five seconds after
     its cancellation is cancelled again and abandoned.
     """
-    check_host_code(
-        tools,
-        {"models": models, "channels": channels},
-        {"on_announce": on_announce, "approve": approve, "credentials": credentials},
-    )
-    check_hooks({"around_tool": around_tool, "around_model": around_model}, verifiers)
+    arguments = dict(locals())
+    check_host_code(arguments)
     thread = TrioThread()
-    code = {
-        "tools": tools,
-        "models": models,
-        "on_announce": on_announce,
-        "approve": approve,
-        "channels": channels,
-        "runtimes": runtimes,
-        "credentials": credentials,
-        "around_tool": around_tool,
-        "around_model": around_model,
-        "verifiers": verifiers,
-    }
-    manager = lifespan.open_supervisor(
-        config,
-        state_dir=state_dir,
-        database=database,
-        namespace=namespace,
-        standby=standby,
-        shared=shared,
-        tracer_provider=tracer_provider,
-        **bridged(HostLoop(), thread, code),
-    )
+    manager = lifespan.open_supervisor(**bridged(HostLoop(), thread, arguments))
     async with thread.enter(manager) as supervisor:
         yield Supervisor(thread, supervisor)
 
@@ -105,14 +80,7 @@ async def connect(
     timeout: float = remote_supervisor.TIMEOUT_SECONDS,
 ) -> AsyncIterator[Supervisor]:
     """`subagents.connect` for asyncio, with the same arguments and errors."""
-    manager = remote_supervisor.connect(
-        url,
-        token=token,
-        state_dir=state_dir,
-        database=database,
-        namespace=namespace,
-        timeout=timeout,
-    )
+    manager = remote_supervisor.connect(**locals())
     thread = TrioThread()
     async with thread.enter(manager) as supervisor:
         yield Supervisor(thread, supervisor)

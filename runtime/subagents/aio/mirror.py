@@ -75,12 +75,13 @@ class Mirror:
         self._handles: dict[type, type[Handle]] = {}
 
     def of(self, original: type) -> Callable[[type[H]], type[H]]:
-        """Gives a class each public method and property of `original`."""
+        """Gives a class the docstring, and each public method and property, of `original`."""
 
         def fill(handle: type[H]) -> type[H]:
             for name, member in inspect.getmembers(original):
                 if not name.startswith("_"):
                     setattr(handle, name, self._mirrored(member))
+            handle.__doc__ = f"{handle.__doc__}\n\n{inspect.getdoc(original)}"
             self._handles[original] = handle
             return handle
 

@@ -62,9 +62,9 @@ class Job:
     """One run of a function that was given to `open_supervisor(runtimes=...)`.
 
     `task` is the task, or the later message that began this run. `history` is what came before
-    that in the session. `attachments` maps each attachment's name to its bytes, and
-    `context.attachments` is a folder that has them as files. `saved` is what this run last gave
-    to `save`, or None.
+    that in the session. `attachments` maps each attachment's name to its bytes. `context` is
+    the `ToolContext` that a tool would get, whose `attachments` is a folder of those files.
+    `saved` is what this run last gave to `save`, or None.
 
     Call its methods on the function's own event loop. Once the run is over they raise
     `InvalidRequest`.

@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 import attrs
 
 from subagents.cli.flags import NO_DATABASE, DatabaseFlags
-from subagents.client.handles.checks import check_hooks, check_host_code
+from subagents.client.host_code import check_host_code
 from subagents.client.lifespan import open_supervisor
 from subagents.config.loading import load_config
 from subagents.config.settings import Config
@@ -113,10 +113,4 @@ def _check(name: str, given: Mapping[str, Any]) -> None:
         raise ConfigError(f'--app {name}: open_supervisor has no argument "{unknown[0]}"')
     if given.get("loop", "asyncio") not in ("asyncio", "trio"):
         raise ConfigError(f'--app {name}: "loop" is "asyncio" or "trio"')
-
-    def picked(*names: str) -> dict[str, Any]:
-        return {each: given.get(each) for each in names}
-
-    callbacks = picked("on_announce", "approve", "credentials")
-    check_host_code(given.get("tools", ()), picked("models", "channels"), callbacks)
-    check_hooks(picked("around_tool", "around_model"), given.get("verifiers"))
+    check_host_code(given)

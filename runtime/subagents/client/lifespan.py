@@ -27,8 +27,8 @@ from subagents.client.backends.local.reloader import Reloader, load_prices_if_ne
 from subagents.client.backends.remote.backend import ClientState
 from subagents.client.backends.remote.whereabouts import Place
 from subagents.client.backends.storage import DEFAULT_NAMESPACE, open_chosen_store
-from subagents.client.handles.checks import check_hooks, check_host_code
 from subagents.client.handles.supervisor import Supervisor
+from subagents.client.host_code import check_host_code
 from subagents.client.remote_supervisor import real_folder
 from subagents.client.requests import CallTool, ListTools
 from subagents.client.session_tools import dispatch
@@ -95,42 +95,54 @@ async def open_supervisor(
     around_model: AroundModel | None = None,
     verifiers: Mapping[str, VerifierFunction] | None = None,
 ) -> AsyncIterator[Supervisor]:
-    """Run a supervisor for the length of an `async with` block.
+    """Run a supervisor for the length of an `async with` block, and give its `Supervisor`.
 
-    `config` is the path of a JSON5 file, or a mapping of the same shape. With no `state_dir`,
-    state is in memory; with one, unfinished runs resume and pending announces are delivered.
-    `tools` are offered to children, beside the built-in ones. `models` maps `provider/model` names
-    to the host's own models. `on_announce` acknowledges an announce by returning, and is tried
-    again if it raises. `approve` is asked before each tool call: True allows it, and False or a
-    reason denies it. `channels` adds chat services by name. With an OpenTelemetry
-    `tracer_provider`, runs, model calls and tool calls are recorded as spans. `runtimes` names
-    async functions that take a `Job`, which a spawn can choose as its child. `credentials` is
-    given a tenant and a provider's name before each model call, and gives the key to use.
+    Leaving the block waits for unfinished runs, except those that wait for an answer, a `resume` or
+    their `start_at`, and tries each pending announce once more. With state only in memory, it first
+    denies the questions, kills the paused runs and waits for the delayed ones.
 
-    `around_tool` and `around_model` are given each tool call and each model request with a
-    `proceed` to await, and return the result to use. `verifiers` names functions of an `Outcome`
-    and a `ToolContext`, which a spawn's `verify` can choose: True accepts the result.
+    Cancellation or an exception instead stops the runs within five seconds, and they resume at the
+    next open. The exception comes out as itself, not in a group.
 
-    With a PostgreSQL URL as `database`, state is in its `namespace`, and `state_dir` holds only
-    local files. A `standby` waits here until that namespace has no owner, and then takes it over.
+    Args:
+        config: The path of a JSON5 file, or a mapping of the same shape.
+        state_dir: The folder that keeps the state, from which unfinished runs resume and pending
+            announces are delivered. With neither this nor `database`, state is in memory.
+        tools: Your `Tool`s or functions, which children get beside the built-in tools.
+        models: Your own `Model`s, by `provider/model` name. The first is the default if the config
+            names none.
+        on_announce: Is given each `Announce`. Returning acknowledges it, and if it raises it is
+            tried again. It may be async, and otherwise must not block.
+        approve: Is given an `ApprovalRequest` before each tool call. True allows the call, and
+            False or a reason denies it. It may be async, and otherwise must not block.
+        channels: Your own `Channel`s, by name.
+        tracer_provider: An OpenTelemetry one, to record runs, model calls and tool calls as spans.
+        runtimes: Async functions that take a `Job`, by name. A spawn's `runtime` chooses one as its
+            child, and what that returns is the result.
+        credentials: Is given the tenant and the provider's name before each model call, and returns
+            the key to use, or None for the config's. A tenant gets that only with `sharedKeys`.
+        database: A PostgreSQL URL, to keep the state in. `state_dir` then holds only local files.
+        namespace: Which of that database's stores to use.
+        standby: Wait here until that namespace has no owner, and then take it over.
+        shared: Let any number of processes open this store. The first owns it, and runs the
+            children, tools, hooks and `on_announce`. The others are its clients, as with `connect`,
+            and one takes over when it stops. Leaving a shared block doesn't wait for runs: it
+            suspends them for the next owner.
+        around_tool: An async function of each call's `ApprovalRequest` and `proceed`, which returns
+            the text or `ToolOutput` to use. `await proceed()` runs the tool, at most once, and
+            gives its `ToolOutput`. `proceed(arguments)` runs it with others. If the hook raises,
+            the call gets an error result.
+        around_model: An async function of each `ModelRequest` and `proceed`, which returns the
+            `AssistantTurn` to use. `await proceed(request)` sends one, and streams its text only
+            with `stream=True`. If the hook raises an error of its own, the run fails.
+        verifiers: Functions of an `Outcome` and a `ToolContext`, by name, for a spawn's `verify`.
+            True accepts the result, and text tells the child what is wrong.
 
-    With `shared`, any number of processes may open one store. The first owns it, and runs the
-    children, tools, hooks and sink. The others are its clients, as with `connect`, and one of them
-    takes over when it stops. Leaving a shared block suspends this process's runs, for the next.
-
-    Leaving any other waits for live runs, and tries each pending announce once more. Cancellation
-    or an exception instead stops the runs, within five seconds, to resume at the next open; the
-    exception comes out as itself.
-
-    Raises `ConfigError`, `StateDirInUse`, or `StoreError`.
+    Raises `ConfigError` for a bad config or argument, `StateDirInUse` if another supervisor has the
+    store, and `StoreError` if that can't be opened.
     """
     arguments = dict(locals())
-    check_host_code(
-        tools,
-        {"models": models, "channels": channels},
-        {"on_announce": on_announce, "approve": approve, "credentials": credentials},
-    )
-    check_hooks({"around_tool": around_tool, "around_model": around_model}, verifiers)
+    check_host_code(arguments)
     loaded = await run_blocking(load_config, config)
     if credentials is not None:
         loaded = attrs.evolve(loaded, expects_tenants=True)

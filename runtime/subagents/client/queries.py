@@ -279,11 +279,15 @@ class GetUsageByTenant(Query[list[TenantUsage]], frozen=True):
 class Load(Struct, frozen=True):
     """The supervisor at one moment.
 
-    `queued` includes runs that wait for a model or for those that they come `after`, and `running`
-    those that hold a slot while they wait. `parked` are in neither: they wait for an answer or are
-    paused, out of the queue.
-    `cooling` gives the seconds left for each model or provider, and `spent_today` the
-    USD of each requester in this UTC day, without those of tenants.
+    Attributes:
+        queued: Runs that are yet to get a slot, including those that wait for a model or for the
+            runs that they come `after`.
+        running: Runs that hold a slot, including those that wait while they hold it.
+        parked: Runs that are neither: they wait for an answer, or are paused.
+        max_concurrent: How many slots there are.
+        pending_announces: Announces that aren't acknowledged yet.
+        cooling: The seconds left, for each model or provider that is cooling down.
+        spent_today: The USD of each requester in this UTC day, without those of tenants.
     """
 
     queued: int

@@ -32,18 +32,24 @@ async def connect(
     namespace: str = DEFAULT_NAMESPACE,
     timeout: float = TIMEOUT_SECONDS,
 ) -> AsyncIterator[Supervisor]:
-    """Use a supervisor that another process runs, for the length of the block.
+    """Give the `Supervisor` that another process runs, for the length of an `async with` block.
 
-    Name its server by `url` and `token` (by default, the variable `SUBAGENTS_TOKEN`), or its store
-    by `state_dir`, or by `database` and `namespace`. A tenant's token reaches only that tenant.
+    Name either its server or its store. Leaving the block, or cancelling it, leaves the runs alone.
 
-    While the store changes owners, a call waits up to `timeout` seconds and applies once. Waits go
-    on, and event streams go on after a `Missed`. With no owner, a client that has the store reads,
-    steers, kills and settles there; other calls raise `SupervisorClosed` once the time is up.
-    Leaving the block leaves the runs alone.
+    While the store changes owners, a call waits and then applies once. Waits go on, and event
+    streams go on after a `Missed`. With no owner, a client that has the store reads, steers, kills,
+    pauses and settles there; other calls raise `SupervisorClosed` once the time is up.
 
-    Raises `ConfigError`, `Forbidden` for a bad token or inside a sub-agent, and `SupervisorClosed`
-    if a server doesn't answer in time.
+    Args:
+        url: The address of its server.
+        token: That server's, by default from the variable `SUBAGENTS_TOKEN`. A tenant's token
+            reaches only that tenant.
+        state_dir: Its state directory, on this machine.
+        database, namespace: Its store in PostgreSQL.
+        timeout: How many seconds a call waits for an owner.
+
+    Raises `ConfigError` for bad arguments, `Forbidden` for a bad token or inside a child, and
+    `SupervisorClosed` if a server doesn't answer in time.
     """
     check_is_no_child()
     place = _place(url, token, state_dir, database, namespace)

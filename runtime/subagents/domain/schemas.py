@@ -25,14 +25,14 @@ _JSON_TYPES: tuple[tuple[Any, tuple[str, ...]], ...] = (
 
 
 class ToolSchema(msgspec.Struct, frozen=True):
-    """What a model is told of a tool: its `name`, `description` and `parameters` (a JSON Schema)."""
+    """A tool as a model sees it: its `name`, `description` and `parameters` (a JSON Schema)."""
 
     name: str
     description: str
     parameters: dict[str, Any]
 
     def styled(self, style: SchemaStyle) -> dict[str, Any]:
-        """This as JSON data in one API's `style`: "openai", "openai-responses", "anthropic", "mcp"."""
+        """This as JSON data in one API's `style`, as `Requester.tool_schemas` takes it."""
         head = {"name": self.name, "description": self.description}
         match style:
             case "openai":

@@ -41,7 +41,7 @@ class Usage(Struct, frozen=True, gc=False):
 
 
 class Image(Struct, frozen=True, gc=False):
-    """A picture for a model: the bytes of its file as `data`, and a `media_type` such as image/png."""
+    """A picture for a model: its file's bytes as `data`, and a `media_type` such as image/png."""
 
     media_type: str
     data: bytes

@@ -20,7 +20,7 @@ class _Iterator(Items):
 class EventStream(_Iterator, Subscription):
     """An iterator of the events since it was made. It ends when the supervisor closes.
 
-    Drop it, close it or use it in a `with` block to unsubscribe. Cancelling a read loses nothing.
+    Drop it, close it or use it in a `with` block to unsubscribe. A read blocks for an event.
     """
 
 
@@ -29,19 +29,19 @@ _MIRROR = Mirror(_Iterator, EventStream, block=True)
 
 @_MIRROR.of(run.Run)
 class Run(Handle):
-    """`subagents.Run`, for code that isn't async."""
+    """`subagents.Run`, for sync code. Each call blocks, and Ctrl-C cancels it."""
 
 
 @_MIRROR.of(group.Group)
 class Group(Handle):
-    """`subagents.Group`, for code that isn't async."""
+    """`subagents.Group`, for sync code. Each call blocks, and Ctrl-C cancels it."""
 
 
 @_MIRROR.of(requester.Requester)
 class Requester(Handle):
-    """`subagents.Requester`, for code that isn't async."""
+    """`subagents.Requester`, for sync code. Each call blocks, and Ctrl-C cancels it."""
 
 
 @_MIRROR.of(supervisor.Supervisor)
 class Supervisor(Handle):
-    """`subagents.Supervisor`, for code that isn't async."""
+    """`subagents.Supervisor`, for sync code. Each call blocks, and Ctrl-C cancels it."""

@@ -26,6 +26,7 @@ def _blocking(
                 options[name] = partial(_call_off_loop, callback)
         return _held_open(opening(*args, **options))
 
+    open_blocking.__module__ = __name__  # `help` would otherwise name asyncio's
     return open_blocking
 
 
@@ -80,6 +81,7 @@ connect.__doc__ = "`subagents.connect` for a `with` block, with the same argumen
 open_supervisor = _blocking(aio.open_supervisor)
 open_supervisor.__doc__ = """`subagents.open_supervisor` for a `with` block.
 
-Plain tools, `on_announce` and `approve` run in threads, and may block. Async code runs under
-asyncio, on one thread. An exception in the block stops the runs, to resume later.
+It has the same arguments and errors. Plain tools, verifiers, `credentials`, `on_announce` and
+`approve` run in threads, and may block. Async code runs under asyncio, on one thread. An exception
+in the block, or Ctrl-C, stops the runs, and they resume at the next open.
 """

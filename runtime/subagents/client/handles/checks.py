@@ -2,12 +2,11 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import TypeVar
 
-from subagents.child.function import may_be_async
 from subagents.domain.text import storable
-from subagents.errors import ConfigError, InvalidRequest
+from subagents.errors import InvalidRequest
 
 T = TypeVar("T")
 
@@ -57,33 +56,6 @@ def check_finite(what: str, data: object) -> None:
         json.dumps(data, allow_nan=False, skipkeys=True, default=lambda _: None)
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"{what} must be JSON data: {error}") from None
-
-
-def check_host_code(
-    tools: object, mappings: Mapping[str, object], hooks: Mapping[str, object]
-) -> None:
-    """For the arguments of `open_supervisor`. Raises `ConfigError`."""
-    if isinstance(tools, str) or not isinstance(tools, Iterable):
-        raise ConfigError("tools must be a list of tools or functions")
-    for name, mapping in mappings.items():
-        if mapping is not None and not (
-            isinstance(mapping, Mapping) and all(isinstance(key, str) for key in mapping)
-        ):
-            raise ConfigError(f"{name} must be a mapping by name")
-    for name, hook in hooks.items():
-        if hook is not None and not callable(hook):
-            raise ConfigError(f"{name} must be a function")
-
-
-def check_hooks(hooks: Mapping[str, object], verifiers: object) -> None:
-    """Raises `ConfigError`."""
-    for name, hook in hooks.items():
-        if hook is not None and not may_be_async(hook):
-            raise ConfigError(f"{name} must be an async function of a request and proceed")
-    check_host_code((), {"verifiers": verifiers}, {})
-    for name, verifier in verifiers.items() if isinstance(verifiers, Mapping) else ():
-        if not (callable(verifier) and name and name == name.strip() and name.isprintable()):
-            raise ConfigError(f"verifiers: {name!r} must be a plain name, for a function")
 
 
 def checked_id(what: str, given: object) -> str:

@@ -19,8 +19,9 @@ from subagents.policy.groups import no_longer_kept
 class Group:
     """A reference to a group, from `Requester.spawn_many` or `Supervisor.get_group`.
 
-    Dropping it changes nothing. Its methods raise `SupervisorClosed` once the supervisor has
-    stopped, `StoreError` if the store fails, and `InvalidRequest` for what is past `retainDays`.
+    Dropping it changes nothing. Its methods raise `InvalidRequest` for a bad argument or a group
+    that is past `retainDays`, `SupervisorClosed` once the supervisor has stopped, and `StoreError`
+    if the store fails.
     """
 
     def __init__(
@@ -48,23 +49,24 @@ class Group:
         return self._ref.warnings
 
     async def info(self) -> GroupInfo:
-        """The group's counts and its cost, as they stand now."""
+        """The group's counts and its cost, as they stand now. Cancelling changes nothing."""
         try:
             return (await self._backend.query(GetGroup(self.group_id))).info
         except NotFound:
             raise no_longer_kept(self.group_id) from None
 
     async def wait(self) -> list[Outcome]:
-        """Every member's outcome, in task order, once all have ended.
+        """Wait for every member to end, and return their outcomes in task order.
 
-        If no sink would get the group's announce, this acknowledges it. Cancelling changes nothing.
+        This acknowledges the group's announce, unless `on_announce` or a channel would get it.
+        Cancelling changes nothing.
         """
         await self._backend.call(requests.AwaitEnds([self.group_id], 1, None))
         members = [member async for member in _EndedMembers(self)]
         return [self._typed(member) for member in sorted(members, key=lambda m: m.index)]
 
     def as_completed(self) -> AsyncIterator[Outcome]:
-        """Every member's outcome, in the order of their ending, from the first.
+        """An iterator of every member's outcome, in the order of their ending, from the first.
 
         Reaching its end acknowledges the announce as `wait` does. Cancelling a read loses nothing.
         """
@@ -73,16 +75,23 @@ class Group:
     async def kill(self) -> bool:
         """Stop every unfinished member, and return once the group's end is stored.
 
-        Returns False if it had ended, or was already being killed. Cancelling doesn't undo it.
+        Returns True if this ended it, and False if it had ended or was already being killed.
+        Cancelling doesn't undo the kill.
         """
         return await self._backend.call(requests.Kill(self.group_id))
 
     async def pause(self) -> bool:
-        """Pause every member, as `Run.pause` does, and say whether that changed anything."""
+        """Pause every member, as `Run.pause` does.
+
+        Returns whether that changed anything. If cancelled, nothing was paused.
+        """
         return await self._backend.call(requests.Pause(self.group_id))
 
     async def resume(self) -> bool:
-        """Lift the group's pause, as `Run.resume` does. A member's own pause stays."""
+        """Lift the group's pause, as `Run.resume` does. A member's own pause stays.
+
+        Returns whether that changed anything. If cancelled, nothing was resumed.
+        """
         return await self._backend.call(requests.Pause(self.group_id, on=False))
 
     async def update(
@@ -92,15 +101,24 @@ class Group:
         max_concurrent: int | None = None,
         priority: int | None = None,
     ) -> bool:
-        """Change what is given, as `Run.update` does. It stops no member that is running."""
+        """Change what is given. It stops no member that is running.
+
+        `total_usd`, `max_concurrent` and `priority` are as in `Requester.spawn_many`. Raising
+        `total_usd` resumes a group that paused at it.
+
+        Returns True once that is stored, or False if the group had ended or is being killed. Raises
+        `Forbidden` if a tenant's token would lift the operator's cap. If cancelled, nothing has
+        changed.
+        """
         given = {"total_usd": total_usd, "max_concurrent": max_concurrent, "priority": priority}
         update = arguments.convert(given, GroupUpdate)
         return await self._backend.call(requests.UpdateGroup(self.group_id, update))
 
     async def results(self) -> list[Outcome]:
-        """The best outcome of each original member, in task order, once all retries have ended.
+        """Wait for the group and its retries, and return each original member's best outcome.
 
-        That is its success, or else its latest try. Cancelling changes nothing.
+        That is its success, or else its latest try. They are in task order. Unlike `wait`, this
+        acknowledges no announce. Cancelling changes nothing.
         """
         outcomes: list[Outcome | None] = [None]
         while None in outcomes:  # a retry may begin meanwhile
@@ -116,14 +134,14 @@ class Group:
         return [original._typed(MemberResult(i, "", end)) for i, end in enumerate(outcomes) if end]
 
     async def retry(self, *, total_usd: float | None = None) -> "Group":
-        """A new group of the members that haven't succeeded, here or in an earlier retry.
+        """Start and return a new group of the members that have yet to succeed in any try.
 
-        Each begins its task again. A group and its retries share one `total_usd`, which may be
-        given anew.
+        Each begins its task again. A group and its retries share one cap, which `total_usd`
+        replaces if it is given.
 
-        Raises `InvalidRequest` if this one or a retry hasn't ended, if all succeeded, if the cap
-        is spent, if a task has been erased, or if what it comes after didn't succeed; and otherwise
-        as `Requester.spawn_many` does. If cancelled, nothing was spawned.
+        Raises `InvalidRequest` if this one or a retry hasn't ended, if all succeeded, if the cap is
+        spent, if a task has been erased, or if what it comes after didn't succeed; and otherwise as
+        `Requester.spawn_many` does. If cancelled, nothing was spawned.
         """
         cap = arguments.convert({"total_usd": total_usd}, GroupUpdate).total_usd
         retried = await self._backend.call(requests.RetryGroup(self.group_id, cap))

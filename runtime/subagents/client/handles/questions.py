@@ -17,25 +17,32 @@ class QuestionMethods:
         self._whose_questions = requester
 
     async def questions(self, *, limit: int = 100) -> list[Question]:
-        """The oldest questions and approvals that are still open. Cancelling changes nothing."""
+        """The oldest `limit` questions and approvals that are open. Cancelling changes nothing."""
         return await self._backend.query(ListQuestions(self._whose_questions, checked_limit(limit)))
 
     async def approve(self, question_id: str) -> bool:
-        """Let a call run. Returns True once that is stored, or False if it is too late.
+        """Let the tool call run that the approval with `question_id` is for.
 
-        Raises `InvalidRequest` if there is no such approval. If cancelled, nothing was settled.
+        Returns True once that is stored, or False if it is no longer open. Raises `InvalidRequest`
+        if there is no such approval, and `Forbidden` inside a child. If cancelled, nothing was
+        settled.
         """
         return await self._settle(question_id, "approved", "")
 
     async def deny(self, question_id: str, reason: str = "") -> bool:
-        """Refuse a call, and tell the child why. It returns and raises as `approve` does."""
+        """Refuse the tool call that the approval with `question_id` is for.
+
+        The child is told the `reason`, and works on. It returns and raises as `approve` does. If
+        cancelled, nothing was settled.
+        """
         return await self._settle(question_id, "denied", reason)
 
     async def answer(self, question_id: str, text: str) -> bool:
-        """Answer a child's question. Returns True once that is stored, or False if it is too late.
+        """Answer a child's question, which has `question_id`, with `text`.
 
-        Raises `InvalidRequest` if there is no such question, as an approval can't be answered, or
-        for an empty or oversized text. If cancelled, nothing was settled.
+        Returns True once that is stored, or False if it is no longer open. Raises `InvalidRequest`
+        if there is no such question (an approval can't be answered), or if the text is empty or too
+        long; and `Forbidden` inside a child. If cancelled, nothing was settled.
         """
         return await self._settle(question_id, "answered", text)
 

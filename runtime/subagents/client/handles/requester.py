@@ -8,7 +8,6 @@ from subagents.client import requests
 from subagents.client.backend import Backend
 from subagents.client.handles.checks import (
     checked_count,
-    checked_duration,
     checked_handles,
     checked_id,
     checked_limit,
@@ -38,10 +37,11 @@ _GROUPS_OWN = ("label", "idempotency_key", "announce", "after", "priority", "sta
 
 
 class Requester(QuestionMethods):
-    """One session's view: it spawns children, and sees and controls only its own.
+    """One of the host's sessions, from `Supervisor.requester`.
 
-    Its methods raise `SupervisorClosed` once the supervisor has stopped, and `StoreError` if the
-    store fails; `call_tool` returns both as error replies.
+    It spawns children, and sees and controls only its own. Its methods raise `InvalidRequest` for a
+    bad argument, `SupervisorClosed` once the supervisor has stopped, and `StoreError` if the store
+    fails.
     """
 
     def __init__(self, backend: Backend, caller: Caller) -> None:
@@ -63,19 +63,49 @@ class Requester(QuestionMethods):
         return self._caller.tenant
 
     async def spawn(self, task: str | Handoff, **options: Unpack[SpawnKeywords]) -> Run:
-        """Start a child, and return as soon as that is stored.
+        """Start a child, and return its `Run` as soon as that is stored.
 
-        `output_schema` is a JSON Schema or a type. `tools=[]` means no tools. `after` lists runs
-        or groups: it starts when they have ended, with their results attached, and fails if one
-        didn't succeed, unless `allow_failures`. It works in `cwd`, or with `worktree` on a new Git
-        branch from `worktree_base_ref`. `runtime` names one of the host's functions, or "acp".
-        A higher `priority` starts sooner, and nothing starts before `start_at`. With
-        `on_limit="pause"`, a spent budget pauses the run instead of failing it.
-        `verify` names a verifier, or is a mapping with a `command` or a `name`, and `attempts`.
-        `metadata` is text of your own to find the run by, which no model sees.
+        An option that is left out, or None, has its default, which is mostly the config's.
 
-        Raises `Forbidden` for policy and caps, and `InvalidRequest` for bad input; then nothing is
-        left behind. If cancelled, nothing was spawned.
+        Args:
+            task: All that the child is told.
+            label: A short name, for lists and for `find`.
+            agent_id: The configured agent that it runs as. By default, the requester's.
+            model: An alias, or `provider/model`.
+            task_type: One of the config's `routes`, which picks the model.
+            thinking: "off", "minimal", "low", "medium", "high" or "xhigh".
+            run_timeout_seconds: A limit on its running time, without the queue. 0 is no limit.
+            budget: A `Budget` or a mapping like one. It can only lower the config's.
+            on_limit: "fail" (the default), or "pause" to pause and announce at a spent budget.
+            retries: How often a run that failed or timed out starts again, under the same id. It
+                doesn't once it has called a tool that isn't idempotent.
+            tools: The names of the only tools that it may use. An empty list means none.
+            attachments: `Attachment`s, or mappings like them, which it gets as read-only files.
+            output_schema: A JSON Schema or a type, which the result must satisfy. The outcome's
+                `output` is then the result as data, or as that type.
+            verify: The name of one of the host's `verifiers`; or a mapping with a `name` or a shell
+                `command`, and `attempts` (3). The child works on until that accepts its result.
+            runtime: One of the host's `runtimes`, or "acp", to run in place of the agent loop.
+            cwd: The folder to work in. By default, the agent's workspace.
+            worktree: Work on a new Git branch, in a copy of the repository.
+            worktree_base_ref: Where that branch starts. By default, HEAD.
+            sandbox: "require" refuses the spawn unless the child will be sandboxed.
+            after: Runs or groups, or their ids. It starts when they have ended, with their results
+                attached, and fails if one didn't succeed.
+            allow_failures: Start even if one of those didn't succeed.
+            start_at: The earliest start: seconds since the epoch, or a `datetime` with a time zone.
+            priority: Within its tenant, a higher one starts sooner. By default, 0.
+            announce: Which endings are announced: "always" (the default), "errors" or "never".
+            mode: "run", or "session" for a child that stays available for `Run.send` longer.
+            thread: Bind the child to a new chat thread, on the requester's `route`.
+            cleanup: "delete" erases its transcript once its announce is acknowledged.
+            idempotency_key: The same spawn with the same key returns the first run. Other work with
+                that key is refused.
+            metadata: Up to 16 pairs of text, which `Supervisor.runs` finds it by. No model sees it.
+            row: For a group's member, its input's columns in the table of results.
+
+        Raises `Forbidden` if policy or a cap refuses it, and `InvalidRequest` for bad input; then
+        nothing is stored. If cancelled, nothing was spawned.
         """
         checked, output_type = spawn_options(task, options, self._backend.output_types)
         ref = await self._spawner.call(requests.Spawn(in_current_span(self._caller), checked))
@@ -90,14 +120,19 @@ class Requester(QuestionMethods):
         fail_fast: bool = False,
         **options: Unpack[SpawnKeywords],
     ) -> Group:
-        """Start a child for each task, as one group with one announce. All are stored, or none.
+        """Start a child for each task, as one group with one announce.
 
-        A mapping has a `task` and that member's own options. `label`, `idempotency_key`,
-        `announce`, `after`, `priority` and `start_at` are the group's, and the other options are
-        each member's. At most `max_concurrent` members run at once, and they spend up to
-        `total_usd` together. With `fail_fast`, the first failure kills the rest.
+        Returns the `Group` once all its members are stored.
 
-        Raises as `spawn` does, naming the task. If cancelled, nothing was spawned.
+        Args:
+            tasks: Each is a task, or a mapping with a `task` and that member's own options.
+            max_concurrent: The most members that run at once.
+            total_usd: The most that the members may spend together.
+            fail_fast: Kill the rest at the first failure.
+            options: Those of `spawn`. `label`, `idempotency_key`, `announce`, `after`, `priority`
+                and `start_at` are the group's, and the others are each member's.
+
+        Raises as `spawn` does, naming the task. Then, or if cancelled, nothing was spawned.
         """
         if isinstance(tasks, str | Mapping) or not isinstance(tasks, Iterable):
             raise InvalidRequest("tasks must be a list of tasks")
@@ -130,9 +165,10 @@ class Requester(QuestionMethods):
         return Group(self._spawner, ref, lambda index: types.get(index, shared_type))
 
     async def find(self, target: str) -> Run:
-        """One of this session's children, by label, run id or its start, session key or "last".
+        """The `Run` of one of this session's children.
 
-        Raises `InvalidRequest` if none matches, or several do. Cancelling changes nothing.
+        `target` is a label, a run id or its start, a session key, or "last". Raises
+        `InvalidRequest` if none matches, or several do. Cancelling changes nothing.
         """
         find = requests.FindRun(self._caller, checked_id("target", target))
         return Run(self._spawner, await self._backend.call(find))
@@ -140,11 +176,11 @@ class Requester(QuestionMethods):
     async def wait(
         self, runs: Iterable[Run | Group], count: int | None = None, timeout: float | None = None
     ) -> list[Outcome]:
-        """Wait until `count` of the runs have ended (all, by default), or `timeout` seconds.
+        """Wait until `count` of the `runs` have ended (all, by default), or for `timeout` seconds.
 
-        Returns the outcomes that there are by then, in the order of `runs`, and acknowledges
-        them as `Run.wait` does. A group counts as one, and its outcome sums up its members', as
-        its announce does. Running out of time, or being cancelled, changes nothing.
+        Returns the outcomes that there are by then, in the order of `runs`, and acknowledges them
+        as `Run.wait` does. A group counts as one run, whose outcome sums up its members'. Running
+        out of time doesn't raise or stop any run. Cancelling changes nothing.
         """
         handles = list(map(_as_run, checked_handles(runs)))
         wanted = len(handles) if count is None else checked_count("count", count, least=0)
@@ -156,26 +192,31 @@ class Requester(QuestionMethods):
             run._acknowledge()
         return outcomes
 
-    async def announcements(self, *, timeout: float = 0, limit: int = 100) -> list[Announce]:
-        """The oldest announces that aren't acknowledged yet, for hosts that pull.
+    async def announcements(self, *, timeout: float | None = 0, limit: int = 100) -> list[Announce]:
+        """The oldest `limit` announces that aren't acknowledged, for a host with no `on_announce`.
 
-        If there are none, it waits up to `timeout` seconds for one. Each stays pending until you
-        `acknowledge` it, so cancelling loses nothing.
+        If there are none, it waits up to `timeout` seconds for one, or with None for as long as it
+        takes. Each stays pending until you `acknowledge` it, so cancelling loses nothing.
         """
-        seconds = checked_timeout(checked_duration("timeout", timeout))
-        wait = requests.AwaitAnnounces(self._caller.key, checked_limit(limit), seconds)
+        limit, seconds = checked_limit(limit), checked_timeout(timeout)
+        wait = requests.AwaitAnnounces(self._caller.key, limit, seconds)
         return await self._backend.call(wait)
 
     async def acknowledge(self, *announces: Announce | str) -> None:
-        """Settle announces, or their ids, for good. Unknown ids, and others', are ignored.
+        """Mark `announces`, or their ids, as handled, so that they aren't delivered again.
 
-        Raises `InvalidRequest` for anything else. If cancelled, nothing was acknowledged.
+        Unknown ids, and those of other sessions, are ignored. If cancelled, nothing was
+        acknowledged.
         """
         ids = tuple(map(_id_of, announces))
         await self._backend.call(requests.Acknowledge(self._caller.key, ids))
 
     def tool_schemas(self, style: SchemaStyle = "openai") -> list[dict[str, Any]]:
-        """The session tools, in that API's form. Raises `InvalidRequest` for other styles."""
+        """The schemas of the session tools, with which your own model can delegate.
+
+        `style` is the API that they are for: "openai", "openai-responses", "anthropic" or "mcp".
+        Pass the model's calls to `call_tool`.
+        """
         if style not in get_args(SchemaStyle):
             raise InvalidRequest(f"style must be one of {', '.join(get_args(SchemaStyle))}")
         return self._backend.call_now(requests.ListTools(self._caller, style))
@@ -183,10 +224,11 @@ class Requester(QuestionMethods):
     async def call_tool(
         self, name: str, arguments: Mapping[str, Any] | str | None = None
     ) -> dict[str, Any]:
-        """Run a session tool for the host's model, and return the reply as JSON data.
+        """Run the session tool `name` for your own model, and return the reply as JSON data.
 
-        It never raises on what a model sends: the reply's `status` is then "error" or
-        "forbidden", and its `error` says how to fix the call. A cancelled wait takes no announce.
+        `arguments` is a mapping or JSON text, as the model gave it. This never raises on what a
+        model sends, or for a closed supervisor or a failed store: the reply's `status` is then
+        "error" or "forbidden", and its `error` says why. A cancelled wait takes no announce.
         """
         request = requests.CallTool(in_current_span(self._caller), name, arguments)
         return (await self._backend.call(request)).reply

@@ -24,8 +24,9 @@ from subagents.protocol.requests import Caller
 class Run:
     """A reference to a run, from `Requester.spawn` or `Supervisor.get_run`.
 
-    Dropping it changes nothing. Its methods raise `SupervisorClosed` once the supervisor has
-    stopped, and `StoreError` if the store fails.
+    Dropping it changes nothing. Its methods raise `InvalidRequest` for a bad argument or a run that
+    is no longer kept, `SupervisorClosed` once the supervisor has stopped, and `StoreError` if the
+    store fails.
     """
 
     __slots__ = ("_backend", "_output_type", "_ref")
@@ -61,48 +62,52 @@ class Run:
         return self._ref.warnings
 
     async def info(self) -> RunInfo:
-        """The run as it stands now."""
+        """The run as it stands now. Cancelling changes nothing."""
         return (await self._backend.query(GetRun(self.run_id))).info
 
     def events(self, *, buffer: int = 10_000, text: bool = True) -> EventStream:
-        """This run's events, as `Supervisor.events` gives them. The last is the run's end.
+        """An `EventStream` of this run alone. `buffer` and `text` are as in `Supervisor.events`.
 
-        It begins with the text so far of a reply in flight, as one `TextDelta`.
+        It begins with the text so far of a reply in flight, as one `TextDelta`, and its last event
+        is the run's end.
         """
         buffer, text = checked_count("buffer", buffer, least=0), checked_flag("text", text)
         return self._backend.events(EventFilter(buffer, text, self.run_id))
 
     async def steer(self, message: str, interrupt: bool = False) -> bool:
-        """Add an instruction, which the child reads after its current tool batch.
+        """Give the child `message`, which it reads after its current tool calls.
 
         With `interrupt`, the model call or tools in flight are cancelled first. Returns True once
-        the message is stored, or False if the run had ended. Raises `InvalidRequest` for an empty
-        or oversized message, and `Forbidden` if too many are waiting. If cancelled, nothing was
+        the message is stored, or False if the run had ended. Raises `InvalidRequest` if the message
+        is empty or too long, and `Forbidden` if too many are waiting. If cancelled, nothing was
         sent.
         """
         text, interrupt = _text(message), checked_flag("interrupt", interrupt)
         return await self._backend.call(requests.Steer(self.run_id, text, interrupt))
 
     async def kill(self) -> bool:
-        """Stop the run, and return once its outcome is stored: within five seconds.
+        """Stop the run, and return once its ending is stored, which is within five seconds.
 
-        Returns False if something else ended it first. Cancelling doesn't undo the kill.
+        Returns True if this ended it, and False if something else did first. Cancelling doesn't
+        undo the kill.
         """
         return await self._backend.call(requests.Kill(self.run_id))
 
     async def pause(self) -> bool:
         """Let the calls in flight finish, and start no other until `resume`, after a restart too.
 
-        The run is then `waiting`, and its clocks stand. A function stops at its next `save` or
-        `ask`. Returns once the pause is stored, with whether that changed anything.
+        The run is then `waiting`, and its timeout stands still. Steers and kills still work. A
+        function stops at its next `save` or `ask`. Returns once the pause is stored, with whether
+        that changed anything. If cancelled, nothing was paused.
         """
         return await self._backend.call(requests.Pause(self.run_id))
 
     async def resume(self) -> bool:
-        """Lift the run's own pause, and say whether that changed anything.
+        """Lift the run's own pause, and return whether that changed anything.
 
-        One that paused at a budget of its own needs an `update` instead. Raises `Forbidden` for a
-        tenant's token if the operator paused it.
+        A run that paused at a budget of its own needs an `update` instead. Raises `Forbidden`
+        inside a child, and for a tenant's token if the operator paused it. If cancelled, nothing
+        was resumed.
         """
         return await self._backend.call(requests.Pause(self.run_id, on=False))
 
@@ -115,10 +120,14 @@ class Run:
         run_timeout_seconds: float | None = None,
         priority: int | None = None,
     ) -> bool:
-        """Change what is given, from the run's next call on. Limits count from the run's start.
+        """Change what is given, from the run's next call on.
+
+        `model`, `thinking`, `budget`, `run_timeout_seconds` and `priority` are as in
+        `Requester.spawn`, and limits count from the run's start. Raising a budget resumes a run
+        that paused at it.
 
         Returns True once that is stored, or False if the run had ended. Raises as a spawn does,
-        except that the operator may pass the config's budget.
+        except that the operator may pass the config's budget. If cancelled, nothing has changed.
         """
         update = run_update(
             model=model,
@@ -133,17 +142,26 @@ class Run:
         """Each request that the run has made of a model, in order, as it was before any hook.
 
         Those that failed, and those for summaries, are among them. It is empty once the session is
-        erased. Raises `InvalidRequest` for a function or an ACP agent.
+        erased. Raises `InvalidRequest` for a function or an ACP agent, and `Forbidden` for a
+        tenant's token or inside a child. Cancelling changes nothing.
         """
         return list(rebuilt(await self._backend.query(GetRequests(self.run_id))))
 
     async def fork(
         self, turn: int, message: str | None = None, **options: Unpack[SpawnKeywords]
     ) -> "Run":
-        """Start a run in a new session, from this session's first `turn` replies and their results.
+        """Start a run in a new session, from a copy of the start of this one, and return it.
 
-        No copied call runs again, and files aren't rewound. It inherits what `options` don't
-        change, and can't widen its tools. Raises as `Requester.spawn` does.
+        No copied call runs again, and files aren't rewound. It is billed only for what it does.
+
+        Args:
+            turn: How many of the model's replies to copy, each with its tool results.
+            message: What to tell the fork after those.
+            options: Those of `Requester.spawn`, except `after`, `attachments`, `runtime` and
+                `thread`. It inherits this run's settings otherwise, and can't have more tools.
+
+        Raises as a spawn does, and `InvalidRequest` for a function, an ACP agent, or a `turn` that
+        the session hasn't reached. If cancelled, nothing was spawned.
         """
         checked, output_type = spawn_options("", options, self._backend.output_types)
         given = tuple(name for name, value in options.items() if value is not None)
@@ -155,7 +173,7 @@ class Run:
         return Run(self._backend, await self._backend.call(fork), output_type)
 
     async def send(self, message: str) -> "Run":
-        """Continue the session: steer its live run, or start a new run with the same history.
+        """Continue the session with `message`: steer its unfinished run, or else start its next.
 
         Returns the run that will answer. Raises `Forbidden` if the session is archived or erased,
         and otherwise as `Requester.spawn` does. If cancelled, nothing was sent.
@@ -167,9 +185,10 @@ class Run:
         return Run(self._backend, ref, self._output_type)
 
     async def wait(self) -> Outcome:
-        """The outcome, once there is one. A run that fails returns; it doesn't raise.
+        """Wait for the run to end, and return its `Outcome`. A run that fails doesn't raise.
 
-        If no sink would get the run's announce, this acknowledges it. Cancelling changes nothing.
+        This acknowledges the run's announce, unless `on_announce` or a channel would get it.
+        Cancelling changes nothing.
         """
         outcome = await self._backend.call(requests.AwaitOutcome(self._ref.spec.run_id))
         self._acknowledge()

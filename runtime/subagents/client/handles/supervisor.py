@@ -40,10 +40,13 @@ _LONGEST_GRACE = 1e9  # JSON has no infinity
 
 
 class Supervisor(QuestionMethods):
-    """What `open_supervisor` gives. It sees every requester's runs.
+    """What `open_supervisor` and `connect` give. It sees every requester's runs.
 
-    Its methods raise `SupervisorClosed` once the block is left, and `StoreError` if the store
-    fails. Cancelling a read changes nothing.
+    After `connect` with a tenant's token, it sees only that tenant's. `pause`, `resume`, `reload`,
+    `suspend` and `erase` then raise `Forbidden`, as they do inside a child.
+
+    Its methods raise `InvalidRequest` for a bad argument, `SupervisorClosed` once the block is
+    left, and `StoreError` if the store fails.
     """
 
     def __init__(self, backend: Backend) -> None:
@@ -64,7 +67,7 @@ class Supervisor(QuestionMethods):
 
     @property
     def state_dir(self) -> Path | None:
-        """The state directory, or None if state is in memory."""
+        """The state directory, or None if this process was given none."""
         return self._backend.state_dir
 
     def requester(
@@ -75,12 +78,17 @@ class Supervisor(QuestionMethods):
         model: str | None = None,
         tenant: str | None = None,
     ) -> Requester:
-        """The handle for one of the host's sessions. `main` is `agent:<default agent>:main`.
+        """The `Requester` for one of the host's sessions, such as a chat or a job.
 
-        `route` is any JSON data; it comes back on the announce of each child spawned through this
-        handle. `model` is what the session itself runs on, for its children to inherit. A key
-        belongs to its `tenant`, and nothing crosses from one tenant to another. Raises
-        `InvalidRequest` for a malformed key or tenant, or a route that isn't JSON.
+        Args:
+            key: The session's name. In full it is `agent:<agent id>:<name>`, and a short one such
+                as "main" belongs to the default agent.
+            route: Any JSON data. It comes back on the announce of each child spawned through this
+                handle.
+            model: What the session itself runs on, for its children to inherit.
+            tenant: Whose session it is. Nothing crosses from one tenant to another.
+
+        Raises `InvalidRequest` for a malformed key or tenant, or a route that isn't JSON.
         """
         if not (isinstance(key, str) and isinstance(model, str | None)):
             raise InvalidRequest("the key and the model are names, as text")
@@ -101,12 +109,18 @@ class Supervisor(QuestionMethods):
         return Requester(self._backend, caller)
 
     async def get_run(self, run_id: str) -> Run:
-        """Find a run again, after a restart too. Raises `InvalidRequest` if there is none."""
+        """The `Run` that has `run_id`, after a restart too.
+
+        Raises `InvalidRequest` if there is none. Cancelling changes nothing.
+        """
         ref = await self._backend.call(requests.OpenRun(checked_id("run's id", run_id)))
         return Run(self._backend, ref)
 
     async def get_group(self, group_id: str) -> Group:
-        """Find a group again, after a restart too. Raises `InvalidRequest` if there is none."""
+        """The `Group` that has `group_id`, after a restart too.
+
+        Raises `InvalidRequest` if there is none. Cancelling changes nothing.
+        """
         group_id = checked_id("group's id", group_id)
         with suppress(NotFound):
             ref = await self._backend.call(requests.OpenRun(group_id))
@@ -123,10 +137,16 @@ class Supervisor(QuestionMethods):
         tenant: str | None = None,
         metadata: Mapping[str, str] | None = None,
     ) -> list[RunInfo]:
-        """The live runs, then those that ended recently and aren't archived; `limit` of each.
+        """The unfinished runs, and then those that ended recently and aren't archived.
 
-        With `tenant`, they are that tenant's. A `requester` without one is the host's own. With
-        `metadata`, they are the newest `limit` of any age that have all of its pairs.
+        Args:
+            requester: Only this session's. It is one of the host's own, unless `tenant` is given.
+            recent_minutes: How far back to look for runs that have ended.
+            limit: The most unfinished runs, and the most ended ones, to return.
+            tenant: Only this tenant's.
+            metadata: Return instead the newest `limit` runs, of any age, that have all these pairs.
+
+        Cancelling changes nothing.
         """
         backend = self._within(tenant)
         if not isinstance(requester, str | None):
@@ -141,55 +161,59 @@ class Supervisor(QuestionMethods):
         return [record.info for record in records]
 
     async def history(self, session_key: str) -> list[Message]:
-        """A child's transcript so far; empty once erased. Raises `InvalidRequest` if unknown."""
+        """The transcript so far of the child that has `session_key`. It is empty once erased.
+
+        Raises `InvalidRequest` if there is no such child. Cancelling changes nothing.
+        """
         return await self._backend.query(queries.GetHistory(checked_id("session key", session_key)))
 
     def events(self, *, buffer: int = 10_000, text: bool = True) -> EventStream:
-        """Every run's events from now on, as an async iterator; see `subagents.events`.
+        """An `EventStream` of every run's events from now on; see `subagents.events`.
 
-        A reader more than `buffer` events behind loses the oldest and is told how many, so it
-        never slows a run. With `text=False` there are no text deltas.
+        A reader more than `buffer` events behind loses the oldest and gets a `Missed`, so it never
+        slows a run. If `text` is False, there is no `TextDelta`.
         """
         buffer, text = checked_count("buffer", buffer, least=0), checked_flag("text", text)
         return self._backend.events(EventFilter(buffer, text))
 
     async def load(self) -> Load:
-        """How busy the supervisor is."""
+        """How busy the supervisor is. Cancelling changes nothing."""
         return await self._backend.query(queries.GetLoad())
 
     async def usage(
         self, *, tenant: str | None = None, since: float | date | None = None
     ) -> list[DailyUsage]:
-        """Tokens and cost by UTC day and model: one tenant's, or by default everyone's.
+        """Tokens and cost by UTC day and model: those of one `tenant`, or by default everyone's.
 
-        It begins with the day of `since`, which is a date, a datetime or seconds since the epoch.
-        A call counts as soon as it is stored, and still does once its run is forgotten.
+        It begins with the day of `since`, which is a date, a datetime or seconds since the epoch. A
+        call counts as soon as it is stored, and still does once its run is forgotten. Cancelling
+        changes nothing.
         """
         return await self._within(tenant).query(queries.GetUsage(_seconds_of(since)))
 
     async def erase(self, *, tenant: str) -> None:
-        """Kill a tenant's runs, and remove its rows, its usage and the folders that we made for it.
+        """Kill the runs of `tenant`, and remove its rows, its usage and the folders made for it.
 
-        Its spawns are refused meanwhile. If this is cancelled, call it again to finish.
-        A SQLite file is rewritten to leave no trace, and other writes wait for that. Raises
-        `StoreError` if it can't be, as when another program is reading it.
+        Its spawns are refused meanwhile. If this is cancelled, call it again to finish. A SQLite
+        file is rewritten to leave no trace, and other writes wait for that. Raises `StoreError` if
+        it can't be, as when another program is reading it.
         """
-        await self._backend.call(requests.EraseTenant(tenant))
+        await self._backend.call(requests.EraseTenant(checked_tenant(tenant)))
 
     async def reload(self, config: ConfigSource = None) -> None:
-        """Put a new config in force, or by default read the current one's source again.
+        """Put `config`, a path or a mapping, in force. By default, read the current one again.
 
-        Runs go on, and a new restriction binds each one's next call. Raises `ConfigError` for a
-        bad config, or one that needs a restart. Then, or if cancelled, nothing has changed.
+        Runs go on, and a new restriction binds each one's next call. Raises `ConfigError` for a bad
+        config, or one that needs a restart. Then, or if cancelled, nothing has changed.
         """
         await self._backend.call(requests.Reload(config))
 
     async def thread_message(self, route: Mapping[str, Any], text: str) -> Run | None:
-        """Hand in a message from a chat thread, for the child that is bound to it.
+        """Hand `text` from the chat thread at `route` to the child that is bound to that thread.
 
-        Returns the run that will answer in the thread, or None if no child is bound there, or its
-        binding has lapsed. The message answers the child's oldest open question, but never settles
-        an approval. Otherwise it is `Run.send`.
+        It answers the child's oldest open question, but never settles an approval. Otherwise it is
+        sent, and raises, as with `Run.send`. Returns the run that will answer in the thread, or
+        None if no child is bound there, or its binding has lapsed. If cancelled, nothing was sent.
         """
         backend = self._backend
         if (ref := await backend.call(requests.OpenRunInThread(route))) is None:
@@ -201,14 +225,18 @@ class Supervisor(QuestionMethods):
         return await run.send(text)
 
     async def pause(self, tenant: str | None = None) -> bool:
-        """Pause every run, or one tenant's, as `Run.pause` does, and those spawned meanwhile.
+        """Pause every run, or those of one `tenant`, as `Run.pause` does.
 
-        It takes the same time however many there are. Returns whether that changed anything.
+        It also holds those that are spawned meanwhile. Returns once the pause is stored, with
+        whether that changed anything. If cancelled, nothing was paused.
         """
         return await self._backend.call(requests.PauseAll(_tenant_if_any(tenant)))
 
     async def resume(self, tenant: str | None = None) -> bool:
-        """Undo the `pause` of the same `tenant`. Any other pause stays."""
+        """Undo the `pause` that had the same `tenant`. Any other pause stays.
+
+        Returns whether that changed anything. If cancelled, nothing was resumed.
+        """
         return await self._backend.call(requests.PauseAll(_tenant_if_any(tenant), on=False))
 
     async def suspend(self, grace: float | None = None) -> None:

@@ -1,5 +1,6 @@
 """Pausing, updating and forking. What needs a read is admitted in the caller's task."""
 
+import trio
 from msgspec.structs import replace
 
 from subagents.child.hooks import INSIDE_CHILD
@@ -23,7 +24,8 @@ async def pause(owner: Owner, scope: str | None, pause: requests.Pause) -> bool:
     if not pause.on and INSIDE_CHILD.get():
         raise Forbidden("a sub-agent can't resume a run")
     has_changed = await owner.actor.ask(mail.Pause(spec.run_id, pause.on, scope is None))
-    is_lifted = not pause.on and await _lift_by_config(owner, spec)
+    with trio.CancelScope(shield=True):  # the request has taken effect, so it must be answered
+        is_lifted = not pause.on and await _lift_by_config(owner, spec)
     return bool(has_changed) or is_lifted
 
 

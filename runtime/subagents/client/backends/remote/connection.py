@@ -116,9 +116,10 @@ class Connection:
                     if trio.current_time() - tried_at > _TAKEOVER_SECONDS:  # an owner had it
                         since = trio.current_time()
             waited = trio.current_time() - since
+            rest = _with_time_left(asking, trio.current_time() - began)
             with trio.CancelScope(shield=is_change and sending.is_repeat):
                 with suppress(NoOwner, StateDirInUse):
-                    return await self._from_store(asking, scope, sending, waited)
+                    return await self._from_store(rest, scope, sending, waited)
                 if waited >= self.timeout:
                     doubt = ", and it may have been done" if is_change and sending.is_repeat else ""
                     raise SupervisorClosed(f"no owner answered in {self.timeout:g} s{doubt}: {why}")
