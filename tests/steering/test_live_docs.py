@@ -41,3 +41,8 @@ async def test_a_fork_compares_two_models():
         async with open_supervisor(provider.config("a", "b", "c"), tools=[look]) as supervisor:
             results = await compare(await supervisor.requester().spawn("Who?"), ["lab/b", "lab/c"])
     assert (results, looked) == ({"lab/b": "b: a clue", "lab/c": "c: a clue"}, [True])
+
+
+def test_the_first_example_redirects_a_run(capsys):
+    defined_in("steering.md#Redirecting a run")
+    assert capsys.readouterr().out == "Go by train.\n"
