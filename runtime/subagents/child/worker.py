@@ -75,6 +75,8 @@ class Worker:
         # A child's context is a copy of this one, so it has none of the host's variables.
         self._blank_context = contextvars.Context()
         self._blank_context.run(INSIDE_CHILD.set, True)
+        # A child with no tenant then sets nothing new, so its copy shares this one's memory.
+        self._blank_context.run(CHILDS_TENANT.set, "")
 
     def send(self, message: ToChild) -> None:
         if isinstance(message, Start):

@@ -39,9 +39,10 @@ class LiveRun:
     # Whether its child has been sent a `Pause`, and whether it now waits in place for any pause.
     is_told_to_pause: bool = False
     waits_out_pause: bool = False
-    # Its latest model request and any new parts of it. They are stored with its next steps.
+    # Its latest model request, and any new parts and their digests, to store with its next steps.
     unstored_request: Requested | None = None
-    unstored_parts: tuple[tuple[int, bytes], ...] = ()
+    unstored_parts: tuple[bytes, ...] = ()
+    unstored_digests: tuple[int, ...] = ()
     # The request that was stored last, and whether a turn has answered it.
     stored_request: tuple[Requested, bool] | None = None
     # Whether the store has refused one of its records for good.
@@ -94,12 +95,13 @@ class LiveRun:
 
     def steps(self, entries: tuple[Entry, ...] = ()) -> NewSteps:
         """These entries to store, after their model request unless that is like the last one."""
-        is_answered, parts = AssistantTurn in map(type, entries), self.unstored_parts
+        is_answered = AssistantTurn in map(type, entries)
+        parts = tuple(zip(self.unstored_digests, self.unstored_parts, strict=True))
         if request := self.unstored_request:
             if not (is_answered and self.stored_request == (request, True)):
                 entries = (request, *entries)
             self.stored_request = request, is_answered
-            self.unstored_request, self.unstored_parts = None, ()
+            self.unstored_request, self.unstored_parts, self.unstored_digests = None, (), ()
         elif is_answered and self.stored_request:
             self.stored_request = self.stored_request[0], True
         return NewSteps(self.row, entries, self.elapsed(), parts)

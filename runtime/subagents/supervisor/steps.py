@@ -85,7 +85,9 @@ class Steps:
     def requesting(self, run: LiveRun, request: child.Requesting) -> None:
         """It is stored with the run's next steps, so that it costs no write of its own."""
         run.unstored_request = request.entry
-        run.unstored_parts += tuple(zip(request.entry.parts, request.parts, strict=False))
+        if request.parts:  # runs share these tuples, so they aren't paired until they are stored
+            run.unstored_parts += request.parts
+            run.unstored_digests += request.entry.parts
 
     def store_request(self, run: LiveRun) -> None:
         if run.unstored_request and run.has_child:
