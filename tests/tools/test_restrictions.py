@@ -121,6 +121,7 @@ def test_keys_that_narrow_one_of_our_settings_do():
     ("config", "problem"),
     [
         (coding(Deny=["exec"]), 'tools.Deny: unknown key; did you mean "deny"'),
+        (coding(Ask=["exec"]), 'tools.Ask: unknown key; did you mean "ask"'),
         (coding({"sandox": {"mode": "all"}}), 'did you mean "sandbox"'),
         (coding({"sandbox": {"workspace_access": "ro"}}), 'did you mean "workspaceAccess"'),
         (coding(defaults={"tools": {"denny": ["exec"]}}), 'did you mean "deny"'),

@@ -22,7 +22,7 @@ _BEDROCK_RUNTIME_IDS = r"^(global|apac|us-gov|[a-z]{2})\.\w+\.|:"
 
 @attrs.frozen
 class Service:
-    """Serves the ids in which `models` is found. `publisher` goes before an id that has none."""
+    """One API of a cloud, for the ids that match `models`. `publisher` prefixes a bare id."""
 
     models: str
     api: str
@@ -46,7 +46,7 @@ class Cloud:
     other_root: tuple[str, str, str] | None = None
 
     def address(self, configured: str | None, environ: Mapping[str, str]) -> str | None:
-        """The account's root. A configured address that stops short of it gets the rest."""
+        """The account's root URL. A configured address with no path gets the root's path."""
         values = {
             blank: next(filter(None, map(environ.get, names)), "").strip()
             for blank, names in self.variables.items()

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import inspect
 
 from subagents.config.schema import Document
-from subagents.config.settings import VARIABLE
+from subagents.config.settings import UNSET_VARIABLE
 from subagents.errors import ConfigError
 
 _ACCEPTED_WITHOUT_EFFECT = {
@@ -20,8 +20,8 @@ _ACCEPTED_WITHOUT_EFFECT = {
 }
 # Ignoring a misspelling of one of these would leave a child with more than was meant.
 _RESTRICTING = frozenset(
-    {"allow", "deny", "profile", "tools", "exec", "enabled", "toolFilter", "include", "exclude"}
-    | {"sandbox", "mode", "workspace", "workspaceAccess", "subagents", "visibility"}
+    {"allow", "deny", "ask", "profile", "tools", "exec", "enabled", "toolFilter", "include"}
+    | {"exclude", "sandbox", "mode", "workspace", "workspaceAccess", "subagents", "visibility"}
     | {"permissionMode", "allowedAgents", "tenants", "limits"}
 )
 # These blocks hold only keys of ours, so an unknown one there is a mistake.
@@ -79,8 +79,8 @@ class KeyReport:
         except msgspec.ValidationError as error:
             problem, _, where = str(error).partition(" - at `$")
             where = where.rstrip("`")
-            if unset := VARIABLE.search(str(section.get(where[1:]))):
-                problem = f"the environment variable {unset[2]} is not set"
+            if unset := UNSET_VARIABLE.search(str(section.get(where[1:]))):
+                problem = f"the environment variable {unset[1]} is not set"
             elif choices := _choices(fields.get(where[1:])):
                 problem += f" (use {', '.join(choices)})"
             raise self.error(path + where, problem) from None
@@ -99,6 +99,7 @@ class KeyReport:
 
 
 def folded_key(key: str) -> str:
+    """The key without its case or separators, so that its spellings compare equal."""
     return key.strip().lower().replace("_", "").replace("-", "")
 
 

@@ -46,9 +46,9 @@ def load_config(source: ConfigSource = None) -> Config:
 
     environ = _own_variables(raw.pop("env", None)) | {k: v for k, v in os.environ.items() if v}
     unset: set[str] = set()
-    servers = take_servers(raw)  # their variables are written in another way
+    servers = take_servers(raw)  # first, as their variables have a syntax of their own
     raw = with_variables(raw, folder, environ, unset)
-    KeyReport(report.source).check(raw)  # what follows relies on its shape
+    KeyReport(report.source).check(raw)  # the steps below assume that the types are right
     ServerImporter(report, includes, environ, unset).add_to(raw, servers, folder)
     section = raw.get("agents", {})
     entries = _agent_entries(section, report) or {"main": Block({}, "", report)}
@@ -70,11 +70,13 @@ def load_config(source: ConfigSource = None) -> Config:
     defaults = merge({"subagents": section.get("subagents", {})}, section.get("defaults", {}))
     defaults = {key: defaults[key] for key in AgentBase.__struct_encode_fields__ if key in defaults}
     agents = {
-        name: _restricted(_agent(name, e.raw, defaults, folder), [*inherited, levels[name]], report)
+        name: _with_restrictions(
+            _agent(name, e.raw, defaults, folder), [*inherited, levels[name]], report
+        )
         for name, e in entries.items()
     }
-    agents |= {name: _as_defined(agents[name], file) for name, file in definitions.items()}
-    fallback_agent = _restricted(_agent("", {}, defaults, folder), inherited, report)
+    agents |= {name: _with_agent_file(agents[name], file) for name, file in definitions.items()}
+    fallback_agent = _with_restrictions(_agent("", {}, defaults, folder), inherited, report)
     _check_allowlists([fallback_agent, *agents.values()], report)
     _check_aliases(document, report)
     check_network(fallback_agent.sandbox.network, "agents.defaults.sandbox.network", report)
@@ -101,7 +103,7 @@ def load_config(source: ConfigSource = None) -> Config:
     )
 
 
-def _as_defined(agent: Agent, file: AgentFile) -> Agent:
+def _with_agent_file(agent: Agent, file: AgentFile) -> Agent:
     limits = attrs.evolve(agent.restrictions, refusal=file.problem or agent.restrictions.refusal)
     return attrs.evolve(agent, file_models=file.models, restrictions=limits)
 
@@ -157,19 +159,21 @@ def _agent(name: str, own: dict[str, Any], defaults: dict[str, Any], folder: Pat
         compaction=entry.compaction,
         tools=entry.tools,
         subagents=subagents,
-        child_models=(_choice(own.get("subagents", {})), _choice(defaults["subagents"])),
-        own_models=(_choice(own), _choice(defaults)),
+        child_models=(
+            _model_choice(own.get("subagents", {})),
+            _model_choice(defaults["subagents"]),
+        ),
+        own_models=(_model_choice(own), _model_choice(defaults)),
         read_paths=real(*entry.read_paths),
         allow_workspaces=real(*entry.allow_workspaces),
     )
 
 
-def _restricted(agent: Agent, levels: list[openclaw.Level], report: KeyReport) -> Agent:
-    sandboxed = agent.sandbox.mode != "off"
-    return attrs.evolve(agent, restrictions=openclaw.combine(levels, sandboxed, report))
+def _with_restrictions(agent: Agent, levels: list[openclaw.Level], report: KeyReport) -> Agent:
+    return attrs.evolve(agent, restrictions=openclaw.combine(levels, agent.is_sandboxed, report))
 
 
-def _choice(block: dict[str, Any]) -> ModelChoice:
+def _model_choice(block: dict[str, Any]) -> ModelChoice:
     setting = block.get("model", {})
     return msgspec.convert(
         {"primary": setting} if isinstance(setting, str) else setting, ModelChoice

@@ -18,7 +18,7 @@ KEY_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
 class Preset:
     """One well-known provider. `id` also selects its rows in the table of quirks.
 
-    `hosts` is a pattern for those that it has beside `url`'s, where `price_list` applies too.
+    `hosts` is a pattern for its other host names, at which `price_list` applies too.
     `token_variable` holds a bearer token, which is used if there is no key.
     """
 
@@ -36,14 +36,14 @@ class Preset:
 
     @property
     def address_variables(self) -> list[str]:
-        """Those that must be set, for a preset that has no address of its own."""
+        """The variables that must be set, for a preset that has no fixed address."""
         blanks = self.cloud.variables.values() if self.cloud else ()
         return [names[0] for names in blanks] or [self.url_variable]
 
 
 @attrs.frozen
 class Route:
-    """How one model is asked. If the protocol `is_guess`, the server may have only Chat."""
+    """The protocol and address for one model. If `is_guess`, the server may have only Chat."""
 
     api: str
     url: str
@@ -131,7 +131,7 @@ _OLLAMA, _GOOGLE = PRESETS["ollama"], PRESETS["google"]
 _OLLAMA_PATH = re.compile(r"(/api|/v1)?/*$")
 # Azure's portal shows a deployment's whole address, which people paste as the resource's endpoint.
 _AZURE_TARGET = re.compile(r"(?<=[^/])/(openai|anthropic|api/projects)([/?].*)?$")
-# Over Chat these refuse tools while they reason, or aren't served at all.
+# Over Chat Completions, these models refuse tools while they reason, or aren't served at all.
 _NEEDS_RESPONSES = re.compile(r"gpt-(5\.[4-9]|[6-9])|gpt-5.*-(codex|pro)")
 
 
@@ -152,7 +152,7 @@ def address(name: str, provider: Provider) -> str:
 
 
 def preset_behind(name: str, provider: Provider) -> Preset | None:
-    """Whose server answers a provider's requests: its address tells, or else its name."""
+    """The preset whose server answers a provider's requests, by its address or else its name."""
     if provider.api == "ollama":
         return _OLLAMA
     by_name = None if name in _PROTOCOL_OWNERS else PRESETS.get(name)

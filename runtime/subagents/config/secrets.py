@@ -13,7 +13,7 @@ PLACEHOLDER = "[redacted]"
 # Set in a child's task, and so in its tools' threads: its tenant, or "" if it has none.
 CHILDS_TENANT = contextvars.ContextVar[str | None]("childs_tenant", default=None)
 
-# A lent key is let go some time after its run, or a host with many would keep them all.
+# How many lent keys stay hidden after their runs end. Without a limit, the set would only grow.
 _RECENT_KEYS = 64
 # Up to this product of secrets and characters, a search for each takes a few milliseconds.
 _CHEAP_SEARCH = 10_000_000
@@ -87,7 +87,7 @@ class _Lent(NamedTuple):
 
 
 class Secrets:
-    """One set for a supervisor's life. A reload adds to it, as an old key may still be good.
+    """All of a supervisor's secrets. A reload only adds to them, as an old key may still work.
 
     A tenant chooses its own key, which may be a common word. So that key is hidden in the tenant's
     own runs and in what the host logs, and changes nothing that another's child sees.

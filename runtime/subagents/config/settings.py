@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import attrs
 
@@ -23,11 +23,13 @@ from subagents.config.schema import (
     Tenants,
     Thinking,
     ThinkingSetting,
+    ToolLists,
 )
 from subagents.config.secrets import Secrets
 
 AGENT_ID = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")
-VARIABLE = re.compile(r"(\$?)\$\{([A-Z_][A-Z0-9_]*)\}")
+# A variable that is still written like this after loading is not set.
+UNSET_VARIABLE = re.compile(r"\$\{([A-Z_][A-Z0-9_]*)\}")
 
 
 def thinking_level(setting: ThinkingSetting | None) -> Thinking | None:
@@ -39,7 +41,7 @@ def thinking_level(setting: ThinkingSetting | None) -> Thinking | None:
 
 @attrs.frozen
 class ToolLimit:
-    """The lists of one block of the config, at `path`, as far as they restrict tools.
+    """The restrictions on tools that one block of the config makes. `path` is its key path.
 
     With `model`, a provider or a `provider/model`, it binds only the children that may use it.
     """
@@ -53,10 +55,16 @@ class ToolLimit:
     model: str | None = None
     ask: tuple[str, ...] = ()
 
+    @classmethod
+    def of(cls, path: str, lists: ToolLists, **others: Any) -> "ToolLimit":
+        return cls(
+            path, lists.allow, lists.deny, also_allow=lists.also_allow, ask=lists.ask, **others
+        )
+
 
 @attrs.frozen
 class Restrictions:
-    """What the keys in `config/importers/openclaw.py` come to for one agent.
+    """One agent's restrictions from the keys that `config/importers/openclaw.py` reads.
 
     `refusal` says why it can't be spawned, and `threads_off_by` is the key that forbids threads.
     """
@@ -93,6 +101,10 @@ class Agent:
     compaction: Compaction = attrs.Factory(Compaction)
     # Whether the config itself sets `sandbox.mode` to "off", which then holds for tenants too.
     declines_sandbox: bool = False
+
+    @property
+    def is_sandboxed(self) -> bool:
+        return self.sandbox.mode != "off"
 
 
 @attrs.frozen
@@ -142,9 +154,10 @@ class Config:
     path: str | None
     # Where earlier configs, of this supervisor or of its store, put tenants.
     earlier_tenant_folders: tuple[TenantFolder, ...] = ()
-    # Whether something other than the document shows that the host has tenants.
+    # Whether the host is known to have tenants, though the document may not mention any.
     expects_tenants: bool = False
-    # Set by a command or a shared owner, as the store may hold the runs of another host.
+    # Whether a run that needs host code which is absent here waits, and doesn't fail. A command or
+    # a shared owner sets this, as its store may hold the runs of another host.
     leaves_runs_waiting: bool = False
     _models: dict[str, ModelInfo] = attrs.field(factory=dict, init=False)
 
@@ -153,8 +166,13 @@ class Config:
         return [f"the variable {name} is not set" for name in sorted(self.unset_variables)]
 
     @property
+    def all_agents(self) -> tuple[Agent, ...]:
+        """The configured agents, after the defaults that any other agent runs on."""
+        return self.defaults, *self.agents.values()
+
+    @property
     def has_sandbox(self) -> bool:
-        return any(agent.sandbox.mode != "off" for agent in (self.defaults, *self.agents.values()))
+        return any(agent.is_sandboxed for agent in self.all_agents)
 
     def tenant(self, tenant: str) -> Tenant:
         """A tenant's limits. One with no entry has the defaults."""

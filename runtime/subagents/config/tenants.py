@@ -11,7 +11,7 @@ from subagents.config.files import user_path
 from subagents.config.hosts import check_hosts
 from subagents.config.keys import KeyReport
 from subagents.config.schema import Server, Tenant, Tenants
-from subagents.config.settings import AGENT_ID, VARIABLE
+from subagents.config.settings import AGENT_ID, UNSET_VARIABLE
 
 
 def resolved_tenants(section: dict[str, Any], folder: Path, report: KeyReport) -> Tenants:
@@ -25,8 +25,8 @@ def resolved_tenants(section: dict[str, Any], folder: Path, report: KeyReport) -
         check_hosts(tenant.allow_hosts or (), f"{path}.allowHosts", report)
         if not tenant.workspace:
             return tenant
-        if unset := VARIABLE.search(tenant.workspace):
-            raise report.error(f"{path}.workspace", f"the variable {unset[2]} is not set")
+        if unset := UNSET_VARIABLE.search(tenant.workspace):
+            raise report.error(f"{path}.workspace", f"the variable {unset[1]} is not set")
         return replace(tenant, workspace=os.path.realpath(folder / user_path(tenant.workspace)))
 
     defaults, entries = section.get("defaults", {}), {}

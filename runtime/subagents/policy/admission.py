@@ -20,7 +20,6 @@ from subagents.domain.options import Budget, HostSpawnOptions, SpawnOptions, Typ
 from subagents.domain.runs import (
     ACP_RUNTIME,
     ANY_USD,
-    GROUP_RUNTIME,
     LEAD_RUNTIME,
     Admitted,
     File,
@@ -67,7 +66,7 @@ def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: floa
     runtime, agent_id = runtimes.choose(config, caller.agent_id, options)
     agent = config.agent(agent_id)
     task = checked_text("task", options.task, agent.subagents.max_task_bytes, "maxTaskBytes")
-    if options.sandbox == "require" and agent.sandbox.mode == "off":
+    if options.sandbox == "require" and not agent.is_sandboxed:
         raise Forbidden(
             f'sandbox is "require", but agent "{agent_id}" is not sandboxed; set its sandbox.mode, '
             'or use sandbox "inherit"'
@@ -91,8 +90,7 @@ def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: floa
         warnings.append(f'agentId "{agent_id}" is not configured, and strictRegistry is false')
 
     budget = options.budget or _NO_BUDGET
-    label = checked_name("label", options.label)
-    hosts = host_options(options)
+    label, from_host = checked_label(options.label), host_options(options)
     output_type = options.output_type if isinstance(options, TypedSpawnOptions) else None
     asked = options.verify
     verify = None if asked is None else verification.admit(asked, request.by_operator)
@@ -109,7 +107,7 @@ def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: floa
         own_budget=OwnBudget(budget.turns, budget.tokens, budget.usd),
         timeout=checked_timeout(agent, options.run_timeout_seconds),
         thinking=thinking_level(options.thinking or agent.subagents.thinking),
-        label=label and one_line(label, _MAX_NAME),
+        label=label,
         route=caller.route,
         mode=options.mode or ("session" if options.thread else "run"),
         cleanup=options.cleanup,
@@ -126,13 +124,13 @@ def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: floa
         allow_failures=options.allow_failures,
         cwd=location.cwd,
         worktree=location.worktree,
-        priority=hosts.priority,
-        metadata=checked_metadata(hosts.metadata),
+        priority=from_host.priority,
+        metadata=checked_metadata(from_host.metadata),
         span=caller.span,
-        start_at=hosts.start_at,
-        on_limit=hosts.on_limit,
-        retries=0 if request.origin else hosts.retries,
-        row=hosts.row and checked_row(hosts.row, agent.subagents.max_task_bytes),
+        start_at=from_host.start_at,
+        on_limit=from_host.on_limit,
+        retries=0 if request.origin else from_host.retries,
+        row=from_host.row and checked_row(from_host.row, agent.subagents.max_task_bytes),
         operators_caps=() if caller.tenant and not request.by_operator else None,
         verify=verify,
     )
@@ -171,22 +169,29 @@ def admit_follow_up(
 ) -> Admitted:
     """A later message to a session: the same checks, with the session's first choices."""
     check_caller(policy.config, request.caller, counts)
-    if previous.runtime == GROUP_RUNTIME:
+    if previous.kind is Kind.GROUP:
         raise InvalidRequest("that is a group; send the message to one of its members")
-    if previous.runtime == LEAD_RUNTIME:
+    if previous.kind is Kind.LEAD:
         raise InvalidRequest("that is a lead, which takes no more messages once it has ended")
     if previous.cleanup == "delete" and previous.mode == "run":
         raise InvalidRequest('that sub-agent had cleanup "delete", so it takes no more messages')
     limit = policy.config.agent(previous.agent_id).subagents.max_task_bytes
     text = checked_text("message", request.text, limit, "maxTaskBytes")
     spec = for_another_run(
-        previous, run_id=run_id, created_at=now, summary=one_line(text, 200), idempotency_key=None
+        previous,
+        run_id=run_id,
+        created_at=now,
+        spawned_at=previous.spawned_at or previous.created_at,
+        summary=one_line(text, 200),
+        span=request.caller.span,
+        idempotency_key=None,
+        group=None,
+        after=(),
+        announce="always" if previous.group else previous.announce,
     )
     if spec.own_budget and spec.own_budget.usd == ANY_USD:
         spec = with_own_usd(spec, None)
-    spec = replace(spec, group=None, after=(), announce="always" if spec.group else spec.announce)
-    spec = replace(spec, span=request.caller.span)
-    spec = readmit(policy, replace(spec, spawned_at=previous.spawned_at or previous.created_at))
+    spec = readmit(policy, spec)
     check_prices(policy, spec, request.caller.agent_id)
     return Admitted(spec, UserTurn(text))
 
@@ -202,7 +207,7 @@ def admit_lead(
         raise InvalidRequest(f'agent "{agent_id}" is not configured (choose from: {known})')
     agent = config.agent(agent_id)
     goal = checked_text("goal", brief.goal, agent.subagents.max_task_bytes, "maxTaskBytes")
-    # The agent's own model comes first, where for a child that of `subagents` does.
+    # A child prefers `subagents.model` to the agent's own `model`. A lead does the reverse.
     leading = attrs.evolve(agent, child_models=agent.own_models, own_models=agent.child_models)
     chain = policy.leads_models().chain(leading, brief.model)
     if not takes_tools(chain.models[0]):
@@ -239,7 +244,7 @@ def readmit(policy: Policy, spec: RunSpec) -> RunSpec:
     if spec.agent_id != requester_agent and not runtimes.names_acp_command(policy.config, spec):
         agent_policy.choose_target(policy.config, requester_agent, spec.agent_id)
     agent = policy.config.agent(spec.agent_id)
-    is_off = agent.declines_sandbox if spec.tenant else agent.sandbox.mode == "off"
+    is_off = agent.declines_sandbox if spec.tenant else not agent.is_sandboxed
     if spec.sandbox and is_off:
         raise Forbidden(f'it was sandboxed, and agent "{spec.agent_id}" no longer is')
     is_lead = spec.kind is Kind.LEAD
@@ -286,8 +291,9 @@ def check_caller(config: Config, caller: Caller, counts: Counts) -> None:
         raise Forbidden(f"today's budget of ${daily:g} is spent (subagents.budget.usdPerDay)")
     if counts.is_being_erased:
         raise Forbidden("the tenant is being erased")
-    if problem := tenants.spent_budget(config, caller.tenant, counts.tenants_usd_today):
-        raise Forbidden(problem)
+    daily = tenants.daily_budget(config, caller.tenant)
+    if daily is not None and counts.tenants_usd_today >= daily:
+        raise Forbidden(tenants.over_budget(daily))
 
 
 def _under_current_rules(policy: Policy, spec: RunSpec) -> RunSpec:
@@ -304,7 +310,7 @@ def _under_current_rules(policy: Policy, spec: RunSpec) -> RunSpec:
     turns = min(own.turns or budget.turns, budget.turns)
     spec = replace(
         spec,
-        # What a function says is no model call, so it has no turns to count.
+        # A function makes no model call of ours, so it has no turns to count.
         max_turns=_NO_TURN_LIMIT if spec.is_function else turns,
         max_tokens=_lowest(own.tokens, budget.tokens),
         max_usd=_lowest(own.usd, budget.usd),
@@ -313,18 +319,18 @@ def _under_current_rules(policy: Policy, spec: RunSpec) -> RunSpec:
     )
     if spec.past_config:
         spec = replace(spec, **{field: getattr(updated, field) for field in spec.past_config})
-    if spec.kind is Kind.LEAD:  # it has no tools of its own, and the timeout's ceiling is a child's
+    if spec.kind is Kind.LEAD:  # the rules below are only for children
         return spec
     if spec.kind is not Kind.AGENT:
         runtimes.check_allowed(policy.config, policy.functions, spec)
-    if spec.runtime == ACP_RUNTIME and not tenants.may_use_configs_keys(policy.config, tenant):
+    if spec.kind is Kind.ACP and not tenants.may_use_configs_keys(policy.config, tenant):
         raise Forbidden("an ACP agent uses the host's own keys, so a tenant needs sharedKeys")
-    if spec.runtime == ACP_RUNTIME and tenant and not agent.declines_sandbox:
+    if spec.kind is Kind.ACP and tenant and not agent.declines_sandbox:
         raise Forbidden(
             "an ACP agent can't be sandboxed, so it could read other tenants' files. To let "
             'tenants use it all the same, set sandbox.mode to "off"'
         )
-    sandboxed = agent.sandbox.mode != "off"
+    sandboxed = agent.is_sandboxed
     if tenant and spec.runtime is None:
         sandboxed |= tenants.has_shell_to_sandbox(policy.config, agent, spec.tools)
         sandboxed |= bool(spec.verify and spec.verify.command)
@@ -402,6 +408,11 @@ def check_names_are_free(files: tuple[File, ...], after: tuple[str, ...]) -> Non
             raise InvalidRequest(
                 f'"{file.name}" will hold results from after; rename the attachment'
             )
+
+
+def checked_label(written: str | None) -> str | None:
+    label = checked_name("label", written)
+    return label and one_line(label, _MAX_NAME)
 
 
 def checked_name(what: str, written: str | None) -> str | None:

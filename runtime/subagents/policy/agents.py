@@ -58,5 +58,4 @@ def _listed(config: Config, requester_agent: str) -> set[str]:
 
 
 def _escapes_sandbox(config: Config, requester_agent: str, target: str) -> bool:
-    inside = config.agent(requester_agent).sandbox.mode != "off"
-    return inside and config.agent(target).sandbox.mode == "off"
+    return config.agent(requester_agent).is_sandboxed and not config.agent(target).is_sandboxed

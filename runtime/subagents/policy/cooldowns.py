@@ -88,7 +88,7 @@ class _Pace:
 
 
 class Cooldowns:
-    """One table for all runs. A `holder` is whoever has a call, or the right to one."""
+    """One table for all runs. A `holder` names a run or a claim that has or reserves a call."""
 
     def __init__(
         self, providers: Mapping[str, Provider], full_speed: int, paces_apart: bool = False
@@ -148,12 +148,12 @@ class Cooldowns:
             gate += (key,) if cooldown.is_down else self._gate_while_up(model, credential)
         if any(cooldown.has_recovered for cooldown in cooling.values()):
             return Obstacle(Hold.PACED, None, gate, cooldowns=cooling)
-        hopes = [c for c in cooling.values() if c.callers or not _blames_account(c.kind)]
-        if not hopes:
+        recoverable = [c for c in cooling.values() if c.callers or not _blames_account(c.kind)]
+        if not recoverable:
             return Obstacle(Hold.REFUSED, None, gate, cooldowns=cooling)
-        until = min(cooldown.until for cooldown in hopes)
+        until = min(cooldown.until for cooldown in recoverable)
         since = max(cooldown.since for cooldown in cooling.values())
-        hold = Hold.COOLING if all(cooldown.is_down for cooldown in hopes) else Hold.PACED
+        hold = Hold.COOLING if all(cooldown.is_down for cooldown in recoverable) else Hold.PACED
         return Obstacle(hold, until if until > now else None, gate, since, cooling)
 
     def blocking(self, model: str, credential: str, now: float) -> Cooldown | None:
@@ -164,21 +164,31 @@ class Cooldowns:
         """When the last model of a chain failed, if none has answered since."""
         times = []
         for model in chain:
-            if not (down := [c.since for c in self._of(model, credential).values() if c.is_down]):
+            if not (
+                down := [
+                    c.since for c in self._cooldowns_of(model, credential).values() if c.is_down
+                ]
+            ):
                 return None
             times.append(min(down))
         return max(times, default=None)
 
     def reserve(self, model: str, credential: str, holder: str) -> None:
         """Keep a place for a run that is starting, so that no more start than can be served."""
-        places = [(key, cooldown.callers) for key, cooldown in self._of(model, credential).items()]
+        places = [
+            (key, cooldown.callers)
+            for key, cooldown in self._cooldowns_of(model, credential).items()
+        ]
         if pace := self._pace(model, credential):
             places.append((self._pace_key(model, credential), pace.starting))
         self._hold(holder, places)
 
     def begin_call(self, model: str, credential: str, holder: str, now: float) -> bool:
         """Note a call to a model that nothing blocks. Gives whether it is a probe."""
-        places = [(key, cooldown.callers) for key, cooldown in self._of(model, credential).items()]
+        places = [
+            (key, cooldown.callers)
+            for key, cooldown in self._cooldowns_of(model, credential).items()
+        ]
         is_probe = bool(places)
         if pace := self._pace(model, credential):
             places.append((key := self._pace_key(model, credential), pace.calling))
@@ -209,8 +219,8 @@ class Cooldowns:
                     del self.table[key]
 
     def succeeded(self, model: str, credential: str, now: float) -> None:
-        """A whole reply has come. Only that resets the back-off: a first word proves too little."""
-        for key, cooldown in self._of(model, credential).items():
+        """Reset the back-off after a whole reply. A stream that has only begun may still fail."""
+        for key, cooldown in self._cooldowns_of(model, credential).items():
             if cooldown.is_down:
                 continue
             # A busy model has room now, so it is probed at once.
@@ -269,7 +279,7 @@ class Cooldowns:
         return eased
 
     def _blocking_key(self, model: str, credential: str, now: float) -> Key | None:
-        for key, cooldown in self._of(model, credential).items():
+        for key, cooldown in self._cooldowns_of(model, credential).items():
             if cooldown.until > now or len(cooldown.callers) >= cooldown.allowance:
                 return key
         return None
@@ -290,7 +300,9 @@ class Cooldowns:
 
     def _gate_while_up(self, model: str, credential: str) -> Gate:
         """A busy model's cooldown and its pace hold calls back by turns, so they share a line."""
-        busy = tuple(key for key, c in self._of(model, credential).items() if not c.is_down)
+        busy = tuple(
+            key for key, c in self._cooldowns_of(model, credential).items() if not c.is_down
+        )
         is_paced = _provider(model) in self._paced
         return (*busy, self._pace_key(model, credential)) if is_paced else busy
 
@@ -312,7 +324,7 @@ class Cooldowns:
             place.add(holder)
             self._held.setdefault(holder, []).append((key, place))
 
-    def _of(self, model: str, credential: str) -> dict[Key, Cooldown]:
+    def _cooldowns_of(self, model: str, credential: str) -> dict[Key, Cooldown]:
         if not self.table:
             return {}
         return {key: self.table[key] for key in _keys(model, credential) if key in self.table}

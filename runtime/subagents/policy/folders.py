@@ -19,7 +19,7 @@ def check_allowed(
             f"{what} {folder} is outside the agent's workspace and its allowWorkspaces "
             f"(allowed: {', '.join(allowed)})"
         )
-    # A child can change its workspace even inside one of these, which only the config may grant.
+    # A child can write to its workspace, so only the config may put one inside a guarded folder.
     for guarded in filter(None, (*agent.read_paths, state_dir)):
         if is_within(folder, guarded) and not any(is_within(root, guarded) for root in holding):
             kind = "the state directory" if guarded == state_dir else "one of the agent's readPaths"
@@ -36,7 +36,7 @@ def check_worktree_is_possible(config: Config, agent: Agent) -> None:
             "worktree can't be used with cluster.ray: a worktree is on one machine's disk, and a "
             "run may resume on another. Give each sub-agent a checkout of its own with cwd"
         )
-    if agent.sandbox.mode != "off" and agent.sandbox.workspace_access == "none":
+    if agent.is_sandboxed and agent.sandbox.workspace_access == "none":
         raise Forbidden('worktree can\'t be used where sandbox.workspaceAccess is "none"')
 
 

@@ -27,7 +27,7 @@ _ACCESS = ("none", "ro", "rw")
 
 
 def copy_of(entries: Sequence[Entry], turns: int, has_ended: bool) -> list[Entry]:
-    """What was said up to the results of so many replies. Raises `InvalidRequest`.
+    """The transcript up to the results of the first `turns` replies. Raises `InvalidRequest`.
 
     Only messages and summaries are copied, so every call has its result, and no approval is left.
     """
@@ -89,7 +89,7 @@ def options_for(
 
 
 def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: float) -> Admitted:
-    """As `admission.admit`, and then under all that bound the run that it comes from."""
+    """As `admission.admit`, and then apply every restriction of the run that is forked."""
     assert request.origin
     origin, source, options = request.origin, request.origin.spec, request.options
     admitted = admission.admit(policy, request, counts, run_id, now)
@@ -163,7 +163,7 @@ def _tools(policy: Policy, origin: Origin, spec: RunSpec) -> tuple[str, ...] | N
 
 
 def _tools_of_agent(policy: Policy, source: RunSpec, spec: RunSpec) -> tuple[str, ...] | None:
-    """What the first agent allowed, without what it asked about and the new one wouldn't."""
+    """The source agent's tools, without those that would lose their approval step in the fork."""
     config, known = policy.config, policy.tools
     old = tool_policy(config, config.agent(source.agent_id), source.tools, source.models)
     new = tool_policy(config, config.agent(spec.agent_id), source.tools, spec.models)

@@ -44,7 +44,7 @@ def group_key(caller: Caller, group_id: str) -> str:
 
 
 def for_members(options: TypedSpawnOptions) -> TypedSpawnOptions:
-    """A group's options, without those that are its own."""
+    """The options that members inherit, without those that apply only to the group itself."""
     return replace(
         options,
         label=None,
@@ -60,7 +60,6 @@ def group_spec(
     caller: Caller, options: TypedSpawnOptions, group_id: str, now: float, by_operator: bool
 ) -> RunSpec:
     """The group's own run."""
-    label = admission.checked_name("label", options.label)
     return RunSpec(
         run_id=group_id,
         session_key=group_key(caller, group_id),
@@ -71,7 +70,7 @@ def group_spec(
         models=(),
         workspace="",
         max_turns=0,
-        label=label and one_line(label, 256),
+        label=admission.checked_label(options.label),
         route=caller.route,
         announce=options.announce,
         idempotency_key=admission.checked_name("idempotencyKey", options.idempotency_key),
@@ -89,16 +88,16 @@ def group_spec(
 def admit_member(
     policy: Policy, request: Spawn, group: RunSpec, terms: GroupTerms, run_id: str
 ) -> Admitted:
-    """The requester's caps are left to `check_room`, which sees the group as a whole."""
+    """Admit one member. `check_room` applies the requester's caps, to the group as a whole."""
     options = request.options
     if options.thread:
         raise InvalidRequest("a member of a group can't have a thread")
     if options.idempotency_key or options.after or options.announce != "always":
         raise InvalidRequest("idempotencyKey, after and announce are options of the whole group")
-    hosts = admission.host_options(options)
-    if hosts.start_at is not None or hosts.on_limit != group.on_limit:
+    from_host = admission.host_options(options)
+    if from_host.start_at is not None or from_host.on_limit != group.on_limit:
         raise InvalidRequest("startAt and onLimit are options of the whole group")
-    if terms.total_usd is not None:  # so that it needs a price, as with a budget of its own
+    if terms.total_usd is not None:  # any USD budget makes admission require a price
         own = options.budget or Budget()
         usd = ANY_USD if own.usd is None else own.usd
         request = replace(request, options=replace(options, budget=replace(own, usd=usd)))
@@ -117,12 +116,11 @@ def admit_sibling(policy: Policy, first: Admitted, options: SpawnOptions, run_id
     """A member with the options of `first`, but for its task, label and row."""
     limit, row = _task_limit(policy, first.spec), admission.host_options(options).row
     task = admission.checked_text("task", options.task, limit, "maxTaskBytes")
-    label = admission.checked_name("label", options.label)
     spec = _renamed(
         first.spec,
         run_id,
         summary=one_line(task, 200),
-        label=label and one_line(label, 256),
+        label=admission.checked_label(options.label),
         row=row and admission.checked_row(row, limit),
     )
     return Admitted(spec, replace(first.opening, text=task), first.files)

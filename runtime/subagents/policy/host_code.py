@@ -6,7 +6,7 @@ Each is named in words, such as "tool pack", which is also how a run says what i
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from subagents.domain.runs import ACP_RUNTIME, Kind, RunSpec
+from subagents.domain.runs import Kind, RunSpec
 from subagents.domain.transcript import Entry, ToolResult
 from subagents.policy.in_force import Policy
 from subagents.policy.runtimes import acp_command_of
@@ -40,7 +40,7 @@ def _tools_under(rules: ToolPolicy, names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def lacking(policy: Policy, spec: RunSpec, history: Sequence[Entry]) -> list[str]:
-    """A lead is left out, as only its own host ever starts one."""
+    """What a run needs that this supervisor lacks. A lead is started only by its own host."""
     if spec.kind is Kind.LEAD:
         return []
     here = {f"tool {name}" for name in policy.host_tools}
@@ -56,10 +56,10 @@ def _named_but_absent(policy: Policy, spec: RunSpec, history: Sequence[Entry]) -
     config, catalog = policy.config, policy.models(spec.agent_id, spec.tenant)
     yield from (f"model {m}" for m in spec.models if catalog.permits(m) and catalog.problem(m))
     yield from (f"{hook} hook" for hook in spec.hooks if hook not in policy.hooks)
-    if spec.sandbox and not spec.tenant and config.agent(spec.agent_id).sandbox.mode == "off":
+    if spec.sandbox and not spec.tenant and not config.agent(spec.agent_id).is_sandboxed:
         yield "sandbox"
     if (
-        spec.runtime == ACP_RUNTIME
+        spec.kind is Kind.ACP
         and acp_command_of(config, spec.agent_id) not in config.document.acp.agents
     ):
         yield f"ACP agent {spec.agent_id}"

@@ -38,7 +38,7 @@ class Policy:
     hooks: tuple[str, ...] = ()
     # A command on a stopped store steers, kills and settles. It starts and expires nothing.
     is_offline: bool = False
-    # Offline on a database, where a worktree that isn't here is in its owner's folder.
+    # Set offline on a database: a worktree that isn't on this machine is left for its owner.
     leaves_absent_worktrees: bool = False
     # Whether a run that needs code which this supervisor lacks waits for one that has it.
     leaves_runs_waiting: bool = False
@@ -79,7 +79,7 @@ class Policy:
         return ModelCatalog(self.config, self.host_models, self.has_local_engine)
 
     def credential_of(self, tenant: str | None) -> str:
-        """Whose cooldowns a tenant's calls are under."""
+        """Whose key a tenant's calls use, and so whose cooldowns apply to them."""
         if tenant and (self.has_credentials_hook or not self.config.tenant(tenant).shared_keys):
             return tenant
         return CONFIGS_CREDENTIAL

@@ -1,10 +1,10 @@
 """When a limit is so close that a run should be told to stop and report.
 
-A run that is told ends as that limit would end it. So it is told only when its next reply is
-likely to be its last anyway. Turns can be counted exactly, so it has all of those first.
+A run that has been told ends as if it had hit that limit, so it is told only when its next reply
+is likely to be its last anyway. Turns are counted exactly, so it may use all of them first.
 """
 
-from subagents.domain.runs import ACP_RUNTIME, RunSpec
+from subagents.domain.runs import Kind, RunSpec
 from subagents.domain.tally import FEWEST_TURNS_FOR_REPORT, Limit, Tally
 
 # What has been used, and what is allowed, if anything limits that.
@@ -34,8 +34,8 @@ def limit_at_hand(
 def _budget_at_hand(
     spec: RunSpec, tally: Tally, daily_usd: Allowance, group_usd: Allowance
 ) -> Limit | None:
-    # An ACP agent hears only once it is paused, by when it may have taken another turn.
-    if spec.max_turns - tally.turns <= (2 if spec.runtime == ACP_RUNTIME else 0):
+    # An ACP agent can be told only once it has paused, by when it may have taken another turn.
+    if spec.max_turns - tally.turns <= (2 if spec.kind is Kind.ACP else 0):
         return Limit.TURNS
     budgets = (
         (Limit.TOKENS, (tally.known_usage.total, spec.max_tokens), tally.latest_tokens),

@@ -175,11 +175,17 @@ class ModelCatalog:
         route = self._route(agent, task_type) if task_type else ModelChoice()
         if model:
             return self._with_fallbacks(model, [])
-        liked = ModelChoice(next(filter(self._is_usable, agent.file_models), None))
-        order = [route, liked, *agent.child_models, ModelChoice(requester_model), *agent.own_models]
+        from_file = ModelChoice(next(filter(self._is_usable, agent.file_models), None))
+        order = [
+            route,
+            from_file,
+            *agent.child_models,
+            ModelChoice(requester_model),
+            *agent.own_models,
+        ]
         chain = self._first_of(order)
-        if agent.file_models and not liked.primary and not route.primary:
-            # A published definition names its author's model, which is no reason to refuse it.
+        if agent.file_models and not from_file.primary and not route.primary:
+            # A published agent file names its author's model. Lacking that only earns a warning.
             warning = (
                 f'agent "{agent.id}" asks for the model "{one_line(agent.file_models[0], 100)}", '
                 f"which can't be used here, so it gets {chain.models[0]}"
@@ -210,7 +216,7 @@ class ModelCatalog:
             try:
                 models.append(self.resolve(fallback))
             except Forbidden:
-                pass  # it is another's, so it isn't named
+                pass  # `allowModels` hides it from this caller, so no warning names it
             except InvalidRequest as error:
                 warnings.append(f"fallback {error}")
         return Chain(tuple(dict.fromkeys(models)), (*warnings, *self.retirements(models)))

@@ -45,7 +45,7 @@ def check_allowed(config: Config, functions: Collection[str], spec: RunSpec) -> 
     assert spec.runtime is not None
     requester_agent = session_keys.agent_of(config, spec.requester)
     for agent_id in (requester_agent, spec.agent_id):
-        if _is_sandboxed(config, agent_id):
+        if config.agent(agent_id).is_sandboxed:
             raise Forbidden(
                 f'agent "{agent_id}" is sandboxed, and {_title(spec.runtime)} runs outside any '
                 "sandbox"
@@ -73,7 +73,7 @@ def acp_command_of(config: Config, agent_id: str) -> str:
 def acp_agents(config: Config, requester_agent: str) -> list[str]:
     """The ids that this requester may name with the runtime `acp`, sorted."""
     acp = config.document.acp
-    if not acp.enabled or _is_sandboxed(config, requester_agent):
+    if not acp.enabled or config.agent(requester_agent).is_sandboxed:
         return []
     return sorted(
         agent_policy.expand([name.strip().lower() for name in acp.allowed_agents], acp.agents)
@@ -85,7 +85,7 @@ def functions_for_model(
     config: Config, functions: Collection[str], requester_agent: str
 ) -> list[str]:
     """The functions that this requester's model may name, sorted."""
-    if _is_sandboxed(config, requester_agent):
+    if config.agent(requester_agent).is_sandboxed:
         return []
     allowed = config.agent(requester_agent).subagents.allow_runtimes
     return sorted(agent_policy.expand(allowed, functions) & set(functions))
@@ -100,7 +100,7 @@ def check_named_by_model(
         return
     if name not in (allowed := functions_for_model(config, functions, requester_agent)):
         why = "is not permitted by subagents.allowRuntimes"
-        if _is_sandboxed(config, requester_agent):
+        if config.agent(requester_agent).is_sandboxed:
             why = "can't be used by a sandboxed agent"
         raise Forbidden(
             f'runtime "{one_line(name, 80)}" {why} (allowed: {", ".join(allowed) or "none"}). '
@@ -166,10 +166,6 @@ def _check_options(runtime: str, options: SpawnOptions) -> None:
                 f"{name} can't be honoured, as {_title(runtime)} has its own models and tools. "
                 "Leave it out"
             )
-
-
-def _is_sandboxed(config: Config, agent_id: str) -> bool:
-    return config.agent(agent_id).sandbox.mode != "off"
 
 
 def _title(runtime: str) -> str:

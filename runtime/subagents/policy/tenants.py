@@ -1,4 +1,4 @@
-"""What a tenant may use: its folder, its budget and its keys. And what would cross tenants."""
+"""What a tenant may use: its folder, its budget and its keys, and warnings of what is shared."""
 
 from collections.abc import Iterator
 from functools import lru_cache
@@ -7,6 +7,7 @@ from pathlib import PurePath
 import attrs
 from msgspec.structs import replace
 
+from subagents.config.schema import Tenants
 from subagents.config.settings import Agent, Config, TenantFolder
 from subagents.errors import Forbidden
 from subagents.policy.tools import tool_policy
@@ -16,7 +17,7 @@ TENANTS_FOLDER = ".subagents-tenants"
 
 
 def workspace_of(config: Config, agent: Agent, tenant: str, earlier: str | None = None) -> str:
-    """`earlier` is where a run was admitted to, which outlasts a change of current directory."""
+    """A tenant's folder. A run keeps its `earlier` one if only the current directory changed."""
     if (entry := config.tenants.entries.get(tenant)) and entry.workspace:
         return entry.workspace
     own, above = f"/{TENANTS_FOLDER}/{tenant}", config.tenants.defaults.workspace or agent.workspace
@@ -45,17 +46,15 @@ def has_shell_to_sandbox(config: Config, agent: Agent, only: tuple[str, ...] | N
 
 def may_need_sandbox(config: Config) -> bool:
     """Whether the config shows that some run will be sandboxed."""
-    agents = (config.defaults, *config.agents.values())
-    return config.has_sandbox or (
-        shows_tenants(config) and any(has_shell_to_sandbox(config, agent) for agent in agents)
-    )
+    shells = (has_shell_to_sandbox(config, agent) for agent in config.all_agents)
+    return config.has_sandbox or (shows_tenants(config) and any(shells))
 
 
 @lru_cache(maxsize=8)
 def configured_folders(config: Config) -> tuple[TenantFolder, ...]:
     """Everywhere that this config may put a tenant."""
-    agents = (config.defaults, *config.agents.values())
-    above = {config.tenants.defaults.workspace, config.current_dir, *(a.workspace for a in agents)}
+    workspaces = (agent.workspace for agent in config.all_agents)
+    above = {config.tenants.defaults.workspace, config.current_dir, *workspaces}
     places = sorted(str(PurePath(path, TENANTS_FOLDER)) for path in above if path)
     entries = config.tenants.entries.items()
     own = (TenantFolder(name, entry.workspace) for name, entry in entries if entry.workspace)
@@ -64,7 +63,7 @@ def configured_folders(config: Config) -> tuple[TenantFolder, ...]:
 
 @lru_cache(maxsize=8)
 def _all_folders(config: Config) -> tuple[TenantFolder, ...]:
-    """With the earlier ones, but for any that is now a part of its own tenant's workspace."""
+    """The configured folders, and the earlier ones outside their tenant's present workspace."""
 
     def is_absorbed(folder: TenantFolder) -> bool:
         entry = config.tenants.entries.get(folder.tenant)
@@ -99,11 +98,7 @@ def check_not_anothers(config: Config, what: str, folder: str, workspace: str) -
             raise Forbidden(f"{what} {folder} belongs to a tenant")
 
 
-def spent_budget(config: Config, tenant: str | None, usd_today: float) -> str | None:
-    """Why a tenant may spend no more today."""
-    daily = daily_budget(config, tenant)
-    if daily is None or usd_today < daily:
-        return None
+def over_budget(daily: float) -> str:
     return f"the tenant has spent today's ${daily:g} (tenants: usdPerDay)"
 
 
@@ -117,7 +112,7 @@ def may_use_configs_keys(config: Config, tenant: str | None) -> bool:
 
 def shows_tenants(config: Config) -> bool:
     document = config.document
-    is_named = bool(document.server.tokens) or document.tenants != type(document.tenants)()
+    is_named = bool(document.server.tokens) or document.tenants != Tenants()
     return is_named or config.expects_tenants
 
 
@@ -141,7 +136,7 @@ def crossing_warnings(config: Config) -> Iterator[str]:
 
 
 def _shared_workspaces(config: Config) -> Iterator[str]:
-    """One folder inside another is no fault, as it is hidden from the outer one's children."""
+    """Warn of shared folders. A nested one is safe: the outer one's children can't see it."""
     users = {
         agent.workspace or config.current_dir: f'agent "{agent.id}", for runs with no tenant'
         for agent in config.agents.values()

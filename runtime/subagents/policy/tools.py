@@ -47,7 +47,7 @@ class ToolPolicy(Struct, frozen=True, cache_hash=True):
         return denies(name, origin, self.ask, known)
 
     def permits(self, name: str, origin: ToolOrigin, known: Collection[str] = ()) -> bool:
-        """`known` are the host's tools, whose names don't stand for any other tool."""
+        """A name among the `known` tools is never read as another product's name for ours."""
         if name in PARENT_ONLY_TOOLS or denies(name, origin, self.deny, known):
             return False
         if (name, origin) == ("process", "builtin"):
@@ -60,7 +60,7 @@ class ToolPolicy(Struct, frozen=True, cache_hash=True):
             return name in self.session_tools
         if origin == "builtin":
             return name in self.builtins
-        # These run outside the sandbox, so a bare "*" isn't enough to let them through it.
+        # Host and MCP tools run outside the sandbox, so they must be named: "*" isn't enough.
         return not self.sandboxed or matches(name, self.named)
 
 
@@ -83,7 +83,7 @@ def tool_policy(
     # `tools.allow` is written for the parent, so only the children's own list grants these.
     granted = {name.strip().lower() for name in (*for_children.allow, *for_children.also_allow)}
     session_tools = [n for n in GRANTABLE_SESSION_TOOLS if {n, "group:sessions"} & granted]
-    sandboxed = agent.sandbox.mode != "off"
+    sandboxed = agent.is_sandboxed
     limits = [
         limit
         for limit in _limits(config, agent)
@@ -133,8 +133,7 @@ def withheld_from_parent(config: Config, agent: Agent) -> dict[str, str]:
 
 def list_warnings(config: Config, host_tools: Collection[str] = ()) -> list[str]:
     """The entries of tool lists that don't do what they seem to."""
-    agents = (config.defaults, *config.agents.values())
-    limits = dict.fromkeys(limit for agent in agents for limit in _limits(config, agent))
+    limits = dict.fromkeys(limit for agent in config.all_agents for limit in _limits(config, agent))
     return [warning for limit in limits for warning in _warnings(config, limit, host_tools)]
 
 
@@ -156,7 +155,7 @@ def _warnings(config: Config, limit: ToolLimit, host_tools: Collection[str]) -> 
         ("deny", limit.deny),
         ("ask", limit.ask),
     ):
-        idle = []
+        unmatched = []
         for entry in entries:
             if any(matches(name, (entry,)) for name in known):
                 continue
@@ -169,7 +168,7 @@ def _warnings(config: Config, limit: ToolLimit, host_tools: Collection[str]) -> 
                 f"{p}*" for p in prefixes for e in endings if denies(p + e, "mcp", (entry,), ())
             ]
             if not meant:
-                idle.append(f'"{entry}"')
+                unmatched.append(f'"{entry}"')
             elif key == "ask":
                 if "(" in entry:
                     yield f'{limit.path}.ask: "{entry}" asks before every call of {meant[0]}'
@@ -177,8 +176,8 @@ def _warnings(config: Config, limit: ToolLimit, host_tools: Collection[str]) -> 
                 yield f'{limit.path}.{key}: "{entry}" allows nothing; did you mean "{meant[0]}"?'
             elif "(" in entry:
                 yield f'{limit.path}.deny: "{entry}" can\'t be applied here, so {meant[0]} is off'
-        if idle:
-            yield f"{limit.path}.{key}: no tool here matches {', '.join(idle)}"
+        if unmatched:
+            yield f"{limit.path}.{key}: no tool here matches {', '.join(unmatched)}"
 
 
 def may_match(pattern: str, prefix: str) -> bool:
@@ -188,20 +187,11 @@ def may_match(pattern: str, prefix: str) -> bool:
 
 
 def _limits(config: Config, agent: Agent) -> list[ToolLimit]:
-    tools, own, children = config.document.tools, agent.tools, config.document.tools.subagents.tools
+    tools = config.document.tools
     return [
-        ToolLimit("tools", tools.allow, tools.deny, also_allow=tools.also_allow, ask=tools.ask),
-        ToolLimit(
-            f"agents.{agent.id}.tools", own.allow, own.deny, also_allow=own.also_allow, ask=own.ask
-        ),
-        ToolLimit(
-            "tools.subagents.tools",
-            children.allow,
-            children.deny,
-            also_allow=children.also_allow,
-            binds="children",
-            ask=children.ask,
-        ),
+        ToolLimit.of("tools", tools),
+        ToolLimit.of(f"agents.{agent.id}.tools", agent.tools),
+        ToolLimit.of("tools.subagents.tools", tools.subagents.tools, binds="children"),
         *agent.restrictions.tool_limits,
     ]
 

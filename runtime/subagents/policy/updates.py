@@ -48,7 +48,7 @@ def of_run(policy: Policy, spec: RunSpec, update: RunUpdate, by_operator: bool) 
             raise Forbidden(f"only the operator can pass {most:g} (subagents.budget.{name})")
         if is_past or (field in fields and by_operator and policy.is_offline):
             past_config.append(field)
-    fields |= _bookkeeping(spec, asdict(spec), fields, by_operator)
+    fields |= _notes_and_caps(spec, asdict(spec), fields, by_operator)
     fields["past_config"] = tuple(past_config)
     own = spec.own_budget or OwnBudget(spec.max_turns, spec.max_tokens, spec.max_usd)
     fields["own_budget"] = replace(
@@ -66,11 +66,11 @@ def of_group(
 ) -> tuple[dict[str, Any], GroupTerms]:
     """Raises `Refused`. Also gives the new terms."""
     given = _given(asdict(update))
-    return _bookkeeping(spec, asdict(terms), given, by_operator), replace(terms, **given)
+    return _notes_and_caps(spec, asdict(terms), given, by_operator), replace(terms, **given)
 
 
 def check_priced(policy: Policy, members: Iterable[RunSpec]) -> None:
-    """For a cap in USD that comes after the members were admitted."""
+    """Require a price for each member's models, as their group is getting a cap in USD."""
     for spec in members:
         admission.check_prices(policy, replace(spec, max_usd=ANY_USD), spec.agent_id)
 
@@ -78,7 +78,7 @@ def check_priced(policy: Policy, members: Iterable[RunSpec]) -> None:
 def check_caps(
     spec: RunSpec, current: Mapping[str, Any], wanted: Mapping[str, Any], by_operator: bool
 ) -> tuple[tuple[str, float], ...]:
-    """Refuse anyone else who would lift a cap of the operator's. Gives those caps from now on."""
+    """Only the operator may raise a cap that the operator set. Returns the operator's new caps."""
     caps = _caps_among(current) if spec.operators_caps is None else dict(spec.operators_caps)
     for field, cap in _caps_among(wanted).items():
         if by_operator:
@@ -113,7 +113,7 @@ def _check_kind(spec: RunSpec, fields: Mapping[str, Any]) -> None:
             raise InvalidRequest(f"{name} can't be changed, as {kind} makes its own model calls")
 
 
-def _bookkeeping(
+def _notes_and_caps(
     spec: RunSpec, current: Mapping[str, Any], wanted: Mapping[str, Any], by_operator: bool
 ) -> dict[str, Any]:
     notes = [

@@ -17,7 +17,7 @@ _MAX_COMMAND_BYTES = 16 * 1024
 
 
 def admit(given: Verify | str, by_operator: bool) -> Verification:
-    """Raises `InvalidRequest`. `check_allowed` has the rest to say."""
+    """Raises `InvalidRequest` if it is malformed. `check_allowed` then checks who may use it."""
     asked = Verify(name=given) if isinstance(given, str) else given
     name, command = (asked.name or "").strip(), (asked.command or "").strip()
     if bool(name) == bool(command):

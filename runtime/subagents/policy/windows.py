@@ -35,7 +35,7 @@ class Room:
     @classmethod
     def of(cls, window: int, output_cap: int | None, settings: Compaction) -> "Room":
         reply = output_cap or min(window // 8, 16_000)
-        # The tenth is for the batch that crosses the limit, so that the summary's request fits.
+        # A tenth is spare, so the summary's request fits even after a batch crosses the limit.
         reserve = settings.reserve_tokens or reply + min(window // 10, 16_000)
         limit = max(window - max(reserve, output_cap or 0), window // 4)
         wanted = settings.keep_recent_tokens
@@ -45,7 +45,7 @@ class Room:
 
 @attrs.frozen
 class Cut:
-    """A summary replaces the messages before `at`, but for `held`, and so frees some tokens.
+    """A summary replaces the messages before `at`, except `held`, and so `frees` some tokens.
 
     `released` counts the steers, answers and earlier messages that were too many to hold.
     """
@@ -99,7 +99,7 @@ def choose_cut(context: Context, room: Room, *, keeps_latest: bool = True) -> Cu
 
     held = [turn for place, turn in worth_holding if place < at]
     count, excess = len(held), sum(map(size, held)) + size_from(at) - most
-    # The session's first task goes last, and the latest never does.
+    # Drop held turns until they fit. The session's first task goes last, and its latest never.
     for turn in [*held[1:], *held[:1]]:
         if excess > 0 and not (tasks and turn is tasks[-1]):
             held.remove(turn)

@@ -102,14 +102,13 @@ class RevokePermit(Addressed, frozen=True):
 
 
 class TryAgain(Response, frozen=True):
-    """The failure wasn't the request's own, so ask for a model again."""
+    """The request didn't cause the failure, so ask for a model again."""
 
     others_first: bool
 
 
 class Allowed(Response, frozen=True):
-    """The `approve` hook allows the call, a verifier accepts the result, or the budgets
-    allow more work."""
+    """A yes from the `approve` hook, a verifier or the budgets."""
 
 
 class Key(Response, frozen=True):
@@ -224,6 +223,17 @@ ToChild = (
 )
 
 
+class Ask(Addressed, frozen=True):
+    """The base of a child's messages that always get a response."""
+
+    ticket: int
+
+    @property
+    def reply_to(self) -> tuple[str, int, int]:
+        """The first fields of the response."""
+        return self.run_id, self.attempt, self.ticket
+
+
 class Step(Addressed, frozen=True):
     """Store these together. With a ticket, the child is told when they have committed."""
 
@@ -237,18 +247,16 @@ class KeepResult(Addressed, frozen=True):
     file: File
 
 
-class FetchKeptResults(Addressed, frozen=True):
+class FetchKeptResults(Ask, frozen=True):
     """Load the session's kept results with these names, or with none its newest."""
 
-    ticket: int
     names: tuple[str, ...]
     most_bytes: int
 
 
-class FetchPart(Addressed, frozen=True):
+class FetchPart(Ask, frozen=True):
     """Load a part of a shared attachment. The first is 0."""
 
-    ticket: int
     shared: str
     part: int
 
@@ -260,19 +268,17 @@ class Delta(Addressed, frozen=True):
     is_repeat: bool = False
 
 
-class AskModel(Addressed, frozen=True):
-    """Which of these may be called? A child that can't leave waits in place, however long."""
+class AskModel(Ask, frozen=True):
+    """Which of these models may be called? A child that can't exit to wait keeps its slot."""
 
-    ticket: int
     models: tuple[str, ...]
     can_leave: bool
     input_tokens: int = 0
 
 
-class CheckBudgets(Addressed, frozen=True):
-    """May a function or an ACP agent spend more? One that is in mid-step can't pause."""
+class CheckBudgets(Ask, frozen=True):
+    """May a function or an ACP agent spend more? It can't pause in the middle of a step."""
 
-    ticket: int
     can_pause: bool
 
 
@@ -294,9 +300,9 @@ class ReleasePermit(Addressed, frozen=True):
 
 
 class ModelFailed(Addressed, frozen=True):
-    """A call failed. With a ticket, the child has stopped retrying, and asks whose failure it is.
+    """A call failed. With a ticket, the child has stopped retrying, and asks what to do next.
 
-    `Denied` means the request's own, so this model is no use for it.
+    The response is `TryAgain`, or `Denied` if this model will never accept this request.
     """
 
     model: str
@@ -317,38 +323,33 @@ class ProbeAnswered(Addressed, frozen=True):
     """A model that was cooling has begun to reply."""
 
 
-class AskHook(Addressed, frozen=True):
+class AskHook(Ask, frozen=True):
     """May this call run, by the host's `approve` hook?"""
 
-    ticket: int
     call: ToolCall
 
 
-class AskKey(Addressed, frozen=True):
+class AskKey(Ask, frozen=True):
     """The key for the next call to a provider."""
 
-    ticket: int
     provider: str
 
 
-class CallSessionTool(Addressed, frozen=True):
+class CallSessionTool(Ask, frozen=True):
     """A call to one of the session tools that the config can grant. None of them spawns."""
 
-    ticket: int
     call: ToolCall
 
 
-class CheckOutput(Addressed, frozen=True):
+class CheckOutput(Ask, frozen=True):
     """Is this reply of the spawn's Python type?"""
 
-    ticket: int
     reply: str
 
 
-class AskVerifier(Addressed, frozen=True):
+class AskVerifier(Ask, frozen=True):
     """Does the host's verifier accept the latest reply? The folders are the child's."""
 
-    ticket: int
     workspace: str
     attachments: str | None
 

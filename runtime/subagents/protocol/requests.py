@@ -123,7 +123,7 @@ class KillGroup(_Request, frozen=True):
 
 
 class Pause(_Request, frozen=True):
-    """Pause or resume a run or a group. Answered once that is stored, with whether it is news."""
+    """Pause or resume a run or a group. Answered once that is stored, with whether it changed."""
 
     run_id: str
     on: bool

@@ -26,9 +26,9 @@ class EventStream:
         self.wants_text, self._tenant = text, tenant
         # A reader that needs the text of only some runs can say which, by their ids.
         self.text_of: frozenset[str] | None = None
-        # A stream of one run takes no text until it has had a repeat of what came before it.
+        # A stream of one run skips text until the child has resent the reply so far.
         self.awaits_repeat = False
-        # What must last as long as the stream does.
+        # An object that the stream keeps alive, such as the future of its run's outcome.
         self.holds: object = None
         self._buffer: deque[Event] = deque(maxlen=max(1, buffer))
         self._missed = 0
@@ -109,7 +109,7 @@ class Broadcast:
         return not self._closed and run_id in self._followers
 
     def end_following(self, run_id: str, last: StateChanged | None) -> None:
-        """For a run whose end was before its streams began, or had no event of its own."""
+        """Close a run's streams, if it ended before they began or its end had no event."""
         if last:
             self._tell_followers(last, is_repeat=False)
         for stream in self._followers_of(run_id):

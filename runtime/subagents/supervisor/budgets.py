@@ -15,7 +15,7 @@ from subagents.policy.in_force import Policy
 from subagents.policy.limits import Allowance
 from subagents.supervisor.registry import Registry
 
-# Until a model has answered, its reply is taken to be as long as it can be, and none too cheap.
+# Until a model has answered once, a call reserves the price of its longest reply, or at least $1.
 _LONGEST_REPLY_TOKENS = 128_000
 FIRST_RESERVATION_USD = 1.0
 _RECENT_CALLS = 16
@@ -50,7 +50,7 @@ class Budget(NamedTuple):
             case "requester":
                 return f"its requester spent today's ${self.limit:g} (budget.usdPerDay)"
             case "tenant":
-                return f"the tenant has spent today's ${self.limit:g} (tenants: usdPerDay)"
+                return tenants.over_budget(self.limit)
 
 
 @attrs.frozen
@@ -65,7 +65,7 @@ class _Reservation:
 
 @attrs.frozen
 class Mean:
-    """The mean of recent costs. A model's leave out the price foreseen for their input."""
+    """A moving mean of costs. For a model, it leaves out the predicted price of the input."""
 
     usd: float = 0
     calls: int = 0
@@ -95,8 +95,7 @@ class Budgets:
         self.configure()
 
     def configure(self) -> None:
-        config = self._policy.config
-        agents = (config.defaults, *config.agents.values())
+        agents = self._policy.config.all_agents
         self._has_daily_budget = any(a.subagents.budget.usd_per_day is not None for a in agents)
 
     def of(self, spec: RunSpec) -> list[Budget]:
@@ -154,7 +153,7 @@ class Budgets:
             calls, reserved = self._in_flight.get(budget.account, (0, 0))
             if calls and usd and not budget.has_room_for(reserved + usd):
                 return False
-        # No more is needed to hold back every other call, and it keeps the sums finite.
+        # The largest limit already holds back every other call, and keeps the sums finite.
         usd = min(usd, max(budget.limit for budget in budgets))
         accounts = tuple(budget.account for budget in budgets)
         self._reservations[run_id] = _Reservation(accounts, model, usd, input_usd or 0)

@@ -77,7 +77,7 @@ class Deadlines:
         self._timers.set(DeadlineDue(), when)
 
     def lane_changed(self, lane: Lane) -> None:
-        """A newcomer may be due before the others, and a run that left may have been the next."""
+        """A run joined or left the lane, so the lane's earliest deadline may have changed."""
         if not self._permits.cooldowns.is_clear:
             self._permits.changed = True
         if lane in self._outages:
@@ -105,9 +105,8 @@ class Deadlines:
             if self._registry.paused_with(lane):
                 self._forget_outage(lane)
             elif not ((group := self._registry.groups.get(lane.group)) and group.is_held):
-                if (
-                    alike := (self._permits.credential_of(lane.requester), lane.models)
-                ) not in choices:
+                alike = (self._permits.credential_of(lane.requester), lane.models)
+                if alike not in choices:
                     choices[alike] = self._permits.first_model(lane.requester, lane.models)
                 self._track_outage(lane, choices[alike])
 
@@ -164,7 +163,7 @@ class Deadlines:
         return list(dict.fromkeys((*lanes, *self._holds)))
 
     def _take_changed_lanes(self) -> tuple[Lane, ...]:
-        """Those that are held back. Any that is empty is forgotten."""
+        """The changed lanes that an outage holds back. An empty lane's outage is forgotten."""
         lanes, self._changed_lanes = self._changed_lanes, {}
         for lane in lanes:
             if not self._registry.size_of(lane):
@@ -180,7 +179,7 @@ class Deadlines:
         self._set_timer()
 
     def _skip_time_asleep(self, slept: float) -> None:
-        """It is as if the host had been down for that long."""
+        """Treat the time that the machine slept as time that the host was down."""
         self._epoch, self._retry_at = self._epoch + slept, -math.inf
         self._store.submit(SkipAbsence(slept, self._policy.longest_absence))
         for outage in self._outages.values():

@@ -1,8 +1,8 @@
 """What running functions are likely to spend of the budgets that they share.
 
-A function reports a cost only once it is spent, so the one moment to hold it back is its start.
-It may also run for days and spend nothing. So its reservation holds back no model call, counts for
-nothing while it waits for a person, and lapses.
+A function reports a cost only after spending it, so it can be held back only as it starts. It may
+also run for days and spend nothing. So its reservation delays only other functions, is ignored
+while it waits for a person, and expires after ten minutes.
 """
 
 import math

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -89,7 +88,7 @@ class HostCalls:
     async def _answer(
         self, spec: RunSpec, call: HostCall, outcome: Outcome | None, scope: trio.CancelScope
     ) -> None:
-        address = (call.run_id, call.attempt, call.ticket)
+        address = call.reply_to
         response: HostResponse = Allowed(*address)
         with scope:
             if isinstance(call, CallSessionTool):
@@ -109,18 +108,18 @@ class HostCalls:
             self._post(HostAnswered(response))
 
     async def _check_output(self, spec: RunSpec, ask: CheckOutput) -> OutputFits | Denied:
-        address, known = (ask.run_id, ask.attempt, ask.ticket), self._host.output_types.find(spec)
-        check = known.problem_with if known else partial(output.problem_with, checks_formats=True)
-        # A type's validators are the host's code.
+        known = self._host.output_types.find(spec)
+        check = known.problem_with if known else output.problem_with
+        # A type's validators are the host's code, so they may hang.
         problem = await run_blocking(
             check, ask.reply, spec.output_schema, abandon=True, may_hang=True
         )
         if problem:
-            return Denied(*address, self._policy.config.redact(problem))
-        return OutputFits(*address, "" if known else TYPE_IS_GONE)
+            return Denied(*ask.reply_to, self._policy.config.redact(problem))
+        return OutputFits(*ask.reply_to, "" if known else TYPE_IS_GONE)
 
     async def _problem_with(self, spec: RunSpec, ask: AskVerifier, outcome: Outcome) -> str | None:
-        """Anything but True, in time, rejects the result."""
+        """Why the verifier rejects a result. Only True, within the time limit, accepts it."""
         assert spec.verify is not None and spec.verify.name is not None
         verifier, title = self._host.verifiers[spec.verify.name], f'The check "{spec.verify.name}"'
         seconds = self._policy.config.agent(spec.agent_id).subagents.hook_timeout_seconds
@@ -136,7 +135,7 @@ class HostCalls:
             tenant=spec.tenant,
             route=route_data(spec.route),
         )
-        INSIDE_CHILD.set(True)  # its run holds a slot, so a child of its own might never start
+        INSIDE_CHILD.set(True)  # a verifier mustn't spawn: its run holds a slot as it waits
         try:
             with trio.move_on_after(seconds):
                 if spec.output_type and (known := self._host.output_types.find(spec)):
@@ -153,7 +152,7 @@ class HostCalls:
         return f"{title} gave no answer within {seconds:g}s (hookTimeoutSeconds)."
 
     async def _key(self, tenant: str | None, ask: AskKey) -> Key | Denied:
-        address, hook = (ask.run_id, ask.attempt, ask.ticket), self._host.credentials
+        address, hook = ask.reply_to, self._host.credentials
         key: object = None
         problem = f"it gave no answer within {_CREDENTIALS_SECONDS}s"
         try:
@@ -177,7 +176,7 @@ class HostCalls:
         return Denied(*address, f'the credentials hook failed for "{ask.provider}": {problem}')
 
     async def _refusal(self, spec: RunSpec, call: ToolCall) -> str | None:
-        """Anything but a plain yes, in time, is a no."""
+        """Why the `approve` hook refuses a call. Only True, within the time limit, allows it."""
         approve = self._host.approve
         seconds = self._policy.config.agent(spec.agent_id).subagents.approval_timeout_seconds
         try:
@@ -213,7 +212,7 @@ class HostCalls:
 
 
 async def _ask(hook: Callable[..., object], *args: object) -> object:
-    """A plain hook gets a thread."""
+    """Call a hook. One that isn't async runs in a thread, as it may block."""
     if inspect.iscoroutinefunction(hook):
         return await hook(*args)
     answer = await _in_thread(hook, *args)
@@ -221,6 +220,6 @@ async def _ask(hook: Callable[..., object], *args: object) -> object:
 
 
 async def _in_thread(function: Callable[..., T], *args: object) -> T:
-    # In a list, as trio refuses a coroutine from a thread, and a lambda may give one.
+    # The result is wrapped in a list, as it may be a coroutine, which trio would refuse.
     [result] = await run_blocking(lambda: [function(*args)], abandon=True, may_hang=True)
     return result

@@ -1,4 +1,4 @@
-"""How a run comes to be: by a spawn, by a message to an ended session, or as a lead."""
+"""How a new run is admitted: by a spawn, by a message to an ended session, or as a lead."""
 
 import logging
 from collections import Counter, OrderedDict, deque
@@ -151,7 +151,7 @@ class Intake:
 
     def _accept(self, asked: Asked, admitted: Admitted, admitted_by: Config | None) -> None:
         spec, files = admitted.spec, admitted.files
-        # One that is bound for the queue mustn't be overtaken while it is still being stored.
+        # A new run mustn't overtake one that is still being stored on its way to the queue.
         may_start = not (spec.after or spec.start_at or self._bound_for_queue)
         starts = may_start and self._scheduler.take_free_slot(spec)
         copied = admitted.copied
@@ -205,8 +205,7 @@ class Intake:
         if first is None:
             self._add_to_backlog(asked, request)
         elif isinstance(first, RunRow):
-            ticket_for = self._outcomes.ended if first.outcome else self._outcomes.ticket_for
-            self._answer(asked, ticket_for(first.spec))
+            self._answer(asked, self._outcomes.ticket_for_row(first))
         else:
             self._answer(asked, first)
 

@@ -15,7 +15,7 @@ log = logging.getLogger("subagents.store")
 
 
 async def watch_lease(lease: Lease, mailbox: Mailbox) -> None:
-    """Raises `StoreError` once it is lost. The lease's own thread may be stuck, so this looks."""
+    """Poll the lease, as its own thread may be stuck. Raises `StoreError` once it is lost."""
     was_held = True
     while lease.loss is None:
         if lease.is_held != was_held:

@@ -1,4 +1,4 @@
-"""Judges whose failure a model call's is: the request's, the model's, or nobody's as it is busy."""
+"""Decides why a model call failed: a bad request, an outage, or a model that is only busy."""
 
 import math
 
@@ -19,13 +19,13 @@ from subagents.supervisor.services import Services
 
 # How often a request may fail while others succeed before the failure is taken to be its own.
 _STRIKES = 2
-# An overloaded provider turns good requests away too. So a failure that says so counts only as
-# much as the share of calls that succeed, and a good request reaches this by a chance of e ** -12.
+# An overloaded provider turns good requests away too, so such a failure adds only the model's
+# success rate to the strikes. A good request then reaches this total with a chance of e ** -12.
 _STRIKES_IF_OVERLOADED = 12
 _RECENT_CALLS = 16
-# This many failures in a row are an outage, which needn't be proved by every run's retries.
+# This many failures in a row show an outage, so the other runs needn't use up their retries.
 _OUTAGE_FAILURES = 16
-# A limit for each minute can silence a model for that long, and the next probe may be as late.
+# A per-minute limit can silence a model for a minute, and the next probe may take another.
 _LONGEST_BUSY_SILENCE_SECONDS = 150
 # After this many probes in vain, which take a minute, another run makes the next.
 _PROBES_BY_ONE_RUN = 7
@@ -107,7 +107,7 @@ class ModelFailures:
             return self._shows_outage(run, failure) and self._cool(run, failure)
         others_succeed = self._count_strike(run, failure)
         is_told_to_wait = failure.kind is Failure.RATE_LIMIT or failure.retry_after
-        if self._is_requests_own(run, failure):
+        if self._blames_request(run, failure):
             self._send(Denied(*address, failure.error))
         elif others_succeed and not is_told_to_wait:
             self._send(TryAgain(*address, others_first=True))
@@ -133,7 +133,7 @@ class ModelFailures:
 
     def _shows_outage(self, run: LiveRun, failure: ModelFailed) -> bool:
         """Count a failure that will be retried. A call still in flight may yet succeed."""
-        if failure.kind is not Failure.UNAVAILABLE or self._is_requests_own(run, failure):
+        if failure.kind is not Failure.UNAVAILABLE or self._blames_request(run, failure):
             return False
         if not self._policy.max_wait(run.spec.agent_id):
             return False  # it may not wait out an outage, so it must keep its retries
@@ -144,7 +144,7 @@ class ModelFailures:
         )
 
     def _count_strike(self, run: LiveRun, failure: ModelFailed) -> bool:
-        """Whether a call that began after this request last failed has succeeded."""
+        """Count a strike, and return True, if another call has succeeded since the last failure."""
         progress, model, record = run.progress, failure.model, self._record_for(run, failure)
         failed_at, progress.failed_at = progress.failed_at or math.inf, wall_time()
         if record.success_granted_at <= failed_at:
@@ -155,7 +155,7 @@ class ModelFailures:
             progress.strikes = (progress.strikes or {}) | {model: _strikes(run, model) + strike}
         return True
 
-    def _is_requests_own(self, run: LiveRun, failure: ModelFailed) -> bool:
+    def _blames_request(self, run: LiveRun, failure: ModelFailed) -> bool:
         if _says_overloaded(failure):
             return _strikes(run, failure.model) >= _STRIKES_IF_OVERLOADED
         # If it has never answered, a wrong address is more likely than an outage.
@@ -184,7 +184,7 @@ class ModelFailures:
             now,
             is_busy,
         )
-        # A full model says nothing against the request, whose run keeps its place in the queue.
+        # The request isn't to blame for a full model, so its run keeps its place in the queue.
         if is_full and cooldown.failures < _PROBES_BY_ONE_RUN:
             run.probed &= _strikes(run, failure.model) >= _STRIKES
         return True
@@ -198,8 +198,8 @@ class ModelFailures:
         )
 
     def _whose(self, run: LiveRun, failure: ModelFailed) -> str:
-        is_keys = failure.kind is Failure.RATE_LIMIT
-        return self._policy.credential_of(run.spec.tenant) if is_keys else EVERYONE
+        is_per_key = failure.kind is Failure.RATE_LIMIT
+        return self._policy.credential_of(run.spec.tenant) if is_per_key else EVERYONE
 
     def _record_for(self, run: LiveRun, failure: ModelFailed) -> _Record:
         return self._record(self._whose(run, failure), failure.model)

@@ -7,6 +7,7 @@ from msgspec import Struct
 from subagents.domain.runs import Outcome, RunSpec
 from subagents.errors import SupervisorClosed
 from subagents.future import Future
+from subagents.store.records import RunRow
 
 _ENDED: Future[Outcome | None] = Future()
 _ENDED.succeed(None)
@@ -36,6 +37,9 @@ class Outcomes:
     def ticket_for(self, spec: RunSpec, warnings: tuple[str, ...] = ()) -> RunTicket:
         """For a run that has yet to end. For any other, its future would never be set."""
         return RunTicket(spec, self.future_of(spec.run_id), warnings)
+
+    def ticket_for_row(self, row: RunRow) -> RunTicket:
+        return self.ended(row.spec) if row.outcome else self.ticket_for(row.spec)
 
     def ended(self, spec: RunSpec) -> RunTicket:
         return RunTicket(spec, _ENDED)

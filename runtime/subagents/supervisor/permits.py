@@ -89,7 +89,7 @@ class ModelPermits:
         self.function_costs = FunctionCosts(self.budgets)
         self._short_of_money: dict[LiveRun, _Waiter] = {}
         self._waiters: dict[LiveRun, _Waiter] = {}
-        # Those that spent past a limit where they couldn't pause. A second time, they fail.
+        # The runs that passed a limit where they couldn't pause. If it recurs, they fail.
         self._overspent: set[LiveRun] = set()
         self.configure()
         self._failures = ModelFailures(policy, services, self.cooldowns, opened)
@@ -176,7 +176,7 @@ class ModelPermits:
         """If a paused or updated run is waiting for a call, tell its child to ask again."""
         if waiter := self._waiters.get(run) or self._short_of_money.get(run):
             self._stop_waiting(run)
-            self._send(AskAgain(*run.address, waiter.ask.ticket))
+            self._send(AskAgain(*waiter.ask.reply_to))
 
     def forgive_overspending(self, run: LiveRun) -> None:
         self._overspent.discard(run)
@@ -245,19 +245,18 @@ class ModelPermits:
 
     def _decide(self, run: LiveRun, waiter: _Waiter) -> None:
         ask, budgets = waiter.ask, self.budgets.of(run.spec)
-        address = (ask.run_id, ask.attempt, ask.ticket)
         can_pause = isinstance(ask, AskModel) or ask.can_pause
         self._short_of_money.pop(run, None)
         if can_pause and (run.is_told_to_pause or self._registry.paused_with(run.spec)):
             self._stop_waiting(run)
-            self._send(AskAgain(*address))
+            self._send(AskAgain(*ask.reply_to))
             return
         pauses = run.spec.on_limit == "pause"
         if refusal := run.refusal or self._over_any_budget(run, budgets):
             self._stop_waiting(run)
             if pauses and not run.refusal and self._pause_at_limit(run, ask, budgets, can_pause):
                 return
-            self._send(Denied(*address, refusal[1], refusal[0]))
+            self._send(Denied(*ask.reply_to, refusal[1], refusal[0]))
             first = budgets[0] if budgets and not pauses else None
             if first and first.account.kind == "group" and first.is_spent:
                 # The members that have yet to start end with it.
@@ -273,10 +272,9 @@ class ModelPermits:
             self._wait_for_money(run, waiter)
             return
         if run.waits_for == _WAITS_FOR_MONEY:
-            run.waits_for = None
-            self._watchers.publish(events.StateChanged(run.spec.run_id, run.info()))
+            self._show_wait(run, None)
         self._tell_of_limit(run, waiter)
-        self._send(Allowed(*run.address, waiter.ask.ticket))
+        self._send(Allowed(*waiter.ask.reply_to))
 
     def _choose_model(
         self, run: LiveRun, waiter: _Waiter, ask: AskModel, budgets: list[Budget]
@@ -284,7 +282,7 @@ class ModelPermits:
         if not (models := self._models_for(run, ask)):
             self._stop_waiting(run)
             why = "the config no longer lets it use that model"
-            self._send(Denied(*run.address, ask.ticket, why))
+            self._send(Denied(*ask.reply_to, why))
             return
         choice = self.cooldowns.choose(models, self._credential(run), trio.current_time())
         if isinstance(choice, str):
@@ -318,9 +316,10 @@ class ModelPermits:
         return True
 
     def _paused_at_limit(self, ask: _Ask, why: str, failure: StoreError | None) -> None:
-        address = (ask.run_id, ask.attempt, ask.ticket)
         if not isinstance(failure, Unavailable):
-            self._send(Denied(*address, why, Reason.BUDGET) if failure else AskAgain(*address))
+            self._send(
+                Denied(*ask.reply_to, why, Reason.BUDGET) if failure else AskAgain(*ask.reply_to)
+            )
 
     def _hold_back(
         self,
@@ -331,7 +330,7 @@ class ModelPermits:
         choice: Obstacle,
     ) -> None:
         """Have a run that can call no model now give up, leave its slot, or wait in line."""
-        address, now = (ask.run_id, ask.attempt, ask.ticket), trio.current_time()
+        now = trio.current_time()
         run.progress.paced = choice.hold is Hold.PACED
         if run.progress.paced:
             _stop_counting(run, waiter)
@@ -344,22 +343,21 @@ class ModelPermits:
             why = explain(choice)
             if choice.hold is Hold.COOLING:
                 why = waited_too_long(why, self._policy.max_wait(run.spec.agent_id)).error or why
-            self._send(Denied(*address, why))
+            self._send(Denied(*ask.reply_to, why))
         elif ask.can_leave and not is_brief:
             self._stop_waiting(run)
-            # It is queued under these alone, or it would start at once for one that it can't use.
-            is_whole = set(models) == set(run.spec.models)
-            run.progress.models_left = run.spec.models if is_whole else models
-            run.progress.detail = None if is_whole else f"its turn at {', '.join(models)}"
-            self._send(Leave(*address))
+            # Queue it under only these models, or one that it can't use would start it at once.
+            has_whole_chain = set(models) == set(run.spec.models)
+            run.progress.models_left = run.spec.models if has_whole_chain else models
+            run.progress.detail = None if has_whole_chain else f"its turn at {', '.join(models)}"
+            self._send(Leave(*ask.reply_to))
         else:
             self.changed = self.changed or run not in self._waiters
             self._waiters[run] = waiter
             self.lines.leave(run, but_for=choice.gate)
             self.lines.join(choice.gate, run)
-            if not is_brief and run.waits_for != (detail := describe_wait(choice)):
-                run.waits_for = detail
-                self._watchers.publish(events.StateChanged(ask.run_id, run.info()))
+            if not is_brief:
+                self._show_wait(run, describe_wait(choice))
 
     def _models_for(self, run: LiveRun, ask: AskModel) -> tuple[str, ...]:
         """A child may ask for a summary's model, or for one that a reload has taken away."""
@@ -383,16 +381,16 @@ class ModelPermits:
     def _grant(self, run: LiveRun, waiter: _Waiter, model: str) -> None:
         self._tell_of_limit(run, waiter)
         self._begin_call(run, model)
-        self._send(Permit(*run.address, waiter.ask.ticket, model, run.probed, run.progress.retries))
+        self._send(Permit(*waiter.ask.reply_to, model, run.probed, run.progress.retries))
 
     def _tell_of_limit(self, run: LiveRun, waiter: _Waiter) -> None:
-        """This goes with the permit, as a reload may raise a limit while the run waits."""
+        """Warn of a near limit. This waits for the permit, as a reload may yet raise the limit."""
         tally, allowances = run.progress.tally, self.budgets.allowances(run.spec)
         if limit := limit_at_hand(run.spec, tally, run.elapsed(), waiter.turn_seconds, *allowances):
             self._send(NearsLimit(*run.address, limit.value))
 
     def _begin_call(self, run: LiveRun, model: str) -> None:
-        chain, credential = run.spec.models, self._policy.credential_of(run.spec.tenant)
+        chain, credential = run.spec.models, self._credential(run)
         previous = run.model or chain[0]
         if model in chain:  # a summary may be asked of another model
             run.model = model
@@ -407,9 +405,7 @@ class ModelPermits:
             self._watchers.publish(
                 events.FellBack(run.spec.run_id, previous, model, f"{previous} {why}")
             )
-        if run.waits_for:
-            run.waits_for = None
-            self._watchers.publish(events.StateChanged(run.spec.run_id, run.info()))
+        self._show_wait(run, None)
         if self._watchers.active:
             self._watchers.publish(events.ModelCalled(run.spec.run_id, model))
         self._calls[run] = Call(model, credential, self._env.wall_time())
@@ -439,8 +435,11 @@ class ModelPermits:
     def _wait_for_money(self, run: LiveRun, waiter: _Waiter) -> None:
         """It keeps its slot: the calls ahead of it will soon leave room, or spend the budget."""
         self._short_of_money[run] = waiter
-        if run.waits_for != _WAITS_FOR_MONEY:
-            run.waits_for = _WAITS_FOR_MONEY
+        self._show_wait(run, _WAITS_FOR_MONEY)
+
+    def _show_wait(self, run: LiveRun, waits_for: str | None) -> None:
+        if run.waits_for != waits_for:
+            run.waits_for = waits_for
             self._watchers.publish(events.StateChanged(run.spec.run_id, run.info()))
 
 
@@ -453,7 +452,7 @@ def _stop_counting(run: LiveRun, waiter: _Waiter) -> None:
 
 
 def waits_at(choice: str | Obstacle | None) -> Gate | None:
-    """Nobody waits for a bad key: the run goes on, and fails with the cause."""
+    """The gate to wait at, if any. A refused key has none: its run starts, and fails."""
     return choice.gate if isinstance(choice, Obstacle) and choice.hold is not Hold.REFUSED else None
 
 

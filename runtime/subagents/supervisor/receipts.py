@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 def with_receipt(asked: Asked, operation: Operation[T], run_id: str | None = None) -> Operation[T]:
-    """A request that can't be sent again needs none."""
+    """The operation, with a receipt if its request came from a client that may send it again."""
     return WithReceipt(operation, _key(asked), run_id) if asked.sending else operation
 
 
@@ -39,12 +39,11 @@ def answer_repeat(services: Services, asked: Asked, ask_again: Callable[[Asked],
 
     def found_run(row: RunRow | StoreError | None) -> None:
         if isinstance(row, RunRow):
-            outcomes = services.outcomes
-            asked.answer((outcomes.ended if row.outcome else outcomes.ticket_for)(row.spec))
+            asked.answer(services.outcomes.ticket_for_row(row))
         else:
             asked.answer(row or InvalidRequest("its run was started, but is no longer kept"))
 
-    if isinstance(asked.request, Kill):  # its ending may not be stored yet
+    if isinstance(asked.request, Kill):  # a kill is done again, as its run may not have ended yet
         found_receipt(False)
     else:
         services.store.submit(FindReceipt(_key(asked)), found_receipt)

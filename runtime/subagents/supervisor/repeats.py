@@ -8,7 +8,7 @@ from subagents.domain import attachments, idempotency
 from subagents.domain.groups import results_name
 from subagents.domain.idempotency import Work
 from subagents.domain.options import SpawnOptions
-from subagents.domain.runs import GROUP_RUNTIME, RunSpec
+from subagents.domain.runs import Kind, RunSpec
 from subagents.domain.text import one_line
 from subagents.errors import InvalidRequest, Refused
 from subagents.policy.admission import checked_after
@@ -27,7 +27,7 @@ def first_use(
     """The run that has this requester's key, or a refusal if that was for other work."""
     if (first := reader.run_with_key(*key)) is None:
         return None
-    if (first.spec.runtime == GROUP_RUNTIME) != isinstance(request, SpawnGroup):
+    if (first.spec.kind is Kind.GROUP) != isinstance(request, SpawnGroup):
         return _refusal(first.spec)
     if isinstance(request, SpawnGroup):
         is_same = first.spec.fingerprint == request.group.fingerprint
@@ -52,7 +52,7 @@ async def first_group(
     if (row := await store.read(lambda reader: reader.run_with_key(group.requester, key))) is None:
         return None
     first, work = row.spec, work_of(config, tasks)
-    if first.runtime != GROUP_RUNTIME:
+    if first.kind is not Kind.GROUP:
         raise _refusal(first)
 
     def matches_members(reader: Reader) -> bool | Refused:
@@ -91,7 +91,7 @@ def _matches_stored_tasks(
     tasks: Iterable[Work],
     after: tuple[str, ...],
 ) -> bool:
-    """For a key from before fingerprints."""
+    """Compare the tasks themselves, as releases up to 0.2.0 stored no fingerprint."""
     return _came_after(reader, first, after) and all(
         idempotency.is_same_task(work, row.spec, reader.as_spawned(row))
         for work, row in zip(tasks, its_runs, strict=False)
@@ -100,7 +100,7 @@ def _matches_stored_tasks(
 
 def _came_after(reader: Reader, first: RunSpec, after: tuple[str, ...]) -> bool:
     """A run forgets its `after` once it starts, but its attachments then name those runs."""
-    if first.after or first.runtime == GROUP_RUNTIME or not after:
+    if first.after or first.kind is Kind.GROUP or not after:
         return first.after == after
     row = reader.run(first.run_id)
     if row is None or (stored := reader.as_spawned(row)) is None:
@@ -120,7 +120,7 @@ def _came_after(reader: Reader, first: RunSpec, after: tuple[str, ...]) -> bool:
 
 
 def _refusal(first: RunSpec) -> InvalidRequest:
-    kind = "a group" if first.runtime == GROUP_RUNTIME else "a single run"
+    kind = "a group" if first.kind is Kind.GROUP else "a single run"
     name = one_line(first.label or first.summary, 60)
     return InvalidRequest(
         f'that idempotencyKey belongs to {kind}, {first.run_id} ("{name}"), which was given a '

@@ -10,7 +10,7 @@ from subagents.runloop import wall_time
 from subagents.store.operations import Sweep
 from subagents.store.store import Store
 
-# What a pending announce held back is picked up within this time of its acknowledgement.
+# A session that is kept for a pending announce is swept within this time of its acknowledgement.
 _LONGEST_GAP_SECONDS = 3600
 _SHORTEST_GAP_SECONDS = 1
 

@@ -191,7 +191,7 @@ class Scheduler:
         """Start a run from the queue at the head of a line. False if the gate is shut after all."""
         if any(self._gate_of(lane) == gate for lane in self._registry.queues.get(key, ())):
             return False
-        # A line gets only its own queues' turns at the slots, or it would starve all the others.
+        # A line may use only its own queues' turns at the slots, or it would starve other queues.
         self._turns.add(key)
         if next_for_slot := cast("QueueKey", self._turns.first()):
             if not self._lines.has(gate, next_for_slot):
@@ -235,7 +235,7 @@ class Scheduler:
         self._unsent_claims.append(_Claim(ticket, key, lanes))
 
     def _send_claims(self) -> None:
-        """Claims share an operation, and so its reads. After a failure, each can fail alone."""
+        """Send claims as one operation, to share its reads. After a failure, send them singly."""
         if not self._unsent_claims:
             return
         claims, self._unsent_claims = self._unsent_claims, []
@@ -285,7 +285,7 @@ class Scheduler:
             self.apply_limit(tenant)
 
     def _is_at_limit(self, tenant: str) -> bool:
-        """A paused tenant may have no slot."""
+        """Whether a tenant has all the slots that it may. A paused tenant may have none."""
         if tenant in self._registry.paused_scopes:
             return True
         limit = self._policy.config.tenant(tenant).max_concurrent if tenant else None

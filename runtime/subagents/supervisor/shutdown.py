@@ -100,7 +100,7 @@ class Shutdown:
         return run.is_idle and not (run.waits_out_pause and not self._runs.pause_of(run))
 
     def _confirm(self, asked: Asked) -> None:
-        """A last write shows whether all before it has committed."""
+        """Answer after one more write, whose success shows that all earlier ones have committed."""
 
         def answer(failure: StoreError | None) -> None:
             problem = f"the runs stopped, but aren't recorded yet: {failure}"

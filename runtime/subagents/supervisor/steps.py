@@ -83,7 +83,7 @@ class Steps:
                     self._services.watchers.publish(event)
 
     def requesting(self, run: LiveRun, request: child.Requesting) -> None:
-        """It is stored with the run's next steps, so that it costs no write of its own."""
+        """Hold a model request until the run's next steps, so that it costs no write of its own."""
         run.unstored_request = request.entry
         if request.parts:  # runs share these tuples, so they aren't paired until they are stored
             run.unstored_parts += request.parts
@@ -99,18 +99,19 @@ class Steps:
     def fetch_kept_results(self, run: LiveRun, ask: child.FetchKeptResults) -> None:
         def send(found: list[File] | StoreError) -> None:
             files = () if isinstance(found, StoreError) else tuple(found)
-            self._services.send(child.KeptResults(*run.address, ask.ticket, files))
+            self._services.send(child.KeptResults(*ask.reply_to, files))
 
         what = (run.row.session, ask.names, ask.most_bytes)
         self._services.store.submit(Query(lambda reader: reader.kept_results(*what)), send)
 
     def fetch_part(self, run: LiveRun, ask: child.FetchPart) -> None:
         def send(part: op.Part | StoreError | None) -> None:
-            address = (*run.address, ask.ticket)
             if isinstance(part, op.Part):
-                self._services.send(child.SharedPart(*address, part.data, part.next_part))
+                self._services.send(child.SharedPart(*ask.reply_to, part.data, part.next_part))
             elif not isinstance(part, Unavailable):  # after that, it is tried again
-                self._services.send(child.Denied(*address, str(part or "it is no longer kept")))
+                self._services.send(
+                    child.Denied(*ask.reply_to, str(part or "it is no longer kept"))
+                )
 
         self._services.store.submit(op.ReadPart(ask.shared, ask.part), send)
 
@@ -147,7 +148,7 @@ class Steps:
         self._services.send(response)
 
     def open_question(self, run: LiveRun, ask: child.OpenQuestion) -> None:
-        """It stays in `run.questions` until its call has a result.
+        """Store a question. It stays in `run.questions` until its call has a result.
 
         So if the child leaves just before its answer comes, the store sees a settled question, and
         doesn't park the run.
@@ -196,7 +197,7 @@ class Steps:
 
 
 def _is_progress(run: LiveRun, entries: tuple[Entry, ...]) -> bool:
-    """A whole tool batch, a verdict or a new save shows that it isn't what crashed the host."""
+    """A whole tool batch, a verdict or a new save shows that this run doesn't crash the host."""
     tally = run.progress.tally
     is_whole = tally.batch_is_clean and not tally.open_calls
     return any(

@@ -38,7 +38,7 @@ class Turns:
             self._join(name, branch)
 
     def add(self, path: Path) -> None:
-        """Put it last, though ahead of whoever had the latest turn. If it is there, it stays."""
+        """Add a path last, but ahead of the one served latest. An existing path keeps its place."""
         level = self
         for name in path:
             if (branch := level._holder_of(name).get(name)) is None:

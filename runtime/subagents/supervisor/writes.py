@@ -26,7 +26,7 @@ class Writes:
         self._store, self._budgets, self._on_failure = store, budgets, on_failure
 
     def add_up(self, run: LiveRun, entries: tuple[Entry, ...]) -> None:
-        """Count entries in a run's totals. Any step makes void the bill for a call in flight."""
+        """Count entries in a run's totals. Any step cancels the estimate for an open call."""
         for entry in entries:
             run.progress.open_call = None
             run.progress.tally.add(entry)
@@ -38,7 +38,7 @@ class Writes:
     def submit(
         self, run: LiveRun, write: Operation[None], then: Callable[[], None] | None = None
     ) -> None:
-        """What its steps cost counts toward the budgets from now, and not only from its commit."""
+        """Submit a write. The cost of its steps counts toward budgets even before it commits."""
         usd = 0.0
         for entry in write.steps.entries if isinstance(write, _WITH_STEPS) else ():
             usd += getattr(entry, "cost", None) or 0

@@ -68,8 +68,7 @@ def add_agent_files(
     """Add what `agents.dirs` and each `instructionsFile` define to `entries`.
 
     Returns each agent's file, with the models that still apply, and the real paths that were read.
-
-    Those are kept from the file tools, as a child that changed one could grant itself more.
+    The file tools protect those paths, as a child that changed one could grant itself more.
     """
     folders = [folder / user_path(name) for name in section.get("dirs", ())]
     files = _read_folders(folders, report)
@@ -84,14 +83,14 @@ def add_agent_files(
         shared = read_agent_file(folder / user_path(name), report)
         shared.add_to(defaults)
         paths.append(shared.path)
-    # A file in a folder needs no mention, unless it is a link to somewhere else.
+    # A folder's path covers the files in it, except those that link to somewhere else.
     real = [Path(os.path.realpath(path)) for path in paths]
     covered = set(real[: len(folders)])
     return files, [str(path) for path in real if covered.isdisjoint(path.parents)]
 
 
 def is_agent_file(text: str) -> bool:
-    """A task may have front matter too, with a title or a date."""
+    """Front matter alone doesn't tell, as a task file may have some with a title or a date."""
     keys = r"^(name|description|tools)\s*:"
     return has_front_matter(text) and bool(re.search(keys, text, re.IGNORECASE | re.MULTILINE))
 
@@ -116,7 +115,7 @@ def _read_folders(folders: list[Path], report: KeyReport) -> dict[str, AgentFile
 
 
 def _read_listed(path: Path, report: KeyReport) -> AgentFile | None:
-    """A malformed file keeps its id, or that would get the defaults and none of its limits."""
+    """A malformed file still claims its id, or that agent would run without the file's limits."""
     text = ""
     try:
         if has_front_matter(text := read_text(path)):

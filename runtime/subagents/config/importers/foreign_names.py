@@ -34,7 +34,7 @@ _MAKERS = {
 
 
 def our_tools(written: str) -> tuple[str, ...]:
-    """The entries of a tool list that mean what this name does at home. An unknown one is kept."""
+    """Our names for another product's tool. An unknown name is returned as it is."""
     if written.lower().startswith("mcp__"):
         server, _, tool = written[len("mcp__") :].partition("__")
         return (_mcp_tool_name(server, tool),)

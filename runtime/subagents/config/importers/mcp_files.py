@@ -103,7 +103,7 @@ class ServerImporter:
             self._add_env_file(Block(server, f"mcp.servers.{name}", self.report), folder)
 
     def _add_env_file(self, block: Block, folder: Path) -> None:
-        """The server's own `env` wins. A file that isn't there is often one that Git ignores."""
+        """The server's own `env` wins. A missing file only warns, as Git often ignores these."""
         if not (name := block.take("envFile", str)) or block.raw.get("enabled") is False:
             return
         path = folder / user_path(name)
@@ -139,7 +139,7 @@ def _variables_for(project: Path, environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def _variables_in(text: str) -> dict[str, str]:
-    """A `.env` file's. Only a value in double quotes has escapes, and none has variables."""
+    """Parse a `.env` file. Only a value in double quotes has escapes, and none is expanded."""
     return {
         name: re.sub(r'\\([n"\\])', lambda escape: escape[1].replace("n", "\n"), double)
         or single

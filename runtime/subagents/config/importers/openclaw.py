@@ -1,6 +1,6 @@
 """OpenClaw's keys that limit or move a child and have no place in our schema.
 
-Each is enforced, or takes away what it would have limited, with a warning. None grants anything.
+A key that we can't enforce turns off what it would have limited, with a warning. None grants more.
 A key is removed from the raw config as it is read, so that it isn't also reported as ignored.
 """
 
@@ -17,7 +17,7 @@ from subagents.config.settings import Restrictions, ToolLimit
 Names = tuple[str, ...]
 
 _CONTAINER_LIMITS = ("memory", "memorySwap", "cpus", "pidsLimit", "ulimits", "user")
-# Lists that belong under the top `tools`, where people also write them for one agent.
+# These lists belong under the top-level `tools`, but people also write them under an agent.
 _AGENTS_OTHER_LISTS: dict[str, Literal["children", "sandboxed"]] = {
     "tools.subagents.tools": "children",
     "sandbox.tools": "sandboxed",
@@ -84,7 +84,7 @@ def take_agent_level(agent: Block, top: Block, *, is_defaults: bool = False) -> 
         level.limits.append(ToolLimit(agent.where(keys), deny=("web_fetch",)))
     for keys, binds in _AGENTS_OTHER_LISTS.items():
         if (lists := agent.take_lists(keys)) != AgentTools():
-            level.limits.append(attrs.evolve(_limit(agent.where(keys), lists), binds=binds))
+            level.limits.append(_limit(agent.where(keys), lists, binds=binds))
     if is_defaults:
         lists = agent.take_lists("tools")
         level.limits.append(_limit(agent.where("tools"), lists))
@@ -167,11 +167,10 @@ def _take_tool_keys(block: Block, *, own_timeout: bool) -> Level:
         level.limits.append(ToolLimit(block.where(keys), deny=("exec",)))
     block.take("tools.fs.workspaceOnly", bool)  # the file tools never leave it anyway
     if (lists := block.take_lists("tools.sandbox.tools")) != AgentTools():
-        limit = _limit(block.where("tools.sandbox.tools"), lists)
-        level.limits.append(attrs.evolve(limit, binds="sandboxed"))
+        level.limits.append(_limit(block.where("tools.sandbox.tools"), lists, binds="sandboxed"))
     for model, lists in block.take_named_lists("tools.byProvider").items():
-        limit = _limit(block.where(f"tools.byProvider.{model}"), lists)
-        level.limits.append(attrs.evolve(limit, model=model.strip().lower()))
+        path = block.where(f"tools.byProvider.{model}")
+        level.limits.append(_limit(path, lists, model=model.strip().lower()))
     for sender, lists in block.take_named_lists("tools.toolsBySender").items():
         keys = f"tools.toolsBySender.{sender}"
         level.limits.append(_limit(block.where(keys), lists))
@@ -180,15 +179,16 @@ def _take_tool_keys(block: Block, *, own_timeout: bool) -> Level:
     return level
 
 
-def _limit(path: str, lists: AgentTools) -> ToolLimit:
-    return ToolLimit(path, lists.allow, lists.deny, lists.profile, lists.also_allow, ask=lists.ask)
+def _limit(path: str, lists: AgentTools, **others: str) -> ToolLimit:
+    return ToolLimit.of(path, lists, profile=lists.profile, **others)
 
 
 def _tighten_settings(top: Block) -> None:
-    """Keys that amount to a value of one of ours."""
+    """Rewrite the keys that have the same effect as a setting of ours into that setting."""
     if (cap := top.take("tools.web.fetch.maxCharsCap", Count)) is not None:
         chars = min(cap, top.take("tools.web.fetch.maxChars", Count) or cap)
-        _section(top.raw, "tools", "web", "fetch")["maxChars"] = chars
+        web = top.raw.setdefault("tools", {}).setdefault("web", {})
+        web.setdefault("fetch", {})["maxChars"] = chars
     apart = top.take("tools.agentToAgent.enabled", bool) is False
     if "*" not in (top.take("tools.agentToAgent.allow", Names) or ("*",)) or apart:
         _cap_visibility(top, top, "tools.agentToAgent", "agent")
@@ -203,9 +203,3 @@ def _cap_visibility(top: Block, block: Block, keys: str, widest: str) -> None:
     if order.index(sessions.get("visibility", "tree")) > order.index(widest):
         sessions["visibility"] = widest
         block.fail_closed(keys, f'tools.sessions.visibility is "{widest}"')
-
-
-def _section(raw: dict[str, Any], *keys: str) -> dict[str, Any]:
-    for key in keys:
-        raw = raw.setdefault(key, {})
-    return raw
