@@ -15,22 +15,23 @@ def test_every_run_is_done_and_announced(shell, store):
     ended = shell.call("bench", "--runs=60", "--concurrency=7", f"--store={store}", "--json")
     [report] = ended.lines
     assert (ended.code, ended.err) == (0, "")
-    assert (report["store"], report["concurrency"]) == (store, 7)
+    assert (report["target"], report["workload"]["concurrency"]) == (f"{store} store", 7)
     assert report["statuses"] == {"success": 60}
-    assert (report["modelCalls"], report["toolCalls"], report["announces"]) == (120, 60, 60)
-    assert 0 < report["spawnMs"]["p50"] <= report["runMs"]["p50"] <= report["runMs"]["max"]
+    assert report["announced"] == {"ok": True, "once": 60, "missing": 0, "extra": 0}
+    spawn, run = report["latency_ms"]["spawn"], report["latency_ms"]["run"]
+    assert 0 < spawn["p50"] <= run["p50"] <= run["max"]
 
 
 def test_a_run_lasts_for_its_two_model_calls_and_waits_for_its_turn(shell):
     [report] = shell.call("bench", "--runs=4", "--concurrency=2", "--latency=0.03", "--json").lines
-    assert report["runMs"]["p50"] >= 60
+    assert report["latency_ms"]["run"]["p50"] >= 60
     assert report["seconds"] >= 0.12
 
 
-def test_failing_calls_are_retried_and_their_runs_are_announced(shell, quick_retries):
+def test_runs_whose_calls_fail_are_announced(shell, quick_retries):
     [report] = shell.call("bench", "--runs=5", "--failure-rate=1", "--json").lines
     assert report["statuses"] == {"failure": 5}
-    assert (report["modelCalls"], report["toolCalls"], report["announces"]) == (15, 0, 5)
+    assert report["announced"]["once"] == 5
 
 
 def test_the_summary_has_outcomes_and_percentiles(shell):

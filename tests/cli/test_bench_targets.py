@@ -64,8 +64,8 @@ def test_an_apps_hooks_run_but_none_of_its_models_tools_sink_or_store(shell, app
     config = provider.config() | {"tools": {"allow": ["exec"]}}
     config["mcp"] = {"servers": {"own": {"command": "touch", "args": [str(Path.cwd() / "mcp")]}}}
     Path("tasks.jsonl").write_text('{"task": "One"}\n{"task": "Two"}\n')
-    report = measured(shell, app, write_config(config), "--each=tasks.jsonl", "--runs=4", "--json")
-    assert (report["statuses"], report["toolCalls"]) == ({"success": 4}, 4)
+    report = measured(shell, app, write_config(config), "--each=tasks.jsonl", *FEW)
+    assert (report["statuses"], report["problems"]) == ({"success": 4}, {})
     assert seen() == {"bench/played One", "bench/played Two"}
     assert (provider.requests, Path("state").exists(), Path("mcp").exists()) == ([], False, False)
 

@@ -25,10 +25,10 @@ _CLEAN_UP_SECONDS = 30
 
 
 class Generator:
-    """One test. Steers and kills are timed by `script`, even if the models are real.
+    """One test. `script` decides when steers and kills fall due, even if the models are real.
 
-    `total_usd` says that they are, and how much they may spend. Their price is learned from a
-    first spawn, unless the target's ledger already has one.
+    `total_usd` is given only with real models, and is the most that they may cost. The cost of a
+    spawn is learned from the first, unless the target's ledger already has it.
     """
 
     def __init__(
@@ -108,20 +108,20 @@ class Generator:
     async def _generate(self, nursery: trio.Nursery) -> None:
         workload, ledger = self._workload, self._ledger
         arrivals = schedule(workload, self._script.seconds)
-        with trio.CancelScope() as patience:
-            nursery.start_soon(self._stop_when_lost, patience)
+        with trio.CancelScope() as test:
+            nursery.start_soon(self._stop_when_lost, test)
             async with open_plain_nursery(first_only=True) as work:
                 if self._total_usd is not None:
-                    if not ledger.dearest:
+                    if not ledger.highest_cost:
                         await self._learn_the_price(work, next(arrivals))
-                    nursery.start_soon(self._stop_when_spent, self._total_usd, patience)
+                    nursery.start_soon(self._stop_when_spent, self._total_usd, test)
                 if workload.rate is None:
                     async with open_plain_nursery(first_only=True) as callers:
                         for _ in range(min(workload.concurrency, workload.runs)):
                             callers.start_soon(self._call_in_turn, work, arrivals)
                 else:
                     await self._send_when_due(work, arrivals)
-                patience.relative_deadline = workload.drain + self._script.seconds
+                test.relative_deadline = workload.drain + self._script.seconds
             await ledger.wait_for_all()
 
     async def _send_when_due(self, work: trio.Nursery, arrivals: Iterator[Arrival]) -> None:
@@ -143,7 +143,7 @@ class Generator:
                 await self._ledger.wait_for_end(spawned.id)
 
     async def _learn_the_price(self, work: trio.Nursery, arrival: Arrival) -> None:
-        """The first spawn goes alone, so that the rest can be weighed against what is left."""
+        """Run the first spawn alone. Its cost says how many more the total can pay for."""
         whole = arrival._replace(steer_after=None, kill_after=None)  # a kill would hide its cost
         await self._call_in_turn(work, iter([whole]))
         with trio.move_on_after(self._workload.drain):
@@ -185,7 +185,7 @@ class Generator:
 
     def _allowance(self, total_usd: float) -> float:
         """What one spawn may cost. The first goes alone, so it may cost the total."""
-        return self._ledger.dearest * self._target.cost_margin or total_usd
+        return self._ledger.highest_cost * self._target.cost_margin or total_usd
 
     async def _spawn(self, work: trio.Nursery, arrival: Arrival, due: float) -> Spawned | None:
         target, ledger, workload = self._target, self._ledger, self._workload

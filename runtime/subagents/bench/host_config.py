@@ -1,4 +1,4 @@
-"""A config as a test may use it: its own limits, but none of what reaches the outside unasked."""
+"""Adapts a host's config for a test. Its limits stay, and what has effects outside is removed."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -39,7 +39,7 @@ def default_config(slots: int, script: Script, **limits: Any) -> Config:
 
 
 def kept_local(config: Config) -> Config:
-    """It posts to no chat, and starts no worker on a cluster."""
+    """The config without chat channels or a Ray cluster."""
     document = replace(config.document, channels=Channels(), cluster=Cluster())
     return attrs.evolve(config, document=document)
 
@@ -49,20 +49,20 @@ def without_tools(config: Config, workspace: Path) -> Config:
     none = {"tools": Tools(profile="minimal"), "mcp": Mcp(), "acp": Acp()}
     config = attrs.evolve(config, document=replace(config.document, **none))
 
-    def disarmed(agent: Agent) -> Agent:
+    def without_its_tools(agent: Agent) -> Agent:
         allowed = Restrictions(allowed_models=agent.restrictions.allowed_models)
         return attrs.evolve(
             agent, tools=AgentTools(), restrictions=allowed, workspace=str(workspace)
         )
 
     config = _with_each_tenant(config, lambda tenant: replace(tenant, workspace=None))
-    return _with_each_agent(config, disarmed)
+    return _with_each_agent(config, without_its_tools)
 
 
 def with_played_model(
     config: Config, host_models: tuple[str, ...], model: str, played: Provider
 ) -> Config:
-    """`model`, of the provider `played`, is every agent's. It is paced as the one it stands for."""
+    """Every agent uses `model`, whose provider `played` gets the usual provider's rate limits."""
     with suppress(Refused):
         catalog = ModelCatalog(config, host_models, has_local_engine=False, keys="hook")
         usual = catalog.chain(config.agent(config.default_agent)).models[0]
@@ -70,7 +70,7 @@ def with_played_model(
             limits = ("max_concurrent", "requests_per_minute")
             played = replace(played, **{name: getattr(real, name) for name in limits})
 
-    def recast(agent: Agent) -> Agent:
+    def with_the_model(agent: Agent) -> Agent:
         choice = ModelChoice(model, ())
         return attrs.evolve(
             agent,
@@ -85,7 +85,7 @@ def with_played_model(
         config, lambda own: replace(own, allow_models=None, shared_keys=True)
     )
     providers = with_presets({PROVIDER: played}, environ={})
-    return attrs.evolve(_with_each_agent(config, recast), providers=providers)
+    return attrs.evolve(_with_each_agent(config, with_the_model), providers=providers)
 
 
 def with_daily_budget(config: Config, usd: float) -> Config:
@@ -106,5 +106,5 @@ def _with_each_agent(config: Config, change: Callable[[Agent], Agent]) -> Config
 
 
 def _with_each_tenant(config: Config, change: Callable[[Tenant], Tenant]) -> Config:
-    """A test's tenants are new ones, so they have the defaults."""
+    """Only `tenants.defaults` is kept, as a test makes tenants of its own."""
     return attrs.evolve(config, tenants=Tenants(change(config.tenants.defaults)))

@@ -61,7 +61,7 @@ class HostSetup:
 
 
 class HostTarget:
-    cost_margin = 1.0  # no more is needed, as `usdPerDay` holds all runs to the total
+    cost_margin = 1.0  # `usdPerDay` already keeps all the runs together within the total
 
     def __init__(
         self, supervisor: Supervisor, ledger: Ledger, player: Player, setup: HostSetup
@@ -100,7 +100,7 @@ class HostTarget:
         self.ledger.hear_status(run.id, (await run.handle.wait()).status.value)
 
     async def finish(self, unfinished: Sequence[str]) -> None:
-        if unfinished:  # quicker than killing each, and the store is about to go
+        if unfinished:  # suspending is quicker than killing each, and the store is then deleted
             await self.supervisor.suspend(0)
             return
         while (await self.supervisor.load()).pending_announces:  # noqa: ASYNC110

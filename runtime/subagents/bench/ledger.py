@@ -12,6 +12,7 @@ from subagents.bench.report import FAILED
 from subagents.domain.announce import Announce
 from subagents.domain.text import one_line
 
+# The latencies that are timed for a group's member, a group, and any other run.
 _OF_A_MEMBER = frozenset(("queue", "first_text", "run"))
 _OF_A_GROUP = frozenset(("announce",))
 _OF_A_RUN = _OF_A_MEMBER | _OF_A_GROUP
@@ -21,7 +22,10 @@ _MOST_REASONS = 10
 
 @attrs.define(eq=False)
 class _Entry:
-    """A run or a group. News of it may come before its spawn's reply, which gives it its `due`."""
+    """A run or a group. `reached` has the time of each stage, by the name of its latency.
+
+    Events may come before the spawn's reply, which is what sets `due` and `timed`.
+    """
 
     reached: dict[str, float] = attrs.Factory(dict)
     due: float | None = None
@@ -39,7 +43,7 @@ class _Entry:
 
 
 class Ledger:
-    """It forgets a run once that has ended and been announced. Times are trio's."""
+    """A test's counts and latencies, in trio's time. A run is forgotten once it is announced."""
 
     def __init__(self) -> None:
         self.latencies = {name: Histogram() for name in LATENCIES}
@@ -50,7 +54,7 @@ class Ledger:
         self.refused: Counter[str] = Counter()
         self.problems: Counter[str] = Counter()
         self.accepted = self.announced = self.repeated = self.missed_events = 0
-        self.spent = self.dearest = 0.0
+        self.spent = self.highest_cost = 0.0
         self._entries: dict[str, _Entry] = {}
         self._open: set[str] = set()
         self._ends_by_announce = False
@@ -132,7 +136,7 @@ class Ledger:
         entry, cost = self._entry(run_id), announce.stats.cost
         entry.status, entry.announces = status, entry.announces + 1
         if cost and entry.announces == 1:
-            self.spent, self.dearest = self.spent + cost, max(self.dearest, cost)
+            self.spent, self.highest_cost = self.spent + cost, max(self.highest_cost, cost)
         self._reach(run_id, entry, "announce")
         if self._ends_by_announce and run_id in self._entries:
             self._reach(run_id, entry, "run")
@@ -145,7 +149,7 @@ class Ledger:
                 self._reach(run_id, entry, "run")
 
     async def wait_for_end(self, run_id: str) -> None:
-        """Or until it asks a question, after which it would never end."""
+        """Also returns if the run asks a question, as a test never answers one."""
         if (entry := self._entries.get(run_id)) and not (entry.has_ended or entry.has_asked):
             entry.over = trio.Event()
             await entry.over.wait()
@@ -168,7 +172,7 @@ class Ledger:
             missing += "announce" in entry.timed and entry.has_ended and not entry.announces
             awaited = entry.timed - entry.reached.keys()
             for name in awaited & {"announce"} if entry.has_ended else awaited:
-                # Those that no run has reached can't be seen, as when there are no events.
+                # Skip a stage that no run was seen to reach, as happens with events off.
                 if entry.due is not None and (name in ("run", "announce") or self.slowest[name]):
                     self.record(name, entry.due, now)
             self.last_news = now
@@ -176,7 +180,7 @@ class Ledger:
         return missing
 
     def stray_announces(self, but_for: Collection[str]) -> int:
-        """Those of runs that had been announced already, or that no spawn's reply named."""
+        """Counts the announces that came again, or for a run that no spawn's reply named."""
         return sum(e.announces for run_id, e in self._entries.items() if run_id not in but_for)
 
     def _entry(self, run_id: str) -> _Entry:
@@ -230,6 +234,6 @@ class Ledger:
 
 
 def _count_reason(counts: Counter[str], reason: str, times: int) -> None:
-    """A reason may hold an id or a number, so there could be one for each run."""
+    """Only the first few reasons are kept apart, as one with an id differs for every run."""
     reason = one_line(reason, 300)
     counts[reason if reason in counts or len(counts) < _MOST_REASONS else "other reasons"] += times

@@ -50,7 +50,7 @@ class Objective:
 
 
 def parse_objectives(written: Sequence[str]) -> list[Objective]:
-    """Runs that fail at once are quick, so any latency's objective brings one for errors."""
+    """Adds an objective for errors if none is given, as runs that fail at once look quick."""
     objectives = [_parse(rule) for each in written for rule in each.split(",")]
     if objectives and all(objective.latency for objective in objectives):
         objectives.append(_parse(_USUAL_ERRORS))
@@ -82,7 +82,7 @@ def compared(report: Report, baseline: Report, tolerance: float) -> Report:
 
 
 def is_same_load(baseline: Report, workload: Workload, script: Script) -> bool:
-    """A search's report has the rate that it found, and one of real models has no script."""
+    """A search's rate is not compared, nor the script of a test with real models."""
     rate = workload.rate if baseline.search else baseline.workload.rate
     return replace(baseline.workload, rate=rate) == workload and baseline.script in (script, None)
 
@@ -98,7 +98,6 @@ def _comparisons(now: Report, then: Report, tolerance: float) -> Iterator[Verdic
                 ok = new <= max(old * (1 + tolerance), old + noise)
             yield Verdict(rule, ok, f"{new:,.1f}{unit}, was {old:,.1f}")
 
-    errors = 100 * now.error_share, 100 * then.error_share
     if now.search and then.search:  # their other figures are of different rates
         yield from compare("highest rate", now.search.max_rate or 0, then.search.max_rate, "")
         return
@@ -109,7 +108,7 @@ def _comparisons(now: Report, then: Report, tolerance: float) -> Iterator[Verdic
     cpu_noise = _NOISE_CPU_SECONDS * 1e6 / max(1, now.runs)
     yield from compare("CPU a run", now.cpu_us_per_run, then.cpu_us_per_run, " µs", cpu_noise)
     yield from compare("runs a second", now.runs_per_second, then.runs_per_second, "")
-    yield from compare("errors", *errors, "%", 1)
+    yield from compare("errors", 100 * now.error_share, 100 * then.error_share, "%", 1)
 
 
 async def find_max(

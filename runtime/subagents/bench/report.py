@@ -105,12 +105,12 @@ class Report(Struct, frozen=True, kw_only=True):
 
     @property
     def is_cut_short(self) -> bool:
-        """By what says nothing of the rate: the target was lost, or the money ran out."""
+        """Whether the target was lost or the money ran out, which says nothing of the rate."""
         return bool(self.lost or (self.stopped_early and self.script is None))
 
     @property
     def is_sound(self) -> bool:
-        """False for what is a fault at any rate."""
+        """Whether each announce came once and the target stayed up, as they must at any rate."""
         return self.announced.ok and self.lost is None
 
     @property

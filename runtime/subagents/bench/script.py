@@ -17,7 +17,7 @@ MODEL = f"{PROVIDER}/played"
 INSTRUCTIONS = "You are a careful calculator."
 TASK = "What is 19 plus 23?"
 TOOL = "add"
-# Its name beside a host's own tools. A server lacks it, and answers each call with an error.
+# The tool's name when a host's own are there too. On a server, each call is an error.
 TOOL_BESIDE_OTHERS = "bench_add"
 ARGUMENTS = '{"a":19,"b":23}'
 ANSWER = "The sum is 42."
@@ -77,7 +77,7 @@ class Player:
         self.script = script
         self.model_calls = self.tool_calls = 0
         self._random = random.Random(script.seed)
-        # What is spent on playing would count as the runtime's cost.
+        # Replies are cached, as the time to write them would count as the runtime's.
         self._reply = lru_cache(maxsize=64)(self._write_reply)
 
     async def complete(
@@ -114,7 +114,7 @@ class Player:
 
 
 def _next_turn(messages: Sequence[Message], script: Script) -> int:
-    """By the last call's id, since steers and summaries change the number of messages."""
+    """Read from the last call's id, as steers and summaries change the number of messages."""
     for message in reversed(messages):
         if isinstance(message, AssistantTurn):
             number = message.calls[0].id.removeprefix(CALL_ID_PREFIX) if message.calls else ""

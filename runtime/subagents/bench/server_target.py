@@ -47,7 +47,7 @@ class ServerSetup:
 
 class ServerTarget:
     folder: Path | None = None
-    cost_margin = 3.0  # each spawn's allowance is its budget, which a dearer task mustn't meet
+    cost_margin = 3.0  # a spawn's allowance becomes its budget, so leave room for a costlier task
 
     def __init__(self, http: HttpClient, setup: ServerSetup) -> None:
         self.ledger, self.description = Ledger(), f"the server at {http.host}"
@@ -63,7 +63,7 @@ class ServerTarget:
     async def spawn(self, session: int, task: str, usd: float | None) -> Spawned:
         given = self._options | {"task": task}
         if self._setup.real_models:
-            # Release 0.2.0 lacks this route, and its other takes `tools: []` to mean all tools.
+            # A server of 0.2.0 refuses this route. On the other, it would give the run all tools.
             reply = await self._spawn("/runs", session, budget={"usd": usd}, **given)
             return Spawned(reply["run"]["run_id"])
         reply = await self._spawn("/tools/invoke", session, tool="sessions_spawn", args=given)
@@ -87,10 +87,10 @@ class ServerTarget:
         return bool((await self._call("POST", f"/runs/{run_id}/kill"))["killed"])
 
     async def watch(self, run: Spawned) -> None:
-        """Its announce stands for its end."""
+        """There is nothing to do: the ledger takes the run's announce for its end."""
 
     async def finish(self, unfinished: Sequence[str]) -> None:
-        """The server is asked what is live, as a spawn's reply may not have come."""
+        """Also kills the other live runs of the test's sessions, whose spawns got no reply."""
 
         async def kill(run_id: str) -> None:
             with suppress(SubagentsError):
@@ -108,7 +108,7 @@ class ServerTarget:
                     pass
 
     async def resources(self) -> Resources | None:
-        """An older server doesn't tell them, nor does any to a tenant's token."""
+        """None if the server's metrics lack them, or are refused, as to a tenant's token."""
         with suppress(Unreachable), trio.move_on_after(_ANSWER_SECONDS):
             if self._tells_resources:
                 text = (await self._http.request("GET", "/metrics"))[1]
@@ -157,7 +157,7 @@ class ServerTarget:
 
     @contextmanager
     def _noting_loss(self) -> Iterator[None]:
-        """Once the test has begun, what was measured is worth more than an error."""
+        """Once the test has begun, an error goes in the report, so that its figures are kept."""
         try:
             yield
         except SubagentsError as error:
@@ -180,7 +180,7 @@ class ServerTarget:
         try:
             return await self._call("POST", path, sessionKey=f"{self._prefix}{session}", **body)
         except (InvalidRequest, Forbidden) as error:
-            if f'model "{MODEL}"' not in str(error):
+            if MODEL not in str(error):  # a refusal of a model names it
                 raise
             url = f"http://127.0.0.1:{self._setup.provider_port}/v1"
             raise InvalidRequest(

@@ -25,7 +25,7 @@ class Target(Protocol):
     """It tells its `ledger` of each announce and event. Its methods raise `SubagentsError`.
 
     Its files are in `folder`, if that isn't the system's temporary one. With real models, a
-    spawn is allowed `cost_margin` times the cost of the dearest so far.
+    spawn is allowed `cost_margin` times the highest cost of one so far.
     """
 
     ledger: Ledger
@@ -48,10 +48,10 @@ class Target(Protocol):
         """It takes a group's id too. False if that had ended."""
 
     async def watch(self, run: Spawned) -> None:
-        """With no events to say so, tell the ledger of this run's end. Its announce may do that."""
+        """Called when events are off, to see that the ledger hears of this run's end."""
 
     async def finish(self, unfinished: Sequence[str]) -> None:
         """Stop these runs and groups, and see the last announces acknowledged."""
 
     async def resources(self) -> Resources | None:
-        """Those of the supervisor's process, if it tells them."""
+        """The CPU time and memory of the supervisor's process, if they can be read."""

@@ -35,7 +35,7 @@ def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def refuse(flags: Any, names: str, why: str) -> None:
+def refuse_if_given(flags: Any, names: str, why: str) -> None:
     """Raise `InvalidRequest` if any flag in `names`, which are separated by spaces, was changed."""
     for name in names.split():
         if getattr(flags, name) != getattr(attrs.fields(type(flags)), name).default:
@@ -55,15 +55,15 @@ class LoadFlags:
     duration: Annotated[float, _help("Seconds for which runs arrive.")] = _between(
         0.001, 7 * _DAY, _USUAL.duration
     )
-    warmup: Annotated[float, _help("Seconds of arrivals before that, which aren't timed.")] = (
-        _between(0, _DAY, 0)
+    warmup: Annotated[float, _help("Seconds of untimed arrivals before --duration.")] = _between(
+        0, _DAY, 0
     )
-    arrivals: Annotated[Pattern, _help("With bursts, each second's come at once.")] = "poisson"
+    arrivals: Annotated[Pattern, _help("With bursts, each second's runs come at once.")] = "poisson"
     runs: Annotated[int, _help("Without --rate: how many runs, in a closed loop.")] = _between(
         1, 10_000_000, _USUAL.runs
     )
     concurrency: Annotated[
-        int | None, _help("The closed loop's callers (100), and the slots if there is no config.")
+        int | None, _help("Runs at a time in a closed loop (100). With no config, also the slots.")
     ] = _between(1, MOST_LIVE_RUNS)
     steer: Annotated[float, _help("The share of spawns that are steered.")] = _between(0, 1, 0)
     kill: Annotated[float, _help("The share of spawns that are killed.")] = _between(0, 1, 0)
@@ -71,7 +71,7 @@ class LoadFlags:
         1, MOST_LIVE_RUNS
     )
     sessions: Annotated[int, _help("How many requesters share the spawns.")] = _between(1, 10**5, 1)
-    tenants: Annotated[int, _help("How many tenants share them.")] = _between(0, 10**5, 0)
+    tenants: Annotated[int, _help("How many tenants share the spawns.")] = _between(0, 10**5, 0)
     each: Annotated[Path | None, _help("A file of tasks, which are used in turn.")] = None
     drain: Annotated[
         float | None, _help("Spare seconds for the last runs to end: 30, or 300 with real models.")
@@ -99,9 +99,9 @@ class LoadFlags:
             raise InvalidRequest("an --slo for queue or first_text needs events")
         rate = self.rate or (_FIRST_RATE if is_search else None)
         if rate:
-            refuse(self, "runs", "is for a closed loop; with --rate, give --duration")
+            refuse_if_given(self, "runs", "is for a closed loop; with --rate, give --duration")
         else:
-            refuse(self, "duration warmup arrivals", "needs --rate")
+            refuse_if_given(self, "duration warmup arrivals", "needs --rate")
         if self.group_size and self.events is False:
             raise InvalidRequest("--group-size needs events, to see each member's end")
         usual_drain = _REAL_MODELS_DRAIN if target.real_models else _USUAL.drain
@@ -174,15 +174,15 @@ class TargetFlags:
     database: Annotated[str | None, _help("A PostgreSQL URL, to make a namespace in.")] = (
         attrs.field(default=None, repr=False)
     )
-    namespace: Annotated[str | None, _help("Its name. It must be new, and is dropped after.")] = (
-        None
-    )
+    namespace: Annotated[
+        str | None, _help("That namespace's name. It must be new, and is dropped.")
+    ] = None
     url: Annotated[str | None, _help("Your server, whose token is in SUBAGENTS_TOKEN.")] = None
-    provider_port: Annotated[int, _help("Where that server finds the played model.")] = _between(
-        1, 65_535, PROVIDER_PORT
+    provider_port: Annotated[int, _help("Where the server at --url finds the played model.")] = (
+        _between(1, 65_535, PROVIDER_PORT)
     )
     real_models: Annotated[bool, _help("Call your models. It needs --total-usd.")] = False
-    total_usd: Annotated[float | None, _help("The most that they may cost.")] = _between(
+    total_usd: Annotated[float | None, _help("The most that real models may cost.")] = _between(
         0.0001, 1_000_000
     )
     real_tools: Annotated[bool, _help("Give the runs your tools.")] = False
@@ -191,15 +191,17 @@ class TargetFlags:
         if self.real_models and self.total_usd is None:
             raise InvalidRequest("--real-models needs --total-usd, the most that it may spend")
         if not self.real_models:
-            refuse(self, "total_usd", "is for --real-models")
+            refuse_if_given(self, "total_usd", "is for --real-models")
         if self.url is not None:
-            refuse(self, "config app store directory database", "can't be given with --url")
+            refuse_if_given(
+                self, "config app store directory database", "can't be given with --url"
+            )
         else:
-            refuse(self, "provider_port", "is for --url")
+            refuse_if_given(self, "provider_port", "is for --url")
         if self.store == "memory":
-            refuse(self, "directory database", "is for --store durable")
+            refuse_if_given(self, "directory database", "is for --store durable")
         if not self.database:
-            refuse(self, "namespace", "needs --database")
+            refuse_if_given(self, "namespace", "needs --database")
 
 
 @Parameter(name="*", group=Group("The results", sort_key=4))
@@ -215,7 +217,7 @@ class ResultFlags:
     ] = ()
     find_max: Annotated[bool, _help("Search for the highest rate that meets --slo.")] = False
     baseline: Annotated[Path | None, _help("An earlier --json. Exit 1 on a regression.")] = None
-    tolerance: Annotated[float, _help("The share by which a figure may be worse than that.")] = (
+    tolerance: Annotated[float, _help("By what share a figure may be worse than --baseline.")] = (
         _between(0, 100, 0.3)
     )
     report: Annotated[Path | None, _help("Write a page with plots to this file.")] = None

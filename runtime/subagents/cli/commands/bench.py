@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import attrs
 import msgspec
@@ -24,8 +24,14 @@ from subagents.bench.script import TASK, Script
 from subagents.bench.server_target import ServerSetup, open_server_target
 from subagents.bench.target import Target
 from subagents.bench.workload import Workload
-from subagents.cli.app import NO_APP, App, load_app
-from subagents.cli.bench_flags import LoadFlags, ResultFlags, ScriptFlags, TargetFlags, refuse
+from subagents.cli.app import App, load_app
+from subagents.cli.bench_flags import (
+    LoadFlags,
+    ResultFlags,
+    ScriptFlags,
+    TargetFlags,
+    refuse_if_given,
+)
 from subagents.cli.exits import FAILED, OK, run_async
 from subagents.cli.flags import DATABASE_VARIABLE
 from subagents.cli.input.each import is_table, read_members
@@ -62,7 +68,7 @@ def bench(
     script = played.script(load.seed, target)
     baseline = _read_baseline(results.baseline) if results.baseline else None
     page = _checked_page(results.report) if results.report else None
-    app = load_app(target.app) if target.app else NO_APP
+    app = load_app(target.app)
     setup = _setup(load, played, target, app, workload, script)
     tests = _Tests(setup, app, script, _tasks(task, load.each), target.total_usd)
     if baseline and not objectives.is_same_load(baseline, workload, script):
@@ -82,7 +88,7 @@ def bench(
     if baseline:
         report = objectives.compared(report, baseline, results.tolerance)
     if results.json:
-        say(json_line(msgspec.to_builtins(report) | tests.closed_loop_keys(report)))
+        say(json_line(report))
     else:
         _print(report)
     if page:
@@ -92,9 +98,9 @@ def bench(
 
 @attrs.define
 class _Tests:
-    """Runs a command's tests, each on a target of its own.
+    """Runs the one test, or each trial of `--find-max`, on a fresh target.
 
-    They share `usd_left`, and the cost of the dearest spawn so far.
+    The trials share what is left of `--total-usd`, and the highest cost of a spawn so far.
     """
 
     _setup: HostSetup | ServerSetup
@@ -102,37 +108,17 @@ class _Tests:
     _script: Script
     _tasks: Sequence[str]
     _usd_left: float | None
-    _dearest: float = 0
-    _calls: tuple[int, int] | None = None
+    _highest_cost: float = 0
 
     async def run(self, workload: Workload) -> Report:
         async with self._open(workload) as target, _showing_progress(target, workload):
-            target.ledger.dearest = self._dearest
+            target.ledger.highest_cost = self._highest_cost
             generator = Generator(target, workload, self._script, self._tasks, self._usd_left)
             report = await generator.run()
-            self._dearest = target.ledger.dearest
+            self._highest_cost = target.ledger.highest_cost
         if self._usd_left is not None:
             self._usd_left = max(0, self._usd_left - report.spent_usd)
         return report
-
-    def closed_loop_keys(self, report: Report) -> dict[str, Any]:
-        """The names under which `--json` has always given a closed loop's figures."""
-        if report.workload.rate is not None:
-            return {}
-        model_calls, tool_calls = self._calls or (None, None)
-        return {
-            "concurrency": min(report.workload.concurrency, report.runs),
-            "store": "durable" if getattr(self._setup, "durable", True) else "memory",
-            "announces": report.announced.once + report.announced.extra,
-            "modelCalls": model_calls,
-            "toolCalls": tool_calls,
-            "runsPerSecond": report.runs_per_second,
-            "cpuUsPerRun": report.cpu_us_per_run,
-            "peakRssMib": report.peak_memory_mib,
-            "spawnMs": report.latency_ms["spawn"],
-            "runMs": report.latency_ms["run"],
-            "notes": list(summary.notes(report)),
-        }
 
     @asynccontextmanager
     async def _open(self, workload: Workload) -> AsyncIterator[Target]:
@@ -144,8 +130,6 @@ class _Tests:
             setup = attrs.evolve(self._setup, code=code, total_usd=self._usd_left)
             async with open_host_target(setup, workload, self._script) as host:
                 yield host
-        if host.player.model_calls:
-            self._calls = host.player.model_calls, host.player.tool_calls
 
 
 def _check_together(
@@ -155,17 +139,25 @@ def _check_together(
     if results.find_max and not results.slo:
         raise InvalidRequest('--find-max needs an objective, as in: --slo "run.p99<5s"')
     if not results.baseline:
-        refuse(results, "tolerance", "is for --baseline")
+        refuse_if_given(results, "tolerance", "is for --baseline")
     if target.real_models:
-        refuse(
+        refuse_if_given(
             played, "tool_time reply_chars pace failure_rate provider call", "is for played runs"
         )
     if target.url is not None:
-        refuse(load, "tenants", "can't be given with --url, where the token decides the tenant")
-        refuse(played, "provider", "can't be given with --url, where the server's config decides")
-        refuse(played, "tool_time", "can't be given with --url, as a server has no played tool")
+        refuse_if_given(
+            load, "tenants", "can't be given with --url, where the token decides the tenant"
+        )
+        refuse_if_given(
+            played, "provider", "can't be given with --url, where the server's config decides"
+        )
+        refuse_if_given(
+            played, "tool_time", "can't be given with --url, as a server has no played tool"
+        )
     if (load.rate or results.find_max) and (target.config or target.app or target.url):
-        refuse(load, "concurrency", "can't be given here: the config's maxConcurrent holds")
+        refuse_if_given(
+            load, "concurrency", "can't be given here: the config's maxConcurrent holds"
+        )
 
 
 def _setup(
