@@ -27,7 +27,7 @@ _COMMANDS = {
     "Inspect": {
         "check": "Validate a config, a handoff or a task file.",
         "models": "Show aliases, routes, chains, prices and providers.",
-        "bench": "Measure the runtime on this machine.",
+        "bench": "Load-test the runtime, your config or your server.",
     },
     "Serve": {
         "serve": "Run a supervisor with an HTTP API and a dashboard.",
@@ -39,7 +39,7 @@ _COMMANDS = {
         "spawn": "Start a sub-agent on a server.",
         "list": "List the live and recent runs.",
         "log": "Show a run's transcript and outcome.",
-        "result": "Print a run's result alone.",
+        "result": "Print a run's result, or write a group's to a file.",
         "usage": "Show tokens and cost, by day and model.",
         "steer": "Give a run a new instruction.",
         "pause": "Hold runs, groups, a tenant or everything.",
@@ -54,6 +54,12 @@ _COMMANDS = {
         "deny": "Refuse a call.",
         "answer": "Answer a sub-agent's question.",
     },
+}
+# The module and function of each command that isn't simply `commands.NAME:NAME`.
+_ELSEWHERE = {
+    "list": ("list", "list_runs"),
+    "unpause": ("pause", "unpause"),
+    **{name: ("questions", name) for name in ("approve", "deny", "answer")},
 }
 # A sub-agent may not start, pause or update runs, settle questions, or change a config or store.
 _NOT_FOR_CHILDREN = {
@@ -95,9 +101,8 @@ def build_app() -> "App":
 
 def _function_of(command: str) -> str:
     name = command.replace("-", "_")
-    module = "questions" if command in _COMMANDS["Settle questions"] else name
-    module = module.removeprefix("un")  # `unpause` is beside `pause`
-    return f"{__name__}.commands.{module}:{'list_runs' if name == 'list' else name}"
+    module, function = _ELSEWHERE.get(name, (name, name))
+    return f"{__name__}.commands.{module}:{function}"
 
 
 def _dispatch(arguments: Sequence[str] | None) -> int | None:
@@ -108,8 +113,8 @@ def _dispatch(arguments: Sequence[str] | None) -> int | None:
             os.environ.pop("SUBAGENTS_CONFIG", None)
         app = build_app()
         try:
-            command, bound, _ = app.parse_args(arguments)  # which imports the command
-        except UnknownCommandError as error:  # whose own text would import every command
+            command, bound, _ = app.parse_args(arguments)  # this imports the command's module
+        except UnknownCommandError as error:  # its own message would import every command
             names = ", ".join(name for commands in _COMMANDS.values() for name in commands)
             written = (error.unused_tokens or [""])[0]
             raise InvalidRequest(f'there is no command "{written}" (use {names})') from None

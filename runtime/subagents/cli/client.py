@@ -12,6 +12,7 @@ from typing import TypeVar
 import attrs
 import trio
 
+from subagents.aio.trio_thread import TrioThread
 from subagents.cli.flags import DatabaseFlags
 from subagents.cli.output.transcript import Story
 from subagents.cli.state_dirs import StateDir
@@ -33,7 +34,7 @@ from subagents.server.address import MAX_ROWS, Address, find
 
 T = TypeVar("T")
 
-# Longer than a kill's grace.
+# How long to wait for an answer. It is longer than a killed run may take to stop.
 _SILENCE_SECONDS = 60
 # A command that was suspended with Ctrl-Z answers nothing, but its store can still be read.
 _READ_SECONDS = 5
@@ -71,11 +72,11 @@ class Client:
         if self._is_answering:
             with suppress(SupervisorClosed, TimeoutError):  # this waits through a handover
                 return bool(self._loop.run(partial(self._backend.query, Greet()), _READ_SECONDS))
-        self.look()
+        self.check_for_supervisor()
         return self.is_live or bool(self.directory and self.directory.store.lease_holder())
 
-    def look(self) -> None:
-        """Check for a supervisor. If none answers, a directory's reads go straight to its store."""
+    def check_for_supervisor(self) -> None:
+        """Sets `is_live`. If no supervisor answers, a directory is read from its store."""
         try:
             self._greet(_READ_SECONDS if self.directory else _SILENCE_SECONDS)
         except SubagentsError as error:
@@ -115,7 +116,7 @@ class Client:
                     raise _in_use(directory) from None
                 directory.outlast_dead_owner()
                 time.sleep(0.05)
-                self.look()
+                self.check_for_supervisor()
         return self.run(lambda _: self._backend.call(request))
 
     def run(
@@ -132,7 +133,7 @@ class Client:
             raise self._no_answer_error() from None
 
     def events_of(self, run_id: str) -> queue.SimpleQueue[Event]:
-        """They keep coming until the run ends, or this client is closed."""
+        """A queue that gets the run's events until it ends, or this client is closed."""
         heard = queue.SimpleQueue[Event]()
 
         async def listen() -> None:
@@ -154,6 +155,9 @@ class Client:
             story = self.query(queries.GetStory(run_id))
         steers, questions = tuple(story.steers), tuple(story.questions)
         return Story(story.run.info, story.outcome, steers, questions, story.run.erased)
+
+    def info(self, run_id: str) -> RunInfo:
+        return self.query(queries.GetRun(run_id)).info
 
     def runs(self, query: Query[list[queries.RunRecord]]) -> list[RunInfo]:
         return [record.info for record in self.query(query)]
@@ -189,13 +193,13 @@ def open_client(where: StateDir | Address) -> Iterator[Client]:
         link = place.link()
     else:
         place = Place(state_dir=where.path, database=where.database, namespace=where.namespace)
-        # The link is on another thread, so it has its own connection to any database.
+        # The link runs on another thread, so it needs its own connection to a database.
         flags = DatabaseFlags(database=where.database, namespace=where.namespace)
         link = _DirectoryLink(StateDir(where.path, flags), place.link())
     try:
         with closing(_ConnectionThread(place, link)) as loop:
             client = Client(where, loop)
-            client.look()
+            client.check_for_supervisor()
             yield client
     finally:
         if isinstance(where, StateDir):
@@ -254,33 +258,24 @@ class _ConnectionThread:
         opened, self._closing = threading.Event(), trio.Event()
 
         async def hold() -> None:
-            self._token = trio.lowlevel.current_trio_token()
-            async with trio.open_nursery() as self._nursery:
-                async with open_connection(place, _HANDOVER_SECONDS, link=link) as self.connection:
-                    opened.set()
-                    await self._closing.wait()
-                self._nursery.cancel_scope.cancel()
+            async with (
+                TrioThread.of_running_loop() as self._bridge,
+                open_connection(place, _HANDOVER_SECONDS, link=link) as self.connection,
+            ):
+                opened.set()
+                await self._closing.wait()
 
         self._thread = threading.Thread(target=trio.run, args=[hold], daemon=True)
         self._thread.start()
         opened.wait()
 
     def start(self, work: Callable[[], Awaitable[T]]) -> Future[T]:
-        result = Future[T]()
-
-        async def attempt() -> None:
-            try:
-                result.set_result(await work())
-            except Exception as error:
-                result.set_exception(error)
-
-        self._token.run_sync_soon(self._nursery.start_soon, attempt)
-        return result
+        return self._bridge._start(work).future
 
     def run(self, work: Callable[[], Awaitable[T]], seconds: float | None) -> T:
         """Raises `TimeoutError`, and then leaves the work to go on until `close`."""
         return self.start(work).result(seconds)
 
     def close(self) -> None:
-        self._token.run_sync_soon(self._closing.set)
+        self._bridge.call_blocking(self._closing.set)
         self._thread.join()

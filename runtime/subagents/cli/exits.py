@@ -23,7 +23,7 @@ FAILED = 1
 UNUSABLE = 2
 WAITING = 3
 
-# An error quotes a misplaced argument, which as a path has lost a slash.
+# An error may quote a URL that was given in the wrong place. Read as a path, it has one slash.
 _DATABASE_URL = re.compile(r"\bpostgres(ql)?(\+\w+)?:/(?!/user:password@host)\S*[^\s'\"\].,]")
 
 

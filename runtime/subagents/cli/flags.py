@@ -1,6 +1,7 @@
 """The flags that several commands take, and reading their values."""
 
 import os
+from datetime import datetime
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +11,7 @@ from cyclopts import Parameter
 from subagents.client.backends.storage import DEFAULT_NAMESPACE
 from subagents.config.files import user_path
 from subagents.config.schema import Thinking
+from subagents.domain.runs import OnLimit
 from subagents.errors import InvalidRequest
 
 CONFIG_VARIABLE = "SUBAGENTS_CONFIG"
@@ -37,6 +39,17 @@ VerifyFlag = Annotated[
     str | None, Parameter(help="A shell command that must pass before a result counts.")
 ]
 BaseRefFlag = Annotated[str | None, Parameter(help="Where the worktree starts. Default: HEAD.")]
+PriorityFlag = Annotated[int | None, Parameter(help="A higher one starts sooner. Default: 0.")]
+StartAtFlag = Annotated[
+    str | None, Parameter(help="When to start: seconds since the epoch, or 2030-01-31T09:00Z.")
+]
+OnLimitFlag = Annotated[OnLimit | None, Parameter(help="What to do at a budget. Default: fail.")]
+LabelFlag = Annotated[str | None, Parameter(help="A short name, usable as a target.")]
+RunTimeoutFlag = Annotated[float | None, Parameter(help="Seconds that it may run.")]
+SessionFlag = Annotated[str, Parameter(help="The requester to act as.")]
+DetachFlag = Annotated[
+    bool, Parameter(help="Print the new id, and don't wait. It needs a live host.")
+]
 
 
 @Parameter(name="*")
@@ -55,7 +68,7 @@ NO_DATABASE = DatabaseFlags()
 
 
 def absolute(folder: Path | None) -> str | None:
-    """A folder in a command starts from the current directory, and not from the workspace."""
+    """A command's folder is relative to the current directory, and not to the workspace."""
     return str(user_path(folder).absolute()) if folder else None
 
 
@@ -71,14 +84,14 @@ def checked_timeout(seconds: float | None) -> float | None:
 
 
 def checked_verify(command: str | None) -> dict[str, str] | None:
-    """An empty one, as from a variable that isn't set, must not pass for no check at all."""
+    """An empty command, as from an unset variable, is refused: it would accept any result."""
     if command is not None and not command.strip():
         raise InvalidRequest('--verify takes a command, as in: --verify "pytest -q"')
     return None if command is None else {"command": command}
 
 
 def read_attachment(path: Path, limit: int) -> bytes:
-    """Of a file that is over `limit`, just enough to show that it is."""
+    """Reads at most one byte over `limit`, which is enough for the file to be refused."""
     try:
         with user_path(path).open("rb") as file:
             return file.read(limit + 1)
@@ -86,7 +99,13 @@ def read_attachment(path: Path, limit: int) -> bytes:
         raise InvalidRequest(f"--attach {path}: {error.strerror}") from None
 
 
-SessionFlag = Annotated[str, Parameter(help="The requester to act as.")]
-
-
-DetachFlag = Annotated[bool, Parameter(help="Print the new id, and don't wait. Not when stopped.")]
+def start_time(written: str | None) -> float | None:
+    """Seconds since the epoch. A time with no zone is this machine's."""
+    if written is None:
+        return None
+    try:
+        is_number = written.replace(".", "", 1).isdecimal()
+        return float(written) if is_number else datetime.fromisoformat(written).timestamp()
+    except ValueError:
+        problem = "--start-at takes seconds since the epoch, or an ISO 8601 time"
+        raise InvalidRequest(problem) from None

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import attrs
 
+from subagents.cli.announces import print_group
 from subagents.cli.app import App
 from subagents.cli.client import Client
 from subagents.cli.commands.wait import acknowledge, endings
@@ -16,7 +17,7 @@ from subagents.cli.output.board import Board
 from subagents.cli.output.results import print_result
 from subagents.cli.output.results_file import write_for_group, write_for_job
 from subagents.cli.output.terminal import json_line, say
-from subagents.cli.own_supervisor import Work, host, job_for, print_group
+from subagents.cli.own_supervisor import Work, host, job_for
 from subagents.cli.places import PlaceFlags, open_places
 from subagents.cli.prompts import attended
 from subagents.cli.state_dirs import StateDir
@@ -32,7 +33,7 @@ Start = Callable[[Supervisor], Awaitable[Run | Group]]
 
 @attrs.frozen
 class FollowUp:
-    """One such command, with its flags."""
+    """A `send`, `fork` or `retry`, with the flags that they share."""
 
     app: App
     config_file: Path | None
@@ -43,8 +44,8 @@ class FollowUp:
         state_dir, where = self.app.store(where.state_dir, where)
         return open_places(attrs.evolve(where, state_dir=state_dir))
 
-    def see_through(self, place: Client, start: Start, out: Path | None = None) -> int:
-        """With the supervisor that is at work there, or else with one of this command's own."""
+    def start_and_print(self, place: Client, start: Start, out: Path | None = None) -> int:
+        """Start the work and print its result. If no supervisor is live there, open one."""
         if not place.is_live:
             return self._host(place, partial(self._work_here, start), out)
         started = place.run(start)

@@ -1,36 +1,31 @@
-"""What `run`, `delegate` and `resume` share: a supervisor of their own, and hearing from it."""
+"""A command's own supervisor: opening it, stopping it, and saying how to resume."""
 
-import shlex
+import signal
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import trio
 
-from subagents import events
+from subagents.cli.announces import STORE_PATIENCE_SECONDS
 from subagents.cli.app import App
-from subagents.cli.exits import FAILED, OK, WAITING, report, run_async
-from subagents.cli.grace import with_grace
+from subagents.cli.exits import SIGNALS, WAITING, Signals, report, run_async
 from subagents.cli.output.board import Board
-from subagents.cli.output.groups import announce_text, summary
 from subagents.cli.output.results_file import write_for_job
-from subagents.cli.output.terminal import showing_log, tell
-from subagents.cli.prompts import attend, tell_what_is_open
+from subagents.cli.output.terminal import showing_log
+from subagents.cli.prompts import tell_what_is_open
 from subagents.cli.state_dirs import Job, StateDir, claim_settled, protecting_state
 from subagents.client.backends.remote.control_socket import open_control
 from subagents.client.handles.supervisor import Supervisor
 from subagents.client.lead.agent import Brief
 from subagents.client.lifespan import open_supervisor
-from subagents.client.queries import GetAnnounces, GetGroup, ListGroups, ListMembers
+from subagents.client.queries import ListGroups
 from subagents.client.requests import OutlastOutages
 from subagents.config.files import user_path
 from subagents.config.settings import Config
-from subagents.domain.announce import Announce
-from subagents.domain.lifecycle import Status
-from subagents.domain.tenants import key_of, scoped_key, tenant_of
 from subagents.errors import InvalidRequest, StateDirInUse, StoreError, SubagentsError
-from subagents.runloop import open_plain_nursery, run_blocking
+from subagents.runloop import open_plain_nursery
 
 _LOGGERS = (
     "subagents.config",
@@ -39,10 +34,8 @@ _LOGGERS = (
     "subagents.cluster",
     "subagents.server",
 )
-_MEMBERS_A_READ = 50
-_GATHER_SECONDS = 0.2
-# How long a store that is away may hold up a command that is stopping.
-STORE_PATIENCE_SECONDS = 3
+# Kubernetes waits 30 s after a SIGTERM by default, and stopping may take five more.
+_SIGTERM_SECONDS = 25
 
 Work = Callable[[Supervisor, Board, StateDir], Awaitable[int]]
 
@@ -85,17 +78,40 @@ async def open_in(
             shared=shared,
             **code,
         ) as supervisor,
-        with_grace(supervisor),
+        _with_grace(supervisor),
     ):
         yield supervisor
 
 
+@asynccontextmanager
+async def _with_grace(supervisor: Supervisor) -> AsyncIterator[None]:
+    """Calls in flight may finish after a signal, until a second one comes."""
+    try:
+        yield
+    finally:
+        if (signals := SIGNALS.get()) and signals.first:
+            # Closing the supervisor suspends it again, and reports any failure.
+            with trio.CancelScope(shield=True), suppress(SubagentsError):
+                await _suspend(supervisor, signals)
+
+
+async def _suspend(supervisor: Supervisor, signals: Signals) -> None:
+    async def hurry() -> None:
+        await signals.second.wait()
+        await supervisor.suspend(grace=0)
+
+    async with open_plain_nursery(first_only=True) as nursery:
+        nursery.start_soon(hurry)
+        await supervisor.suspend(_SIGTERM_SECONDS if signals.first == signal.SIGTERM else None)
+        nursery.cancel_scope.cancel()
+
+
 def host(work: Work, config: Config, app: App, directory: StateDir) -> int:
     """Do the work in a claimed directory. If that stops short, the error says how to resume."""
-    has_opened = is_store_away = False
+    has_opened = is_store_down = False
 
     async def main() -> int:
-        nonlocal has_opened, is_store_away
+        nonlocal has_opened, is_store_down
         board = Board()
         async with (
             open_in(directory, config, app) as supervisor,
@@ -107,7 +123,7 @@ def host(work: Work, config: Config, app: App, directory: StateDir) -> int:
                 async with board.showing(supervisor):
                     code = await work(supervisor, board, directory)
             except BaseException:
-                is_store_away = bool(directory.database) and not await _store_answers(supervisor)
+                is_store_down = bool(directory.database) and not await _store_answers(supervisor)
                 raise
             if code == WAITING:
                 await tell_what_is_open(supervisor, directory)
@@ -118,10 +134,10 @@ def host(work: Work, config: Config, app: App, directory: StateDir) -> int:
         with showing_log(*_LOGGERS):
             code = run_async(main)
     except BaseException as error:
-        if has_opened and not (is_store_away or isinstance(error, InvalidRequest)):
+        if has_opened and not (is_store_down or isinstance(error, InvalidRequest)):
             _write_results_so_far(directory)
-        may_have_work = bool(directory.database) and has_opened  # it may be away for a while
-        # After a signal, asking a database that is away would hold up the exit.
+        may_have_work = bool(directory.database) and has_opened  # assumed, if it can't be read
+        # After a signal, asking a database that is down would hold up the exit.
         if not (may_have_work and isinstance(error, KeyboardInterrupt)):
             with suppress(StoreError):
                 if not (may_have_work := not directory.is_settled()):
@@ -148,88 +164,3 @@ def _write_results_so_far(directory: StateDir) -> None:
         write_for_job(directory)
     except SubagentsError as error:
         report(error)
-
-
-async def print_announces(
-    supervisor: Supervisor,
-    board: Board,
-    directory: StateDir,
-    requesters: Iterable[str],
-    as_json: bool,
-) -> int:
-    """Print each announce as it comes, until no run is left, or none can go on unanswered."""
-    code, keys, is_stuck = OK, set(requesters), False
-
-    async def notice_being_stuck() -> None:
-        nonlocal is_stuck
-        await attend(supervisor, board)
-        is_stuck = True
-        stream.close()
-
-    with supervisor.events(text=False) as stream:
-        async with open_plain_nursery() as nursery:
-            nursery.start_soon(notice_being_stuck)
-            while True:
-                was_stuck, load = is_stuck, await supervisor.load()
-                for key in keys:
-                    printed = await _print_pending(supervisor, key, board, directory, as_json)
-                    code = max(code, printed)
-                is_over = not (load.queued or load.running or load.parked)
-                if is_over or was_stuck:
-                    break
-                # A group's members end by the thousand, so their ends are gathered for a moment.
-                moment = _GATHER_SECONDS if load.queued > _MEMBERS_A_READ else 0
-                with trio.CancelScope() as gathering:
-                    async for event in stream:
-                        if isinstance(event, events.StateChanged) and event.run.status.ended:
-                            # Another command may have spawned it.
-                            keys.add(scoped_key(event.run.tenant, event.run.requester))
-                        elif not isinstance(event, events.Missed):
-                            continue
-                        if not moment:
-                            break
-                        gathering.deadline = min(gathering.deadline, trio.current_time() + moment)
-            nursery.cancel_scope.cancel()
-    return code if is_over else WAITING
-
-
-async def _print_pending(
-    supervisor: Supervisor, key: str, board: Board, directory: StateDir, as_json: bool
-) -> int:
-    """An announce is acknowledged only once it is printed. A question or a pause is no result."""
-    code, me = OK, supervisor.requester(key_of(key), tenant=tenant_of(key))
-    while pending := await me.announcements():
-        for announce in pending:
-            if announce.kind == "group":
-                out = await run_blocking(write_for_job, directory, announce.id)
-                flags = directory.flags_for_more_work()
-                printed = await print_group(supervisor, announce.id, board, flags, as_json, out)
-                code = max(code, printed)
-            elif announce.kind not in ("question", "paused"):
-                await board.say(announce_text(announce, _task_number(announce), as_json))
-                code = code if announce.status is Status.SUCCESS else FAILED
-            with trio.move_on_after(STORE_PATIENCE_SECONDS, shield=True):
-                await me.acknowledge(announce)
-    return code
-
-
-async def print_group(
-    supervisor: Supervisor, group_id: str, board: Board, flags: str, as_json: bool, out: Path | None
-) -> int:
-    """An ended group's members in task order, unless its `--out` is written, and its counts.
-
-    Gives the exit code.
-    """
-    backend = supervisor._backend
-    info = (await backend.query(GetGroup(group_id))).info
-    for start in range(0, 0 if out and not as_json else info.total, _MEMBERS_A_READ):
-        members = await backend.query(ListMembers(group_id, _MEMBERS_A_READ, start))
-        numbers = {run.spec.run_id: number for number, run in enumerate(members, start + 1)}
-        announces = (await backend.query(GetAnnounces(list(numbers)))).values()
-        await board.say("\n".join(announce_text(a, numbers[a.id], as_json) for a in announces))
-    tell(summary(info, flags + (f" --out {shlex.quote(str(out))}" if out else "")))
-    return OK if info.status is Status.SUCCESS else FAILED
-
-
-def _task_number(announce: Announce) -> int | None:
-    return announce.route.get("task") if isinstance(announce.route, dict) else None

@@ -101,7 +101,7 @@ def _has_state(folder: Path) -> bool:
 
 
 def by_preference(places: Sequence[Client]) -> list[list[Client]]:
-    """A running server, then the live commands, then the stopped stores. None is empty."""
+    """Places in ranks: running servers, live commands, then stopped stores. No rank is empty."""
     ranks = {place: 0 if place.has_server else 1 if place.is_live else 2 for place in places}
     return [[p for p in places if ranks[p] == rank] for rank in sorted(set(ranks.values()))]
 
@@ -131,7 +131,7 @@ def resolve_group(places: Sequence[Client], target: str) -> Found:
 
     def those(fits: Callable[[GroupInfo], bool], most: int) -> list[Found]:
         fitting = [(place, group.group_id) for place, group in groups if fits(group)]
-        return [Found(place, place.story(id).run) for place, id in fitting[-most:]]
+        return [Found(place, place.info(id)) for place, id in fitting[-most:]]
 
     finder = Finder(
         with_id_prefix=lambda start: those(lambda g: g.group_id.startswith(start), SHOWN_MATCHES),
@@ -144,7 +144,7 @@ def resolve_group(places: Sequence[Client], target: str) -> Found:
 
 
 def group_of(found: Found) -> GroupInfo | None:
-    """None if it is no group."""
+    """None if it is a run, and not a group."""
     try:
         return found.place.query(GetGroup(found.run.run_id)).info
     except NotFound:
@@ -152,7 +152,7 @@ def group_of(found: Found) -> GroupInfo | None:
 
 
 def _resolve(finders: Iterable[Finder[Found]], written: str, kind: str) -> Found:
-    """By the first of the finders that has any match."""
+    """The one match of the first finder that has any."""
     target = storable(written.strip())
     for finder in finders:
         if matches := finder.matches(target):
@@ -169,7 +169,7 @@ def _run_finder(places: list[Client]) -> Finder[Found]:
         return sorted(found, key=lambda each: each.run.created_at)
 
     def with_label(label: str) -> list[Found]:
-        """Of a session's runs it means the latest, and a live session goes before an ended one."""
+        """A label means its session's latest run. A live session wins over an ended one."""
         runs = search(RunSearch(label=label))
         latest = list({each.run.session_key: each for each in runs}.values())
         return [each for each in latest if not each.run.status.ended] or latest
@@ -183,7 +183,7 @@ def _run_finder(places: list[Client]) -> Finder[Found]:
 
 
 def tell_how_to_go_on(place: Client) -> None:
-    """After a change to a stopped store, which nothing acts on until it is opened again."""
+    """Say that a change to a stopped store takes effect only when that is opened again."""
     if (directory := place.directory) and not (place.is_live or directory.store.lease_holder()):
         if not directory.has_job:
             tell(f"subagents: stored. It takes effect when {place} is next opened")

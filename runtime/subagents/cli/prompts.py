@@ -30,7 +30,7 @@ from subagents.domain.lifecycle import Status
 from subagents.domain.questions import Question
 from subagents.domain.runs import Kind, RunInfo
 from subagents.domain.text import one_line
-from subagents.domain.views import PAUSED_AT_LIMIT, RunSearch
+from subagents.domain.views import PAUSE_DETAILS, PAUSED_AT_LIMIT, PAUSED_WITH_ITS, RunSearch
 from subagents.errors import InvalidRequest
 from subagents.runloop import open_plain_nursery
 
@@ -42,7 +42,11 @@ _APPROVAL_PROMPT = "Allow it? Type y, or n and perhaps a reason:"
 
 
 async def attend(supervisor: Supervisor, board: Board, lead_id: str | None = None) -> None:
-    """Ask while there is a terminal. Returns once nothing can go on without a person, or yet."""
+    """Ask questions on the terminal, if any. Returns once every run that is left is stuck.
+
+    A run is stuck if it is paused or delayed, lacks its host's code, or has a question that
+    there is no terminal to ask on.
+    """
     with suppress(EOFError):
         while _has_terminal():
             await trio.sleep(_POLL_SECONDS)
@@ -107,14 +111,13 @@ def _how_to_release(held: RunRecord, flags: str) -> str:
     run, detail = held.info, held.info.detail or ""
     kind = "group" if held.spec.kind is Kind.GROUP else "run"
     name = f'{kind} {run.run_id} ("{one_line(run.label or run.task, 40)}")'
-    if not detail.startswith("paused"):
+    if detail not in PAUSE_DETAILS:
         return f"{name} starts at {moment(held.spec.start_at or 0)}"
-    if detail == PAUSED_AT_LIMIT:
-        command = f"update {run.run_id} --turns N (or --tokens, or --usd)"
-    elif detail.endswith("tenant"):
-        command = f"unpause --tenant {run.tenant}"
-    else:
-        command = f"unpause {'--all' if detail.endswith('supervisor') else run.run_id}"
+    command = {
+        PAUSED_AT_LIMIT: f"update {run.run_id} --turns N (or --tokens, or --usd)",
+        PAUSED_WITH_ITS["tenant"]: f"unpause --tenant {run.tenant}",
+        PAUSED_WITH_ITS["supervisor"]: "unpause --all",
+    }.get(detail, f"unpause {run.run_id}")
     return f"{name} is {detail}. To lift that: subagents {command}{flags}"
 
 
@@ -149,12 +152,12 @@ async def _only_the_host_can_go_on(supervisor: Supervisor) -> bool:
 
 
 def _has_terminal() -> bool:
-    """A job in the background has none, as reading would stop it."""
+    """False for a background job, which would be stopped if it read the terminal."""
     with suppress(OSError):
         if not (os.isatty(0) and sys.stderr.isatty()):
             return False
         return os.tcgetpgrp(0) in (0, os.getpgrp())
-    return True  # a terminal that doesn't control this process stops no reader
+    return True  # it isn't the controlling terminal, so reading it is safe
 
 
 async def _comes_to_rest(supervisor: Supervisor, lead_id: str | None) -> bool:

@@ -15,10 +15,10 @@ _COLLECTOR_THRESHOLDS = (50_000, 20, 100)
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Around a command's imports, which leave nothing to clean up: a signal ends the process.
+    """Wraps a command's imports. They leave nothing to clean up, so a signal just exits.
 
     An exception won't do, as libraries that are being imported wrap it, or print it and go on.
-    The collector is kept away from what is loaded, as it would take a fifth of the time.
+    Garbage collection is off meanwhile, as it would take a fifth of the time.
     """
     numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN]
     previous = {number: signal.signal(number, _exit) for number in numbers}
@@ -33,7 +33,7 @@ def importing() -> Iterator[None]:
 
 
 def collect_garbage_less_often() -> None:
-    """Runs leave no cycles, and a full pass over a thousand live ones would stall every call."""
+    """Runs leave no cycles, and a full collection with thousands live would stall them all."""
     gc.set_threshold(*_COLLECTOR_THRESHOLDS)
 
 

@@ -31,7 +31,7 @@ from subagents.forks import exclusive_lock
 
 _JOB_NAME = "command.json"
 _POLL_SECONDS = 0.1
-# A live owner renews the default lease sooner than this.
+# A live owner renews its lease sooner than this, so the user is told only of a dead one.
 _SILENT_WAIT_SECONDS = 2
 
 
@@ -136,7 +136,7 @@ class StateDir:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Keep other commands out. A supervisor's own lock comes too late: opening one resumes."""
+        """Lock out other commands. A supervisor's lock won't do, as opening one resumes runs."""
         with closing(self.store), ExitStack() as stack:
             with self._as_store_errors():
                 self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -241,7 +241,7 @@ def _folder_for(store: OfflineBackend, namespace: str) -> Path:
 
 
 def protecting_state(config: Config) -> Config:
-    """Put every command's state, and a server's token, as far from a child as the config is."""
+    """Keep children from every command's state and a server's token, as from the config file."""
     return attrs.evolve(config, files=(*config.files, os.path.realpath(state_root())))
 
 
@@ -265,7 +265,7 @@ def claim_settled(chosen: StateDir | None) -> Iterator[StateDir]:
         return
     for number in itertools.count(1):
         directory = StateDir(state_root() / "runs" / str(number))
-        # Looked at before the claim too, which would turn away a `resume` of it.
+        # Checked before claiming too, as even a brief claim could turn away a `resume`.
         if _is_reusable(directory):
             with ExitStack() as stack:
                 try:

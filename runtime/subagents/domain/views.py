@@ -9,7 +9,11 @@ from subagents.domain.metadata import Metadata
 from subagents.domain.transcript import Entry, Usage
 
 NO_LIMIT = 2**62
+# The `detail` of a paused run, by what paused it.
+PAUSED = "paused"
 PAUSED_AT_LIMIT = "paused at its limit"
+PAUSED_WITH_ITS = {whole: f"paused with its {whole}" for whole in ("group", "tenant", "supervisor")}
+PAUSE_DETAILS = (PAUSED, PAUSED_AT_LIMIT, *PAUSED_WITH_ITS.values())
 
 
 class RunSearch(Struct, frozen=True, kw_only=True):

@@ -76,7 +76,7 @@ def _check_task(file: Path, content: str | dict[str, Any]) -> tuple[bool, list[s
 
 
 def _check_named(file: Path, source: dict[str, Any], kind: str) -> list[str]:
-    """A file that a config would name, loaded as it then would be."""
+    """Check an agent's or MCP servers' file, through a config that names only that file."""
     config = load_config(source)
     say(f"{file}: {kind}")
     warnings = _warnings_of(config) + print_servers(config)

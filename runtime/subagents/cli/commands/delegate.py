@@ -7,6 +7,7 @@ import msgspec
 import trio
 from cyclopts import Parameter
 
+from subagents.cli.announces import STORE_PATIENCE_SECONDS
 from subagents.cli.app import load_app
 from subagents.cli.exits import FAILED, OK, WAITING
 from subagents.cli.flags import (
@@ -21,7 +22,7 @@ from subagents.cli.flags import (
 from subagents.cli.output.board import Board
 from subagents.cli.output.table import spent
 from subagents.cli.output.terminal import json_line, tell, warn, whole_text
-from subagents.cli.own_supervisor import STORE_PATIENCE_SECONDS, host_new
+from subagents.cli.own_supervisor import host_new
 from subagents.cli.prompts import attended
 from subagents.cli.state_dirs import StateDir, chosen_dir
 from subagents.client.handles.supervisor import Supervisor

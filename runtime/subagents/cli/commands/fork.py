@@ -11,13 +11,15 @@ from subagents.cli.flags import (
     ConfigFlag,
     DetachFlag,
     JsonFlag,
+    LabelFlag,
     ModelFlag,
+    PriorityFlag,
+    RunTimeoutFlag,
     ThinkingFlag,
     checked_timeout,
 )
 from subagents.cli.follow_ups import FollowUp
 from subagents.cli.places import ANYWHERE, PlaceFlags, Target, resolve
-from subagents.cli.scheduling_flags import PriorityFlag
 from subagents.client.handles.run import Run
 from subagents.client.handles.spawn_options import SpawnKeywords
 from subagents.client.handles.supervisor import Supervisor
@@ -32,8 +34,8 @@ def fork(
     model: ModelFlag = None,
     agent: AgentFlag = None,
     thinking: ThinkingFlag = None,
-    timeout: Annotated[float | None, Parameter(help="Seconds that it may run.")] = None,
-    label: Annotated[str | None, Parameter(help="A short name, usable as a target.")] = None,
+    timeout: RunTimeoutFlag = None,
+    label: LabelFlag = None,
     priority: PriorityFlag = None,
     detach: DetachFlag = False,
     config: ConfigFlag = None,
@@ -57,4 +59,4 @@ def fork(
 
     with follow_up.open_places(where) as places:
         [found] = resolve(places, [target], prefer=False)
-        return follow_up.see_through(found.place, start)
+        return follow_up.start_and_print(found.place, start)

@@ -25,7 +25,7 @@ def kill(
             places = at_work(places, where)
             # A group goes in one step, however many members it has.
             groups = [(p, g.group_id) for p in places for g in p.groups() if not g.status.ended]
-            _kill([Found(place, place.story(id).run) for place, id in groups], json)
+            _kill([Found(place, place.info(id)) for place, id in groups], json)
             _kill([Found(place, run) for place in places for run in place.unfinished()], json)
         else:
             _kill(resolve(places, targets, prefer=True), json)

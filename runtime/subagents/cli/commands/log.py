@@ -57,8 +57,12 @@ def log(
 
 def _print_members(found: Found, follow: bool, as_json: bool) -> None:
     """A group has no transcript of its own."""
+    was_live, has_stopped = found.place.is_live, False
     while (group := group_of(found)) and follow and not group.status.ended:
+        if has_stopped:
+            raise found.place.stopped()
         time.sleep(_POLL_SECONDS)
+        has_stopped = was_live and not found.place.is_owned()
     start = 0
     while members := found.place.runs(ListMembers(found.run.run_id, MAX_ROWS, start)):
         start += len(members)
@@ -103,7 +107,11 @@ def _print_transcript(found: Found, printer: LogPrinter, follow: bool) -> None:
 
 
 class _Draft:
-    """Prints the reply in flight. Its events and the stored steps may each be ahead."""
+    """Prints the reply in flight, from its events.
+
+    A terminal can't take text back, as the dashboard can. So this holds back any text that
+    begins a reply which was already printed from the store, ahead of its events.
+    """
 
     def __init__(self, heard: queue.SimpleQueue[events.Event], printer: LogPrinter) -> None:
         self._heard, self._printer = heard, printer
@@ -116,7 +124,7 @@ class _Draft:
             self._stored.append(entry.text)
 
     def print_until_news(self, model: str) -> None:
-        """Returns when a step may have been stored. A steer or a note has no event."""
+        """Returns at a call's start or failure, and soon anyway, as some steps have no event."""
         if self._is_over:  # if it was stored, it has been printed whole by now
             self._printer.discard()
             self._text, self._printed, self._is_over = "", 0, False

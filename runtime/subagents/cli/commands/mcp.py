@@ -34,7 +34,7 @@ def mcp(
     ] = None,
     database: DatabaseFlags = NO_DATABASE,
 ) -> None:
-    if not find_spec("mcp"):  # which is imported later, once the client has had its first answers
+    if not find_spec("mcp"):  # it is imported only after the client's first answers
         raise SubagentsError(missing_extra("`subagents mcp`", "mcp"))
     with importing():
         from subagents.server.mcp.handshake import serve_stdio
@@ -56,7 +56,7 @@ def mcp(
 
 @asynccontextmanager
 async def _open_free(config: Config, file: Path | None, app: App) -> AsyncIterator[Supervisor]:
-    """A client gets back its own project's runs, and a second one at once gets its own state.
+    """Open this project's first free state directory, so that a client gets its runs back.
 
     Work that is left in a second directory resumes only when two clients are open again.
     """

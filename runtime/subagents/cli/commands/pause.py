@@ -18,10 +18,11 @@ from subagents.cli.places import (
 )
 from subagents.client.requests import Pause, PauseAll
 from subagents.domain.tenants import checked_tenant
+from subagents.domain.views import PAUSE_DETAILS
 from subagents.errors import InvalidRequest
 
 AllFlag = Annotated[bool, Parameter(help="The whole supervisor, with the runs spawned later.")]
-TenantFlag = Annotated[str | None, Parameter(help="All of one tenant's runs, in the same way.")]
+TenantFlag = Annotated[str | None, Parameter(help="One tenant, with the runs spawned later.")]
 
 
 def pause(
@@ -31,7 +32,7 @@ def pause(
     where: PlaceFlags = ANYWHERE,
     json: JsonFlag = False,
 ) -> int:
-    return _change("pause", targets, all, tenant, where, json)
+    return _change(True, targets, all, tenant, where, json)
 
 
 def unpause(
@@ -41,11 +42,11 @@ def unpause(
     where: PlaceFlags = ANYWHERE,
     json: JsonFlag = False,
 ) -> int:
-    return _change("resume", targets, all, tenant, where, json)
+    return _change(False, targets, all, tenant, where, json)
 
 
 def _change(
-    verb: str,
+    on: bool,
     targets: tuple[str, ...],
     everything: bool,
     tenant: str | None,
@@ -56,28 +57,27 @@ def _change(
     if bool(targets) + everything + (tenant is not None) != 1:
         raise InvalidRequest("name the runs or groups, or give --all, or give --tenant")
     tenant = None if tenant is None else checked_tenant(tenant)
-    done, code = f"{verb}d", OK
+    done, code = "paused" if on else "resumed", OK
     with open_places(where) as places:
         chosen = resolve(places, targets, prefer=True)
         for found in chosen:
             run_id = found.run.run_id
-            has_changed = found.place.call(Pause(run_id, verb == "pause"))
-            run = found.place.story(run_id).run
-            is_held = verb == "resume" and (run.detail or "").startswith("paused")
-            state = f"; it is {run.detail if is_held else run.status}"
-            words = (done if has_changed else "unchanged") + state * (is_held or run.status.ended)
-            say(
-                json_line({"run_id": run_id, done: has_changed}) if as_json else f"{run_id} {words}"
-            )
-            code = FAILED if is_held or (run.status.ended and not has_changed) else code
+            has_changed = found.place.call(Pause(run_id, on))
+            run = found.place.info(run_id)
+            words = done if has_changed else "unchanged"
+            if not on and run.detail in PAUSE_DETAILS:
+                words, code = f"{words}; it is {run.detail}", FAILED
+            elif run.status.ended:
+                words, code = f"{words}; it is {run.status}", code if has_changed else FAILED
+            report = {"run_id": run_id, done: has_changed}
+            say(json_line(report) if as_json else f"{run_id} {words}")
         whole_places = [] if targets else at_work(places, where)
         for place in whole_places:
-            has_changed = place.call(PauseAll(tenant, verb == "pause"))
-            words = (
-                f"{f'tenant {tenant}' if tenant else place} {done if has_changed else 'unchanged'}"
-            )
+            has_changed = place.call(PauseAll(tenant, on))
+            whose = f"tenant {tenant}" if tenant else place
+            words = f"{whose} {done if has_changed else 'unchanged'}"
             say(json_line({"tenant": tenant, done: has_changed}) if as_json else words)
-        for place in dict.fromkeys([*whole_places, *(found.place for found in chosen)]):
-            if verb == "resume":
+        if not on:
+            for place in dict.fromkeys([*whole_places, *(found.place for found in chosen)]):
                 tell_how_to_go_on(place)
     return code

@@ -37,7 +37,7 @@ def questions(
             if json:
                 say(json_line(question))
             else:
-                say(shown(question, place.story(question.run_id).run) + "\n")
+                say(shown(question, place.info(question.run_id)) + "\n")
     if not found or found[limit:]:
         tell(f"subagents: {'there are more; raise --limit' if found else 'no open questions'}")
 
@@ -89,7 +89,7 @@ def _settle(written: str, verdict: Verdict, text: str, where: PlaceFlags, as_jso
 
 
 def _candidates(places: list[Client], start: str) -> list[tuple[Client, str]]:
-    """The one open question whose id begins so. A whole id may be a settled one's, anywhere."""
+    """The open question whose id starts so. Failing that, a whole id is tried in each place."""
     found = [(place, each.id) for place in places for each in _open_in(place, MAX_ROWS)]
     matches = [match for match in found if start and match[1].startswith(start)]
     if len(matches) > 1:

@@ -10,13 +10,14 @@ from typing import Annotated
 from cyclopts import Parameter
 from msgspec.structs import replace
 
+from subagents.cli.announces import print_announces
 from subagents.cli.app import App, load_app
 from subagents.cli.commands.delegate import follow_lead
 from subagents.cli.exits import FAILED, OK, WAITING, report
 from subagents.cli.flags import NO_DATABASE, AppFlag, DatabaseFlags, JsonFlag, default_config
 from subagents.cli.output.board import Board
 from subagents.cli.output.terminal import tell
-from subagents.cli.own_supervisor import Work, host, job_for, print_announces
+from subagents.cli.own_supervisor import Work, host, job_for
 from subagents.cli.prompts import attended, groups_at_their_cap
 from subagents.cli.state_dirs import StateDir, chosen_dir, numbered_dirs
 from subagents.client.handles.supervisor import Supervisor
@@ -47,7 +48,7 @@ def resume(
         Path | None, Parameter(help="A config file, in place of the one that was used.")
     ] = None,
     total_usd: Annotated[
-        float | None, Parameter(help="A higher cap for the job that is paused at its own.")
+        float | None, Parameter(help="A higher cap for the job that its cap has paused.")
     ] = None,
     app: AppFlag = None,
     json: JsonFlag = False,
@@ -78,7 +79,7 @@ def _finish_each(
             with directory.claimed():
                 codes.append(_finish(directory, config, app, total_usd, as_json))
         except SubagentsError as error:
-            if is_chosen or not isinstance(error, StateDirInUse):  # else its command is at work
+            if is_chosen or not isinstance(error, StateDirInUse):  # or it is still running
                 codes.append(report(error))
     if not codes:
         tell("subagents: nothing to resume")
@@ -105,7 +106,7 @@ def _finish(
             app = app if app.name else load_app(job.app)
             config = app.config(config_file or (os.fsdecode(job.config) if job.config else None))
         if not app.name:
-            _check_keys(directory, config)
+            _check_providers(directory, config)
     except ConfigError as error:
         error.add_note(f"The work stays in {directory}; delete that to give it up")
         raise
@@ -148,7 +149,7 @@ async def _with_new_cap(
 
 
 async def _tell_other_failures(supervisor: Supervisor, since: float) -> int:
-    """Those that were printed before the work was interrupted, or that announce nothing."""
+    """List the failures that were printed before the interruption, or that had no announce."""
     statuses = tuple(status for status in Status if status.ended and status is not Status.SUCCESS)
     search, count = RunSearch(statuses=statuses, with_groups=False), 0
     while page := await supervisor._backend.query(SearchRuns(search, _RUNS_A_READ)):
@@ -163,7 +164,7 @@ async def _tell_other_failures(supervisor: Supervisor, since: float) -> int:
 
 
 def _lead_from_elsewhere(directory: StateDir) -> Brief | None:
-    """An unfinished lead whose command's own file stayed on another machine."""
+    """An unfinished lead in a database, whose `command.json` is on another machine."""
     for spec in directory.leftovers().runs if directory.database else ():
         if spec.runtime == LEAD_RUNTIME:
             asked = (spec.summary, spec.agent_id, spec.models[0], spec.thinking, spec.timeout)
@@ -171,13 +172,15 @@ def _lead_from_elsewhere(directory: StateDir) -> Brief | None:
     return None
 
 
-def _check_keys(directory: StateDir, config: Config) -> None:
-    """Without its key a run would only wait, so say at once what is missing."""
+def _check_providers(directory: StateDir, config: Config) -> None:
+    """A run whose provider lacks its key would only wait, so say at once what is wrong."""
     try:
         unfinished = directory.leftovers().runs
     except StoreError:
         return
     catalog = ModelCatalog(config, (), has_local_engine=True)
     for model in {model for spec in unfinished for model in spec.models[:1]}:
-        if (problem := catalog.problem(model)) and problem.endswith("is not set"):
+        # Any other model may be one of a Python host's own, which the run can wait for.
+        is_configured = model.partition("/")[0] in config.providers and catalog.could_match(model)
+        if is_configured and (problem := catalog.problem(model)):
             raise ConfigError(f'model "{model}" can\'t be used: {problem}')

@@ -40,4 +40,4 @@ def retry(
     with follow_up.open_places(where) as places:
         found = resolve_group(places, group)
         out = out and check_for_group(found.place, found.run.run_id, out)
-        return follow_up.see_through(found.place, start, out)
+        return follow_up.start_and_print(found.place, start, out)

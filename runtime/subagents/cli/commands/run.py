@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import trio
 from cyclopts import Parameter
 
+from subagents.cli.announces import print_announces
 from subagents.cli.app import load_app
 from subagents.cli.exits import UNUSABLE, report
 from subagents.cli.flags import (
@@ -18,7 +19,9 @@ from subagents.cli.flags import (
     DatabaseFlags,
     JsonFlag,
     ModelFlag,
+    OnLimitFlag,
     OutFlag,
+    StartAtFlag,
     StateDirFlag,
     TaskTypeFlag,
     ThinkingFlag,
@@ -28,14 +31,14 @@ from subagents.cli.flags import (
     checked_timeout,
     checked_verify,
     read_attachment,
+    start_time,
 )
 from subagents.cli.input.each import read_members
 from subagents.cli.input.handoff import read_handoff
 from subagents.cli.output.board import Board
 from subagents.cli.output.results_file import check_new
 from subagents.cli.output.terminal import warn
-from subagents.cli.own_supervisor import host_new, print_announces
-from subagents.cli.scheduling_flags import OnLimitFlag, StartAtFlag, start_time
+from subagents.cli.own_supervisor import host_new
 from subagents.cli.state_dirs import StateDir, chosen_dir
 from subagents.client.handles.spawn_options import SpawnKeywords
 from subagents.client.handles.supervisor import Supervisor

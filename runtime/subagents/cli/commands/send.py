@@ -35,7 +35,7 @@ def send(
         [found] = resolve(places, [target], prefer=False)
         place, latest = found.place, found.place.latest_in_session(found.run)
         if place.is_live or latest.status.ended:
-            return follow_up.see_through(place, start)
+            return follow_up.start_and_print(place, start)
         place.call(Steer(latest.run_id, message))
         say(json_line(latest) if json else latest.run_id)
         tell_how_to_go_on(place)

@@ -12,8 +12,13 @@ from subagents.cli.flags import (
     BaseRefFlag,
     CwdFlag,
     JsonFlag,
+    LabelFlag,
     ModelFlag,
+    OnLimitFlag,
+    PriorityFlag,
+    RunTimeoutFlag,
     SessionFlag,
+    StartAtFlag,
     TaskTypeFlag,
     ThinkingFlag,
     VerifyFlag,
@@ -22,11 +27,11 @@ from subagents.cli.flags import (
     checked_timeout,
     checked_verify,
     read_attachment,
+    start_time,
 )
 from subagents.cli.input.handoff import read_handoff
 from subagents.cli.output.terminal import json_line, say, warn
 from subagents.cli.places import ANYWHERE, PlaceFlags, open_places
-from subagents.cli.scheduling_flags import OnLimitFlag, PriorityFlag, StartAtFlag, start_time
 from subagents.cli.state_dirs import server_dir
 from subagents.client.handles.supervisor import Supervisor
 from subagents.client.requests import CallTool
@@ -42,14 +47,14 @@ def spawn(
     *,
     handoff: Annotated[Path | None, Parameter(help="A task in parts: Markdown or JSON5.")] = None,
     attach: Annotated[list[Path] | None, Parameter(help="A file for it. Repeatable.")] = None,
-    label: Annotated[str | None, Parameter(help="A short name, usable as a target.")] = None,
+    label: LabelFlag = None,
     model: ModelFlag = None,
     task_type: TaskTypeFlag = None,
     agent: AgentFlag = None,
     thinking: ThinkingFlag = None,
-    timeout: Annotated[float | None, Parameter(help="Seconds that it may run.")] = None,
+    timeout: RunTimeoutFlag = None,
     mode: Annotated[Mode | None, Parameter(help="`session` takes further messages.")] = None,
-    idempotency_key: Annotated[str | None, Parameter(help="A retry gives the first run.")] = None,
+    idempotency_key: Annotated[str | None, Parameter(help="Spawn only once per key.")] = None,
     after: Annotated[
         list[str] | None,
         Parameter(help="A run or group whose results it needs. Repeatable.", negative=()),

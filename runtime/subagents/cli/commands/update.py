@@ -5,7 +5,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from subagents.cli.exits import FAILED, OK
-from subagents.cli.flags import JsonFlag, ModelFlag, ThinkingFlag, checked_timeout
+from subagents.cli.flags import JsonFlag, ModelFlag, PriorityFlag, ThinkingFlag, checked_timeout
 from subagents.cli.output.results import print_change
 from subagents.cli.places import (
     ANYWHERE,
@@ -16,7 +16,6 @@ from subagents.cli.places import (
     resolve,
     tell_how_to_go_on,
 )
-from subagents.cli.scheduling_flags import PriorityFlag
 from subagents.client.requests import UpdateGroup, UpdateRun
 from subagents.client.session_tools.arguments import convert
 from subagents.domain.options import GroupUpdate, RunUpdate

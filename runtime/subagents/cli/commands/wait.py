@@ -114,7 +114,7 @@ def endings(awaited: dict[str, Client], deadline: float) -> Iterator[tuple[Clien
                     warn(wait_line(story.run))
             if place in stopped and place in awaited.values():
                 raise place.not_running()
-            # It gets one more look, as a command stops the moment that its last run has ended.
+            # Read it once more, as a command exits as soon as its last run has ended.
             if place in awaited.values() and not place.is_owned():
                 stopped.add(place)
         if not stopped.isdisjoint(awaited.values()):

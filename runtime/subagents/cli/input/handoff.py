@@ -64,7 +64,7 @@ def missing_parts(parts: dict[str, Any]) -> list[str]:
 
 
 def _named(written: str, names: tuple[str, ...]) -> str | None:
-    """Only letters count, and not a plural's: `successCriteria`, `**2. Input**`."""
+    """The name with the same letters, plural or not, as `**2. Input**` has those of `inputs`."""
     letters = "".join(filter(str.isalpha, written)).lower().removesuffix("s")
     return next((n for n in names if n.replace("_", "").removesuffix("s") == letters), None)
 

@@ -82,7 +82,7 @@ class Board:
             yield
 
     async def _keep_showing(self, supervisor: Supervisor, on_terminal: bool) -> None:
-        told: set[str] = set()  # each run that was told of, and each cause
+        told: set[str] = set()  # the runs and causes that have had a warning
         while True:
             await self._refresh(supervisor)
             if on_terminal:

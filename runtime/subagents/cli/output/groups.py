@@ -1,18 +1,8 @@
-"""Printing an ended group: each member's whole result in task order, and then the counts."""
+"""A group's counts and cost, in words."""
 
-import msgspec
-
-from subagents.cli.output.terminal import json_line, whole_text
-from subagents.domain.announce import Announce, dollars
+from subagents.domain.announce import dollars
 from subagents.domain.groups import GroupInfo
 from subagents.domain.lifecycle import Status
-
-
-def announce_text(announce: Announce, number: int | None, as_json: bool) -> str:
-    """An announce with its whole result. The JSON form also has the number of its task."""
-    if as_json:
-        return json_line({"task": number, **msgspec.to_builtins(announce)})
-    return whole_text(announce)
 
 
 def counts(group: GroupInfo) -> str:

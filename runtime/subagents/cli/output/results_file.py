@@ -1,6 +1,7 @@
 """The file of `--out`, which is written whole, and replaces only what the same job wrote.
 
-Each file that is written leaves a receipt: an empty file, named for the job, path and content.
+To know its own files, a job keeps a receipt for each: an empty file in the state directory,
+whose name is a digest of the job's id, the path and the content.
 """
 
 import hashlib
