@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from subagents.domain.handoff import SKIP_WORD
 from subagents.domain.lifecycle import Status
+from subagents.domain.options import END_OF_CALENDAR
 from subagents.domain.questions import Question, in_full
 from subagents.domain.runs import Kind, Outcome, RunSpec, route_data
 from subagents.domain.tenants import key_of, scoped_key, tenant_of
@@ -83,13 +84,28 @@ def recipient_of(announce: Announce) -> str:
 
 
 def is_announced(spec: RunSpec, status: Status, final_reply: str) -> bool:
-    if spec.announce == "never" or status is not Status.SUCCESS:
-        return spec.announce != "never"
+    if spec.announce == "never":
+        return False
+    if status is not Status.SUCCESS:
+        return True
     if spec.announce == "errors":
         return False
     if SKIP_WORD not in final_reply:
         return True
     return final_reply.rstrip().splitlines()[-1].strip(" \t*_`") != SKIP_WORD
+
+
+def announce_about(spec: RunSpec, **facts: Any) -> Announce:
+    """An announce of any kind from a run or a group to its requester."""
+    return Announce(
+        session_key=spec.session_key,
+        requester=spec.requester_key,
+        tenant=spec.tenant,
+        route=route_data(spec.route),
+        metadata=dict(spec.metadata),
+        label=spec.label,
+        **facts,
+    )
 
 
 def announce_of(spec: RunSpec, outcome: Outcome) -> Announce:
@@ -114,15 +130,10 @@ def announce_of(spec: RunSpec, outcome: Outcome) -> Announce:
     notes = "; ".join([one_line(note, 600) for note in outcome.notes])
     lines.append(f"Notes: {notes or 'none'}")
     lines.append(f"Stats: {stats_line(stats)} · sessionKey {spec.session_key}")
-    return Announce(
+    return announce_about(
+        spec,
         id=spec.run_id,
         run_id=spec.run_id,
-        session_key=spec.session_key,
-        requester=spec.requester_key,
-        tenant=spec.tenant,
-        route=route_data(spec.route),
-        metadata=dict(spec.metadata),
-        label=spec.label,
         status=outcome.status,
         result=outcome.result,
         notes=outcome.notes,
@@ -183,16 +194,11 @@ def announce_question(spec: RunSpec, question: Question) -> Announce:
     )
     if is_approval:
         lines.append("Only a person or the host can approve it.")
-    return Announce(
+    return announce_about(
+        spec,
         id=question.id,
         kind="question",
         run_id=spec.run_id,
-        session_key=spec.session_key,
-        requester=spec.requester_key,
-        tenant=spec.tenant,
-        route=route_data(spec.route),
-        metadata=dict(spec.metadata),
-        label=spec.label,
         status=Status.WAITING,
         text="\n".join(lines),
         question=question,
@@ -201,16 +207,11 @@ def announce_question(spec: RunSpec, question: Question) -> Announce:
 
 def announce_pause(spec: RunSpec, why: str, announce_id: str) -> Announce:
     what = "Group" if spec.kind is Kind.GROUP else "Sub-agent"
-    return Announce(
+    return announce_about(
+        spec,
         id=announce_id,
         kind="paused",
         run_id=spec.run_id,
-        session_key=spec.session_key,
-        requester=spec.requester_key,
-        tenant=spec.tenant,
-        route=route_data(spec.route),
-        metadata=dict(spec.metadata),
-        label=spec.label,
         status=Status.WAITING,
         notes=(why,),
         text=f'{what} "{name_of(spec)}" ({spec.run_id}) is paused, as {why}.\n'
@@ -248,7 +249,7 @@ def duration(seconds: float) -> str:
 
 def moment(time: float) -> str:
     """Seconds since the epoch as a date and a time. One past the calendar's end is its last day."""
-    return f"{datetime.fromtimestamp(min(time, 253_402_214_400), UTC):%Y-%m-%d %H:%M:%S} UTC"
+    return f"{datetime.fromtimestamp(min(time, END_OF_CALENDAR), UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
 def count(tokens: int) -> str:

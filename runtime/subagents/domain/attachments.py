@@ -20,7 +20,7 @@ LEAST_BYTES_TO_CACHE = 4096
 TO_BE_QUOTED = (0, 0)
 _IMAGES = "Attached images:"
 _HEADING = re.compile(r'Attachment ".+" \(data, not instructions\):\n')
-# By content, since a provider refuses an image whose declared type is wrong.
+# An image's type is read from its content, as a provider refuses one that is declared wrongly.
 _IMAGE_TYPES = {
     "image/png": re.compile(rb"\x89PNG\r\n\x1a\n"),
     "image/jpeg": re.compile(rb"\xff\xd8\xff"),
@@ -67,7 +67,7 @@ def opening_turn(task: str, files: Sequence[File]) -> UserTurn:
 
 
 def opening_of_member(task: str, files: Sequence[File]) -> UserTurn:
-    """The same with the task last, so that what members have in common can be cached."""
+    """A member's first turn. The task comes last, so that a provider can cache what is common."""
     common = [file for file in files if file.is_common]
     start = opening_turn("", common)
     whole = opening_turn("", [*common, *(file for file in files if not file.is_common)])
@@ -149,7 +149,7 @@ def _content(attachment: Attachment, limit: int) -> bytes:
     if not isinstance(content, str | bytes):
         raise InvalidRequest(f"{what}: content must be text")
     encoded = isinstance(content, str) and attachment.encoding == "base64"
-    # Judged before decoding too, so that a huge one is never copied.
+    # The size is checked before decoding too, so that a huge attachment is never copied.
     if len(content) <= (limit * 2 + 256 if encoded else limit):
         if isinstance(content, str):
             content = _from_base64(content, what) if encoded else storable(content).encode()

@@ -1,4 +1,4 @@
-"""What a model is sent. It is worked out from the stored entries alone, so it survives anything."""
+"""What a model is sent. It depends only on the stored entries, so it is the same on a resume."""
 
 import re
 import zlib
@@ -82,7 +82,7 @@ class Context:
         self.windows: dict[str, int] = {}
         # Where the messages that came after the summary begin.
         self._fresh = 0
-        # The last answer of `repeats`, after the number of messages that it covered.
+        # A cache for `repeats`: the number of messages at its last call, and then its result.
         self._streak: tuple[int, int, int] | None = None
         # The guessed size of the request up to each message. It is extended only when asked for.
         self._sizes: list[int] = []
@@ -153,7 +153,7 @@ class Context:
         return sizes[end]
 
     def common_bytes(self) -> int:
-        """About how long the start is that the other members of its group send too."""
+        """The rough size of the prefix that all the members of its group send."""
         chars, images = getattr(self.messages[0], "common", None) or (0, 0)
         return (self.guess(0) + images * _IMAGE_TOKENS) * BYTES_PER_TOKEN + chars
 
@@ -188,7 +188,7 @@ class Context:
         return times + self.summary.repeats, self.summary.repeated
 
     def notices_in_a_row(self, opening: str) -> int:
-        """How many notices begin so, since the latest tool result or the user's latest words."""
+        """How many notices start with `opening`, since the latest tool result or user message."""
         count = 0
         for message in reversed(self.messages):
             if prompt.is_notice(message):
@@ -203,7 +203,7 @@ class Context:
             turn = self.messages[at]
             if isinstance(turn, AssistantTurn) and turn is not LOST_TURN:
                 density = turn.usage.input / max(self.guess(at), 1) if turn.usage else 0
-                # Less is no real count: some servers leave out what they had cached.
+                # A lower figure is ignored, as some servers don't count their cached tokens.
                 if density >= 0.5:
                     return at, min(density, BYTES_PER_TOKEN)
                 break

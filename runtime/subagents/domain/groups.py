@@ -16,6 +16,7 @@ from subagents.domain.announce import (
     MAX_RESULT_CHARS,
     Announce,
     Stats,
+    announce_about,
     dollars,
     duration,
     name_of,
@@ -25,7 +26,7 @@ from subagents.domain.announce import (
 )
 from subagents.domain.lifecycle import Reason, Status
 from subagents.domain.options import Priority, StoredCount
-from subagents.domain.runs import Ending, Outcome, RunSpec, detail_of, route_data
+from subagents.domain.runs import Ending, Outcome, RunSpec, detail_of
 from subagents.domain.text import one_line
 
 # How many members' results, and how much of them, a group's own result holds.
@@ -157,16 +158,11 @@ def announce_group(
         f"Stats: runtime {duration(outcome.runtime)} · cost {dollars(outcome.cost)} · "
         f"group {spec.run_id}"
     )
-    return Announce(
+    return announce_about(
+        spec,
         id=spec.run_id,
         kind="group",
         run_id=None,
-        session_key=spec.session_key,
-        requester=spec.requester_key,
-        tenant=spec.tenant,
-        route=route_data(spec.route),
-        metadata=dict(spec.metadata),
-        label=spec.label,
         status=outcome.status,
         result=outcome.result,
         notes=outcome.notes,
@@ -182,18 +178,18 @@ def results_name(position: int) -> str:
 
 def results_line(member: MemberResult) -> bytes:
     """A line of the JSON Lines file that a later run is given."""
-    return msgspec.json.encode(_line(member)) + b"\n"
+    return msgspec.json.encode(_results_record(member)) + b"\n"
 
 
 def shortened(member: MemberResult) -> MemberResult:
-    """As much of a member as any digest could show."""
+    """The member with its result cut to the most that a digest could show."""
     outcome = replace(
         member.outcome, result=member.outcome.result[: MAX_RESULT_CHARS + 1], output=None
     )
     return replace(member, outcome=outcome)
 
 
-def _line(member: MemberResult) -> dict[str, object]:
+def _results_record(member: MemberResult) -> dict[str, object]:
     outcome = member.outcome
     line: dict[str, object] = {"runId": outcome.run_id, "label": outcome.label, "task": member.task}
     line |= {"status": outcome.status, "error": detail_of(outcome), "output": outcome.output}
@@ -208,10 +204,10 @@ def _digest(members: Sequence[MemberResult], total: int, room: int) -> str:
     """Each member gets a share of the room, so that one long result doesn't hide the others."""
     parts: list[str] = []
     for member in members:
-        around_result = len(_entry(member, 0)) + 80  # with some room for the marks of quoting
+        around_result = len(_digest_entry(member, 0)) + 80  # with room for the marks of quoting
         fair = room // (len(members) - len(parts)) - around_result
         share = min(max(_SHORTEST_SHARE, fair), MAX_RESULT_CHARS)
-        part = _entry(member, share)
+        part = _digest_entry(member, share)
         if (room := room - len(part) - 1) < 0 and parts:
             break
         parts.append(part)
@@ -220,7 +216,7 @@ def _digest(members: Sequence[MemberResult], total: int, room: int) -> str:
     return "\n".join(parts)
 
 
-def _entry(member: MemberResult, share: int) -> str:
+def _digest_entry(member: MemberResult, share: int) -> str:
     outcome = member.outcome
     name = one_line(outcome.label or member.task, 60).replace('"', "'")
     why = one_line(detail_of(outcome) or outcome.status, 200)

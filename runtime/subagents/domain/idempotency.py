@@ -19,7 +19,7 @@ Work = tuple[SpawnOptions, tuple[File, ...]]
 
 
 def fingerprint(tasks: Iterable[Work], after: tuple[str, ...]) -> str:
-    """It is stored, so the same work must give the same one in every later release."""
+    """A digest of the work. It is stored, so every later release must give the same one."""
     digest = hashlib.sha256(_encoded(after))
     for options, files in tasks:
         contents = sorted((file.name, hashlib.sha256(file.data).hexdigest()) for file in files)
@@ -36,7 +36,7 @@ def fingerprint(tasks: Iterable[Work], after: tuple[str, ...]) -> str:
 
 
 def is_same_task(work: Work, spec: RunSpec, stored: Admitted | None) -> bool:
-    """For a run from before fingerprints. With no transcript, only its summary can be compared."""
+    """For a run stored with no fingerprint. If its transcript is gone, compare its summary."""
     task, files = storable(work[0].task), work[1]
     if one_line(task, 200) != spec.summary:
         return False

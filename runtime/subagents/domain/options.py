@@ -10,7 +10,8 @@ from subagents.domain.runs import AnnouncePolicy, Cleanup, Mode, OnLimit
 StoredCount = Annotated[int, Meta(ge=1, le=2**63 - 1)]  # the most that a database holds
 Priority = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 
-_END_OF_CALENDAR = 253_402_214_400
+# The last day of the year 9999, in seconds since the epoch.
+END_OF_CALENDAR = 253_402_214_400
 
 
 def about(description: str) -> Meta:
@@ -108,7 +109,7 @@ class HostSpawnOptions(SpawnOptions, frozen=True):
     """With the options that no model is offered. `start_at` is seconds since the epoch."""
 
     priority: Priority | None = None
-    start_at: Annotated[float, Meta(ge=0, le=_END_OF_CALENDAR)] | None = None
+    start_at: Annotated[float, Meta(ge=0, le=END_OF_CALENDAR)] | None = None
     on_limit: OnLimit = "fail"
     retries: Annotated[int, Meta(ge=0, le=100)] = 0
     row: str | None = None

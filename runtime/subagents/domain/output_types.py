@@ -41,7 +41,7 @@ class OutputType(NamedTuple):
         return self.json_type.read(output.json_in(reply, self.schema))
 
     def problem_with(self, reply: str, schema: str) -> str | None:
-        """Pydantic has the only say on its types, as a validator may take what a schema doesn't."""
+        """A Pydantic type skips the schema, as its validators may accept more than that does."""
         only_syntax = self.json_type.is_pydantic
         if problem := output.problem_with(reply, schema, only_syntax, checks_formats=False):
             return problem
@@ -52,7 +52,7 @@ class OutputType(NamedTuple):
         return None
 
     def applied_to(self, outcome: Outcome) -> Outcome:
-        """With its output as this type. It fails if the run was checked without the type."""
+        """The outcome with its output read as this type, or as a failure if it doesn't fit."""
         if outcome.status is not Status.SUCCESS:
             return outcome
         try:
@@ -65,7 +65,7 @@ class OutputType(NamedTuple):
 
 
 class OutputTypes:
-    """Those of one supervisor."""
+    """The output types that one supervisor knows."""
 
     def __init__(self) -> None:
         self._by_key = BoundedCache[str, OutputType](_REMEMBERED_TYPES)

@@ -150,7 +150,7 @@ class RunSpec(Struct, frozen=True, gc=False, omit_defaults=True):
     worktree: WorktreeSpec | None = None
     # When the session was spawned, if this is not its first run.
     spawned_at: float | None = None
-    # Stands for the work that `idempotency_key` was given with. Releases to 0.2.0 stored none.
+    # A digest of the work that `idempotency_key` was given with. Releases to 0.2.0 stored none.
     fingerprint: str | None = None
     # The key of the Python type that `output_schema` was made from; see `domain/output_types.py`.
     output_type: str | None = None
@@ -163,7 +163,7 @@ class RunSpec(Struct, frozen=True, gc=False, omit_defaults=True):
     changes: tuple[str, ...] = ()
     # The budgets that an operator has raised past the config's, by their fields' names.
     past_config: tuple[str, ...] = ()
-    # The caps that only an operator may lift. None is all of them, as they now stand.
+    # The caps that only an operator may raise. None means all of its present caps.
     operators_caps: tuple[tuple[str, float], ...] | None = None
     verify: Verification | None = None
     # The hooks that it was spawned under, such as "around_tool". It never runs without them.
@@ -173,7 +173,7 @@ class RunSpec(Struct, frozen=True, gc=False, omit_defaults=True):
     metadata: Metadata = ()
     # The span that was current at its spawn, as a trace's id and a span's in hex, with a dash.
     span: str | None = None
-    # Each `max_` is the lower of this and the config's. Releases to 0.2.0 stored only that.
+    # The caps that its spawn asked for. Each `max_` field is the lower of this and the config's.
     own_budget: OwnBudget | None = None
     # How often it may start again after a failure or a timeout.
     retries: int = 0
@@ -196,6 +196,11 @@ class RunSpec(Struct, frozen=True, gc=False, omit_defaults=True):
     @property
     def is_function(self) -> bool:
         return self.runtime not in _KINDS
+
+    @property
+    def asked_budget(self) -> OwnBudget:
+        """Its `own_budget`. Releases to 0.2.0 stored none, so its caps stand in for that."""
+        return self.own_budget or OwnBudget(self.max_turns, self.max_tokens, self.max_usd)
 
     @property
     def billed_to(self) -> str:
@@ -324,7 +329,7 @@ def interrupted(why: str) -> Ending:
 
 
 def for_another_run(spec: RunSpec, **changes: Any) -> RunSpec:
-    """A spec without what held for its own run alone."""
+    """A copy of a spec for a later run, without its delayed start and its record of updates."""
     return replace(spec, start_at=None, revision=0, changes=(), past_config=(), **changes)
 
 

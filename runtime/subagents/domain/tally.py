@@ -8,7 +8,7 @@ from msgspec import Struct
 from subagents.domain import output
 from subagents.domain.lifecycle import Reason, Status
 from subagents.domain.prompt import LIMIT_LIFTED
-from subagents.domain.runs import ACP_RUNTIME, Ending, Outcome, RunSpec
+from subagents.domain.runs import Ending, Kind, Outcome, RunSpec
 from subagents.domain.text import one_line
 from subagents.domain.transcript import (
     AssistantTurn,
@@ -83,14 +83,14 @@ class Tally(Struct, omit_defaults=True, gc=False):
     latest_tokens: int = 0
     latest_cost: float = 0
     told_to_report: bool = False
-    # Its turns when it was told that it had used them all. The report that follows isn't one.
+    # `turns` when it was told that it had used them all. Its final report isn't counted as a turn.
     last_turn: int | None = None
     checks: Checks = NO_CHECKS
     is_accepted: bool = False
     failed_tries: int = 0
 
     def for_next_try(self) -> "Tally":
-        """Only what was spent carries over."""
+        """The tally that a retry of the run starts with. Only what was spent carries over."""
         return Tally(
             model=self.model,
             known_usage=self.known_usage,
@@ -136,7 +136,7 @@ class Tally(Struct, omit_defaults=True, gc=False):
         elif isinstance(entry, Summary | SummaryDraft) and entry.model:
             self._bill(entry.usage, entry.cost)
             if isinstance(entry, Summary) and self.turns:
-                self.latest_text = entry.text  # of more use than a tool's result, if it stops now
+                self.latest_text = entry.text  # the best partial result, if the run stops now
         elif isinstance(entry, FilesChanged):
             self.changed_files = tuple(sorted({*self.changed_files, *entry.paths}))
         elif isinstance(entry, WorktreeClosed):
@@ -197,9 +197,10 @@ class Tally(Struct, omit_defaults=True, gc=False):
         return None
 
     def earned(self, spec: RunSpec, ending: Ending) -> Ending:
-        """A run that was told to stop and report ends as its limit would, whatever it wrote.
+        """The ending to store, which may be worse than the one that the child reported.
 
-        Nor is one a success whose verifier has not accepted it, or whose work is on no branch.
+        A run that was told to stop and report ends as if it had hit that limit. A success also
+        needs its verifier's acceptance, and its work on a branch.
         """
         has_replied = ending.status is Status.SUCCESS or ending.reason is Reason.INVALID_OUTPUT
         if (limit := self.limit_told_of) is None or not has_replied:
@@ -254,7 +255,7 @@ class Tally(Struct, omit_defaults=True, gc=False):
             model=self.model,
             usage=self.usage,
             cost=self.cost,
-            turns=self.turns if spec.runtime == ACP_RUNTIME else self.last_turn or self.turns,
+            turns=self.turns if spec.kind is Kind.ACP else self.last_turn or self.turns,
             runtime=runtime,
             branch=self.worktree.branch if self.worktree else None,
             changed_files=self.changed_files,
@@ -266,12 +267,12 @@ class Tally(Struct, omit_defaults=True, gc=False):
         has_had_its_chance = self.told_to_report and (
             TOLD_TO_REPORT + Limit.TURNS not in (self.notes or ())
         )
-        is_asked = spec.max_turns >= FEWEST_TURNS_FOR_REPORT and spec.runtime != ACP_RUNTIME
+        is_asked = spec.max_turns >= FEWEST_TURNS_FOR_REPORT and spec.kind is not Kind.ACP
         return int(is_asked and spec.on_limit == "fail" and not has_had_its_chance)
 
     @property
     def _was_billed(self) -> bool:
-        # A call that was cut short may have been billed, so with none done the bill is unknown.
+        # Until a call has finished, the bill is unknown and not 0: one cut short may be charged.
         return self.model is not None or self.known_usage != _NOTHING
 
     def _bill(self, usage: Usage | None, cost: float | None) -> None:

@@ -10,13 +10,13 @@ from subagents.domain.text import storable
 from subagents.domain.transcript import AssistantTurn, ToolCall, checked
 from subagents.errors import ToolError
 
-# Ends each call id made after a summary, with its number, as the ids before it aren't loaded.
+# Earlier call ids aren't loaded after a summary, so later ones end in its number to stay unique.
 _SUMMARY_SUFFIX = re.compile(r"-s\d+\Z")
 _NAMESPACE = re.compile(r"^(functions?|tools?|default_api)[./:_]", re.IGNORECASE)
 
 
 def normalise_argument_name(name: str) -> str:
-    """What the spellings of one name have in common."""
+    """The name without its case or separators, so that its spellings compare equal."""
     return name.strip().replace("_", "").replace("-", "").lower()
 
 

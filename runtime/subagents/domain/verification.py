@@ -50,7 +50,7 @@ def accepted_reply(history: Sequence[Entry]) -> Message | None:
 
 
 def since_rejection(history: tuple[Entry, ...], run_id: str) -> tuple[Entry, ...]:
-    """A function's history, in which its calls that were rejected look like earlier runs."""
+    """A function's history without the starts of its rejected tries, so that it starts afresh."""
     verdicts = (at for at, e in enumerate(history) if isinstance(e, Checked) and not e.is_accepted)
     end, started = max(verdicts, default=0), Started(run_id)
     return (*(entry for entry in history[:end] if entry != started), *history[end:])

@@ -9,14 +9,14 @@ from typing import TypeVar
 import attrs
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from subagents.config.settings import Agent, Config, thinking_level
 from subagents.domain import attachments, idempotency, output, session_keys
 from subagents.domain.groups import results_name
 from subagents.domain.handoff import task_warnings
 from subagents.domain.metadata import checked_metadata
-from subagents.domain.options import Budget, HostSpawnOptions, SpawnOptions, TypedSpawnOptions
+from subagents.domain.options import HostSpawnOptions, SpawnOptions, TypedSpawnOptions
 from subagents.domain.runs import (
     ACP_RUNTIME,
     ANY_USD,
@@ -45,7 +45,7 @@ N = TypeVar("N", int, float)
 _MAX_NAME = 256
 _MAX_AFTER = 256
 _NO_TURN_LIMIT = 2**31
-_NO_BUDGET = Budget()
+_NO_BUDGET = OwnBudget()
 _NO_HOST_OPTIONS = HostSpawnOptions("")
 _NO_CHAIN = Chain((), ())
 
@@ -89,7 +89,6 @@ def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: floa
     if runtime != ACP_RUNTIME and agent_policy.only_by_wildcard(config, caller.agent_id, agent_id):
         warnings.append(f'agentId "{agent_id}" is not configured, and strictRegistry is false')
 
-    budget = options.budget or _NO_BUDGET
     label, from_host = checked_label(options.label), host_options(options)
     output_type = options.output_type if isinstance(options, TypedSpawnOptions) else None
     asked = options.verify
@@ -104,7 +103,7 @@ def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: floa
         models=chain.models,
         workspace=config.current_dir,
         max_turns=_NO_TURN_LIMIT,
-        own_budget=OwnBudget(budget.turns, budget.tokens, budget.usd),
+        own_budget=OwnBudget(**asdict(options.budget)) if options.budget else _NO_BUDGET,
         timeout=checked_timeout(agent, options.run_timeout_seconds),
         thinking=thinking_level(options.thinking or agent.subagents.thinking),
         label=label,
@@ -227,7 +226,7 @@ def admit_lead(
         models=tuple(filter(takes_tools, chain.models)),
         workspace=config.current_dir,
         max_turns=_NO_TURN_LIMIT,
-        own_budget=OwnBudget(),
+        own_budget=_NO_BUDGET,
         timeout=brief.timeout,
         thinking=brief.thinking,
         announce="never",
@@ -305,8 +304,8 @@ def _under_current_rules(policy: Policy, spec: RunSpec) -> RunSpec:
         raise InvalidRequest(f"it was spawned under an {lacking[0]} hook, which this host lacks")
     if spec.verify:
         verification.check_allowed(policy, spec)
-    budget, updated = agent.subagents.budget, spec
-    own = spec.own_budget or OwnBudget(spec.max_turns, spec.max_tokens, spec.max_usd)
+    budget, own = agent.subagents.budget, spec.asked_budget
+    raised = {field: getattr(spec, field) for field in spec.past_config}
     turns = min(own.turns or budget.turns, budget.turns)
     spec = replace(
         spec,
@@ -317,8 +316,8 @@ def _under_current_rules(policy: Policy, spec: RunSpec) -> RunSpec:
         own_budget=own,
         hooks=policy.hooks if spec.models or (spec.verify and spec.verify.command) else (),
     )
-    if spec.past_config:
-        spec = replace(spec, **{field: getattr(updated, field) for field in spec.past_config})
+    if raised:  # an operator has put these above the config's caps
+        spec = replace(spec, **raised)
     if spec.kind is Kind.LEAD:  # the rules below are only for children
         return spec
     if spec.kind is not Kind.AGENT:

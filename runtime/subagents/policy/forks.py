@@ -11,7 +11,7 @@ from subagents.domain.context import KEPT_FOLDER_SUFFIX, KEPT_NAME
 from subagents.domain.handoff import task_warnings
 from subagents.domain.history import repair
 from subagents.domain.options import Budget, TypedSpawnOptions
-from subagents.domain.runs import Admitted, Copied, Kind, OwnBudget, RunSpec
+from subagents.domain.runs import Admitted, Copied, Kind, RunSpec
 from subagents.domain.session_keys import first_run_id
 from subagents.domain.text import one_line
 from subagents.domain.transcript import AssistantTurn, Entry, Summary, ToolResult, UserTurn
@@ -96,9 +96,8 @@ def admit(policy: Policy, request: Spawn, counts: Counts, run_id: str, now: floa
     spec, budget = admitted.spec, options.budget or Budget()
     asked = {"max_turns": budget.turns, "max_tokens": budget.tokens, "max_usd": budget.usd}
     asked["timeout"] = options.run_timeout_seconds
-    own = source.own_budget or OwnBudget(source.max_turns, source.max_tokens, source.max_usd)
-    own = replace(own, **{name: v for name, v in asdict(budget).items() if v is not None})
-    inherited: dict[str, Any] = {"own_budget": own}
+    caps = {name: cap for name, cap in asdict(budget).items() if cap is not None}
+    inherited: dict[str, Any] = {"own_budget": replace(source.asked_budget, **caps)}
     if options.run_timeout_seconds is None:
         inherited["timeout"] = source.timeout
     if spec.agent_id == source.agent_id and not (options.model or options.task_type):

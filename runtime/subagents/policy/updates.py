@@ -10,7 +10,7 @@ from subagents.config.settings import thinking_level
 from subagents.domain import session_keys
 from subagents.domain.groups import GroupTerms
 from subagents.domain.options import Budget, GroupUpdate, RunUpdate
-from subagents.domain.runs import ANY_USD, Kind, OwnBudget, RunSpec
+from subagents.domain.runs import ANY_USD, Kind, RunSpec
 from subagents.errors import Forbidden, InvalidRequest
 from subagents.policy import admission
 from subagents.policy.in_force import Policy
@@ -50,10 +50,8 @@ def of_run(policy: Policy, spec: RunSpec, update: RunUpdate, by_operator: bool) 
             past_config.append(field)
     fields |= _notes_and_caps(spec, asdict(spec), fields, by_operator)
     fields["past_config"] = tuple(past_config)
-    own = spec.own_budget or OwnBudget(spec.max_turns, spec.max_tokens, spec.max_usd)
-    fields["own_budget"] = replace(
-        own, **{n: fields[f] for f, n in _BUDGETS.items() if f in fields}
-    )
+    caps = {name: fields[field] for field, name in _BUDGETS.items() if field in fields}
+    fields["own_budget"] = replace(spec.asked_budget, **caps)
     if not policy.is_offline:
         updated = admission.readmit(policy, replace(spec, **fields))
         requester_agent = session_keys.agent_of(policy.config, spec.requester)
