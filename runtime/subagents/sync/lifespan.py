@@ -4,11 +4,13 @@ import asyncio
 import contextvars
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, contextmanager, suppress
 from functools import partial, wraps
 from typing import Any, ParamSpec
+
+import trio
 
 from subagents import aio
 from subagents.sync.handles import Supervisor
@@ -21,19 +23,35 @@ def _blocking(
 ) -> Callable[P, AbstractContextManager[Supervisor]]:
     @wraps(opening)
     def open_blocking(*args: P.args, **options: P.kwargs) -> AbstractContextManager[Supervisor]:
-        for name in ("on_announce", "approve"):
+        # Announces can come in thousands, so they share a pool. Approvals are bounded by the slots.
+        for name, in_thread in (("on_announce", asyncio.to_thread), ("approve", _in_own_thread)):
             if callable(callback := options.get(name)):
-                options[name] = partial(_call_off_loop, callback)
+                options[name] = partial(_call_off_loop, in_thread, callback)
         return _held_open(opening(*args, **options))
 
-    open_blocking.__module__ = __name__  # `help` would otherwise name asyncio's
+    # `help` would otherwise show asyncio's module and return type.
+    open_blocking.__module__ = __name__
+    vars(open_blocking)["__signature__"] = inspect.signature(opening).replace(
+        return_annotation=AbstractContextManager[Supervisor]
+    )
     return open_blocking
 
 
-async def _call_off_loop(callback: Callable[[Any], Any], argument: Any) -> Any:
-    """A plain one may block, on a database or on a handle."""
-    result = await asyncio.to_thread(callback, argument)
+async def _call_off_loop(
+    in_thread: Callable[..., Awaitable[Any]], callback: Callable[[Any], Any], argument: Any
+) -> Any:
+    """A plain callback may block, on a database or on a handle."""
+    result = await in_thread(callback, argument)
     return await result if inspect.isawaitable(result) else result
+
+
+async def _in_own_thread(function: Callable[[Any], Any], argument: Any) -> Any:
+    """For a call that may wait for a person. In a pool it would hold up others, and our exit."""
+    ended: Future[Any] = Future()
+    ended.set_running_or_notify_cancel()  # so that cancelling only ends the wait
+    call = partial(contextvars.copy_context().run, function, argument)
+    trio.lowlevel.start_thread_soon(call, ended.set_result)
+    return (await asyncio.wrap_future(ended)).unwrap()
 
 
 @contextmanager
