@@ -14,7 +14,7 @@ _private: dict[int, tuple[int, int]] = {}
 
 
 def keep_from_forks(descriptor: int) -> None:
-    """For a socket or a pipe. Whoever owns it closes it as usual."""
+    """Have forks drop their copy of this socket or pipe. Its owner closes it as usual."""
     identity = _identity(descriptor)
     if identity[1]:  # some systems don't number their sockets, so we couldn't know it again
         _private[descriptor] = identity
@@ -43,7 +43,10 @@ def _identity(descriptor: int) -> tuple[int, int]:
 
 
 def _let_go() -> None:
-    """Each number stays taken, since the fork's copy of its owner may yet close it."""
+    """In a new fork, point each of our descriptors at /dev/null.
+
+    Closing one would free its number, which the fork's copy of its owner may yet close again.
+    """
     if not _private:
         return
     nothing = os.open(os.devnull, os.O_RDWR)

@@ -58,7 +58,7 @@ class Future(Generic[T]):
         return self.result()
 
     def when_done(self, call: Callable[[], None]) -> None:
-        """It is called only if the future is set from now on."""
+        """Call this when the future is set. If it already is, it is never called."""
         self._waiters += (call,)
 
     def _wake(self) -> None:

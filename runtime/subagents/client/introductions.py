@@ -16,11 +16,10 @@ class Greeting(Struct, frozen=True):
 
     scope: str | None
     default_agent: str
-    state_dir: str | None
 
 
 class Greet(Query[Greeting], frozen=True):
-    pass
+    """A client asks this first, and again of each new owner."""
 
 
 class Bearer(Struct, frozen=True):

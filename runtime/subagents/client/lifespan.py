@@ -70,7 +70,7 @@ from subagents.tools.tool import Tool
 from subagents.tools.toolbox import check_settings
 from subagents.workplaces.worktrees import Worktrees, open_worktrees
 
-# As `shared`, it opens the supervisor of a shared process that has found the store free.
+# A shared process that finds the store free calls `open_supervisor` again, with this as `shared`.
 _AS_OWNER: Any = object()
 
 
@@ -158,15 +158,14 @@ async def open_supervisor(
             "standby": False,
             "tools": resources.tools,
         }
-        # It also imports the built-in tools, which would be half of a takeover's work.
+        # This also imports the built-in tools now, which would otherwise slow a takeover.
         await run_blocking(check_settings, loaded)
         state = ClientState(loaded, await _stand_in(resources, verifiers or {}))
         async with open_shared(place, state, partial(open_supervisor, **as_owner)) as supervisor:
             yield supervisor
         return
     log_warnings(loaded, [own.name for own in resources.tools])
-    for warning in _hidden_workspace(loaded, folder):
-        logging.getLogger("subagents.config").warning("%s", warning)
+    _warn_of_hidden_workspace(loaded, folder)
     actor, prices = current_env().part(SupervisorActor)(), Prices(loaded)
 
     async def call_session_tool(spec: RunSpec, call: ToolCall) -> str:
@@ -241,7 +240,7 @@ async def open_supervisor(
 async def _stand_in(
     resources: ResourceSpec, verifiers: Mapping[str, VerifierFunction]
 ) -> Callable[[Any], Any]:
-    """Lists tools by this process's own config, for a moment in which there is no owner."""
+    """Answers `ListTools` and `ListHostTools` from our own config, while there is no owner."""
     unused: Any = None
     host = HostCode(None, unused, unused, None, verifiers=dict(verifiers))
     policy = await _policy(resources, Prices(resources.config), unused, host)
@@ -257,7 +256,7 @@ async def _stand_in(
 
 
 def _follows_from_a_crash(error: BaseException) -> bool:
-    """The host's own nurseries wrap what its waits and requests raised."""
+    """Whether this is only what the host's calls raise after a crash, perhaps in a group."""
     if isinstance(error, BaseExceptionGroup):
         return all(map(_follows_from_a_crash, error.exceptions))
     return isinstance(error, SupervisorClosed | StoreError | trio.Cancelled)
@@ -300,14 +299,14 @@ async def _open_services(
         yield Services(store, placement, Leads(post), outbox, Outcomes(), watchers, host, worktrees)
 
 
-def _hidden_workspace(config: Config, state_dir: Path | None) -> list[str]:
+def _warn_of_hidden_workspace(config: Config, state_dir: Path | None) -> None:
     workspaces = {agent.workspace or config.current_dir for agent in config.agents.values()}
-    if state_dir is None or str(state_dir) not in workspaces:
-        return []
-    return [
-        f"{state_dir} is both the state directory and a workspace, so file tools can't reach "
-        "anything in it; keep the state in a folder of its own"
-    ]
+    if state_dir and str(state_dir) in workspaces:
+        logging.getLogger("subagents.config").warning(
+            "%s is both the state directory and a workspace, so file tools can't reach "
+            "anything in it; keep the state in a folder of its own",
+            state_dir,
+        )
 
 
 def _resource_spec(

@@ -18,7 +18,7 @@ from subagents.models.protocol import ModelRequest
 
 
 def rebuilt(stored: StoredRequests, start: int = 0) -> Iterator[ModelRequest]:
-    """From the one whose index is `start`."""
+    """The run's requests in order, from the one whose index is `start`."""
     spec, entries = stored.spec, stored.entries
 
     @cache

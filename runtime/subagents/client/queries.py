@@ -180,7 +180,7 @@ class ListHeld(Query[list[RunRecord]], frozen=True):
 
 
 class ListPausedScopes(Query[list[str]], frozen=True):
-    """`ALL_TENANTS` if everything is paused, and each tenant that is."""
+    """The tenants that are paused, with `ALL_TENANTS` among them if the supervisor is."""
 
 
 class ListNewestMessages(Query[list[Message]], frozen=True):

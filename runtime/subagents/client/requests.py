@@ -103,7 +103,7 @@ class Pause(Request[bool], frozen=True):
 
 
 class PauseAll(Request[bool], frozen=True):
-    """The same for one tenant's runs, or with None for all."""
+    """Pause or resume one tenant's runs, or with None everyone's."""
 
     allowed = "operator"
     action = "pause or resume the supervisor"

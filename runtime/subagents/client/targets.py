@@ -25,7 +25,11 @@ class Finder(Generic[T]):
     numbered: Callable[[int], list[T]] | None = None
 
     def matches(self, target: str) -> list[T]:
-        """A label can't hide a key or a whole id. One that reads as a place matches beside it."""
+        """All that `target` may mean. A session key or a whole id wins over a label.
+
+        A label such as "last" or "2" matches together with the run in that place, so that the
+        caller is told that it is ambiguous.
+        """
         if not target:
             return []
         if ":" in target and (found := self.of_session(target)):
@@ -45,7 +49,7 @@ def is_whole_id(target: str) -> bool:
 
 
 def names_of(titles: Mapping[str, str]) -> str:
-    """`titles` has each one's label or task, by its id."""
+    """The first few runs, for a message. `titles` has each one's label or task, by its id."""
     shown = list(titles.items())[:SHOWN_MATCHES]
     return ", ".join(f'{run_id} "{one_line(title, 40)}"' for run_id, title in shown)
 

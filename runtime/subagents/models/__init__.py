@@ -1,4 +1,7 @@
-"""What you need to write a `Model`, or to read a transcript."""
+"""What you need to write a `Model`, or to read a transcript.
+
+A `Message` is a `UserTurn`, an `AssistantTurn` or a `ToolResult`.
+"""
 
 from subagents.domain.failures import Failure
 from subagents.domain.schemas import ToolSchema

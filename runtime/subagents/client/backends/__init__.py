@@ -1,1 +1,1 @@
-"""The ways to reach a store's runs: through a supervisor in this process, or with none."""
+"""The ways to reach a store's runs: by a supervisor in this process or another, or by none."""

@@ -1,14 +1,10 @@
-"""Checks on the arguments that several handles take."""
+"""Checks on the arguments that several handles take. Each raises `InvalidRequest`."""
 
 import json
 import math
-from collections.abc import Iterable
-from typing import TypeVar
 
 from subagents.domain.text import storable
 from subagents.errors import InvalidRequest
-
-T = TypeVar("T")
 
 _FOREVER = 1e15
 
@@ -32,21 +28,15 @@ def checked_duration(what: str, given: object) -> float:
 
 
 def checked_timeout(given: object) -> float | None:
-    """None is no limit."""
+    """Seconds, or None for no limit."""
     seconds = math.inf if given is None else checked_duration("timeout", given)
     return None if seconds == math.inf else seconds
 
 
 def checked_flag(what: str, given: object) -> bool:
-    """The text "false" would otherwise be true."""
+    """Only a real bool passes, as the text "false" would count as true."""
     if not isinstance(given, bool):
         raise InvalidRequest(f"{what} must be True or False")
-    return given
-
-
-def checked_handles(given: Iterable[T]) -> Iterable[T]:
-    if not isinstance(given, Iterable):
-        raise InvalidRequest(f"wait takes a list of runs and groups, not {type(given).__name__}")
     return given
 
 
@@ -59,7 +49,7 @@ def check_finite(what: str, data: object) -> None:
 
 
 def checked_id(what: str, given: object) -> str:
-    """Otherwise the store would be blamed for a handle or a number in an id's place."""
+    """Only text passes. A handle or a number would otherwise fail later, as a store error."""
     if not isinstance(given, str):
         raise InvalidRequest(f"the {what} must be text, not {type(given).__name__}")
     return storable(given)

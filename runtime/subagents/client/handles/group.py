@@ -181,7 +181,7 @@ class _EndedMembers:
 
 
 class _Outcomes:
-    """Not a generator, so that leaving its loop early leaves nothing to close."""
+    """What `as_completed` gives. A generator would need closing if its loop were left early."""
 
     def __init__(self, members: _EndedMembers, typed: Callable[[MemberResult], Outcome]) -> None:
         self._members, self._typed = members, typed

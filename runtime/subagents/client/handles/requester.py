@@ -8,7 +8,6 @@ from subagents.client import requests
 from subagents.client.backend import Backend
 from subagents.client.handles.checks import (
     checked_count,
-    checked_handles,
     checked_id,
     checked_limit,
     checked_timeout,
@@ -182,7 +181,9 @@ class Requester(QuestionMethods):
         as `Run.wait` does. A group counts as one run, whose outcome sums up its members'. Running
         out of time doesn't raise or stop any run. Cancelling changes nothing.
         """
-        handles = list(map(_as_run, checked_handles(runs)))
+        if not isinstance(runs, Iterable):
+            raise InvalidRequest(f"wait takes a list of runs and groups, not {type(runs).__name__}")
+        handles = list(map(_as_run, runs))
         wanted = len(handles) if count is None else checked_count("count", count, least=0)
         wait = requests.AwaitEnds([run.run_id for run in handles], wanted, checked_timeout(timeout))
         ended_ids = await self._backend.call(wait)

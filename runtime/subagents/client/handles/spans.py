@@ -8,7 +8,7 @@ from subagents.protocol.requests import Caller
 
 
 def in_current_span(caller: Caller) -> Caller:
-    """A process that hasn't imported OpenTelemetry has no span, so it is never imported here."""
+    """The caller with the current span, if any. This never imports OpenTelemetry itself."""
     get_current_span = getattr(sys.modules.get("opentelemetry.trace"), "get_current_span", None)
     if get_current_span is None or not (span := get_current_span().get_span_context()).is_valid:
         return caller

@@ -110,12 +110,12 @@ def _encoded_row(row: Mapping[str, Any]) -> str:
 
 
 def _check_key(key: object) -> None:
-    if isinstance(key, str) and storable(key) != key:  # two could become one
+    if isinstance(key, str) and storable(key) != key:  # two keys could be stored as one
         raise InvalidRequest("idempotency_key: it has a lone surrogate")
 
 
 def _id_of(earlier: object) -> object:
-    """By its attribute, as it may be a handle of trio's or asyncio's, an outcome or an id."""
+    """The id of an entry of `after`, which is a handle of any kind, an outcome or an id."""
     return getattr(earlier, "group_id", None) or getattr(earlier, "run_id", earlier)
 
 

@@ -32,7 +32,10 @@ async def own_runs(host: ToolHost, caller: Caller, minutes: float, limit: int) -
 
 
 async def resolve(host: ToolHost, caller: Caller, written: str, *, owned: bool) -> RunSpec:
-    """Raises `InvalidRequest`. What the caller may not touch gets the same words as what isn't."""
+    """The run that a target means. With `owned`, it must be the caller's own child.
+
+    Raises `InvalidRequest`, in the same words for a hidden run as for one that doesn't exist.
+    """
     target = storable(written.strip()[:600])
     # A number is a place in the list that the model saw, since the rows move as runs end.
     listing = host.memory.listings.get(caller.key)

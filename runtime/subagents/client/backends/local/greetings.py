@@ -10,8 +10,7 @@ from subagents.store.operations.clients import StoreAddress
 
 
 async def greet(owner: Owner, scope: str | None, _: introductions.Greet) -> introductions.Greeting:
-    folder = str(owner.state_dir) if owner.state_dir and scope is None else None
-    return introductions.Greeting(scope, owner.config.default_agent, folder)
+    return introductions.Greeting(scope, owner.config.default_agent)
 
 
 async def group_limit(owner: Owner, _: str | None, query: introductions.GetGroupLimit) -> int:
@@ -29,7 +28,7 @@ async def advertise(owner: Owner, _: str | None, server: introductions.Advertise
 async def bearer(
     owner: Owner, _: str | None, query: introductions.FindBearer
 ) -> introductions.Bearer | None:
-    """A token that is both the operator's and a tenant's is confined."""
+    """Whom a token stands for. If it is both the operator's and a tenant's, it is the tenant's."""
     if tenant := _tenants_by_digest(owner.config).get(query.digest):
         return introductions.Bearer(tenant)
     return introductions.Bearer(None) if query.digest in owner.operator_digests else None

@@ -30,7 +30,8 @@ _PAGE = 500
 async def spawn_group(owner: Owner, scope: str | None, spawn: requests.SpawnGroup) -> RunRef:
     caller, members = marked_if_child(spawn.caller), spawn.members
     options, terms = spawn.options, replace(spawn.terms, priority=spawn.options.priority or 0)
-    terms = replace(terms, retry_of=None, retried_by=None, earlier_usd=0)  # not a client's to give
+    # Only a retry sets these, so whatever a client sent for them is dropped.
+    terms = replace(terms, retry_of=None, retried_by=None, earlier_usd=0)
     admission.check_caller(owner.config, caller, Counts(0, 0))
     groups.check_size(owner.config, caller, len(members))
     group = groups.group_spec(caller, options, new_id(), wall_time(), scope is None)
@@ -41,17 +42,11 @@ async def spawn_group(owner: Owner, scope: str | None, spawn: requests.SpawnGrou
 
     # A repeat is answered from its receipt, but its members are admitted again for their warnings.
     made_id = await earlier_receipt(owner.services, SpawnGroup)
-    # The supervisor looks again, for a group that is accepted while these are being admitted.
-    if (
-        group.idempotency_key
-        and not made_id
-        and (
-            first := await first_group(
-                owner.services.store, owner.config, group, len(members), tasks()
-            )
-        )
-    ):
-        return await owner.ref_to_stored(first)
+    # The supervisor checks the key again, as another group may take it while these are admitted.
+    if group.idempotency_key and not made_id:
+        store = owner.services.store
+        if first := await first_group(store, owner.config, group, len(members), tasks()):
+            return await owner.ref_to_stored(first)
     if terms.total_usd is not None:
         await owner.prices.load()
     gathered = MemberAdmission(owner.policy, group, terms)

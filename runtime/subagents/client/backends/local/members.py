@@ -20,6 +20,8 @@ from subagents.runloop import new_id
 
 _MEMBERS_BETWEEN_CHECKPOINTS = 100
 _MAX_WARNINGS = 10
+# Later tasks are mostly made from the same template, so they would get the same warnings.
+_TASKS_CHECKED = 100
 
 
 def options_of(member: Member, shared: SpawnOptions) -> SpawnOptions:
@@ -53,6 +55,7 @@ class MemberAdmission:
     ) -> None:
         """`shared` has the options of the members that are only a task."""
         policy = self._policy
+        # The last member that was admitted in full. One that differs only in its text is cheaper.
         like: tuple[SpawnOptions, Admitted] | None = None
         for place, member in zip(count(1), members):
             if place % _MEMBERS_BETWEEN_CHECKPOINTS == 0:
@@ -62,9 +65,7 @@ class MemberAdmission:
                 options = options_of(member, shared)
                 if like and like[0] == _without_own_text(options):
                     admitted = groups.admit_sibling(policy, like[1], options, run_id)
-                    if (
-                        place <= _MEMBERS_BETWEEN_CHECKPOINTS
-                    ):  # tasks made from one template read alike
+                    if place <= _TASKS_CHECKED:
                         self._warn(place, task_warnings(options.task))
                 else:
                     request = await prepare(options)

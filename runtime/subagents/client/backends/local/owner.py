@@ -94,7 +94,7 @@ class Owner:
 
     def ref_to(self, ticket: RunTicket) -> RunRef:
         ref = RunRef(ticket.spec, ticket.warnings)
-        # It is no field, so it stays in this process, and lives as long as the reference does.
+        # The ticket isn't a field, so it is never sent. It lives as long as the reference does.
         ref.__dict__["ticket"] = self._held.setdefault(ticket.spec.run_id, ticket)
         return ref
 
@@ -167,7 +167,7 @@ class Owner:
     async def kill(self, spec: RunSpec) -> bool:
         """Kill a run or a group, and return once its end is stored. Cancelling doesn't undo it."""
         if spec.runtime != GROUP_RUNTIME:
-            # Read first, as this sending may store a receipt too.
+            # Look for an earlier receipt first, as this kill may store one of its own.
             was_sent = await earlier_receipt(self.services, requests.Kill, spec.run_id)
             is_cause = await self.actor.ask(requests.Kill(spec.run_id), cancellable=True)
             if was_sent and not is_cause:

@@ -110,7 +110,10 @@ def end_handover(owner: Owner, scope: str | None, end: requests.EndHandover) -> 
 async def _cancel_when_asked(
     owner: Owner, specs: Sequence[RunSpec], scope: trio.CancelScope
 ) -> None:
-    """An approval ends only one wait, or a model that can't settle it would never block."""
+    """Cancel `scope` once one of these runs has an open question, or a new approval.
+
+    A model can't settle an approval. If the same one ended every wait, it could never block.
+    """
     seen = owner.approvals_seen
     while specs:
         arrival = owner.services.outbox.next_arrival(specs[0].requester)

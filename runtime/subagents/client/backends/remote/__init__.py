@@ -1,1 +1,1 @@
-"""The backend of a supervisor in another process, and that process's side of the talk."""
+"""The backend of a supervisor in another process, and the code that answers it there."""

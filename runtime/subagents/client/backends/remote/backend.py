@@ -111,7 +111,7 @@ class RemoteBackend:
         return self.connection.events(wanted, self.scope)
 
     async def _call_tool(self, call: requests.CallTool) -> requests.ToolAnswer:
-        """A wait's announces are taken only once its reply is here, so a lost one loses none."""
+        """Acknowledge a wait's announces only once its reply is here, in case that is lost."""
         handover = requests.Handover(new_id(), _NO_LIMIT_SECONDS)
         try:
             answer: requests.ToolAnswer = await self.call(replace(call, handover=handover))
@@ -126,7 +126,10 @@ class RemoteBackend:
         return answer
 
     async def _ask_on_new_loop(self, request: Instant[T]) -> T:
-        """The caller's loop is blocked, and it may be the next owner's, so don't wait long."""
+        """Ask from another thread, while the caller's loop is blocked.
+
+        A shared process doesn't wait for an owner, as that may have to be its own blocked loop.
+        """
         own = self.connection
         timeout = 0 if own.is_shared else own.timeout
         with trio.move_on_after(timeout + _BLOCKING_SECONDS):

@@ -39,7 +39,8 @@ _LONGEST_RETRY_SECONDS = 0.1
 _TAKEOVER_SECONDS = 1
 _LEASE_CHECK_SECONDS = 1
 _NOTE_SECONDS = 0.02
-# Well within the life of a receipt. It is on the wall clock, as a machine may sleep in a call.
+# How long a change may be sent again, which is well within the life of its receipt. It is
+# measured on the wall clock, as a machine may sleep during a call.
 LONGEST_REPEAT_SECONDS = 12 * 3600
 _GREETING_ATTEMPTS = 10
 _MOST_NOTES = 1000
@@ -113,7 +114,8 @@ class Connection:
                 why = str(error)
                 if isinstance(error, Lost):
                     sending = Sending(sending.id, is_repeat=True)
-                    if trio.current_time() - tried_at > _TAKEOVER_SECONDS:  # an owner had it
+                    # After a long try, an owner was there until now, so the timeout starts again.
+                    if trio.current_time() - tried_at > _TAKEOVER_SECONDS:
                         since = trio.current_time()
             waited = trio.current_time() - since
             rest = _with_time_left(asking, trio.current_time() - began)
@@ -362,7 +364,7 @@ def _sent_as(sending: Sending | None) -> Iterator[None]:
 
 
 def _is_change(asking: Asking[Any]) -> bool:
-    """Whether its caller must learn if it was done. The rest may be long, and are cancellable."""
+    """Whether this is a change whose caller must learn the result, so it can't be cancelled."""
     if isinstance(asking, requests.CallTool):
         return asking.name == "sessions_spawn"
     return not (isinstance(asking, (Query, *_WAITS)) or type(asking).__name__.startswith("Await"))
@@ -375,7 +377,7 @@ def _with_time_left(asking: Any, elapsed: float) -> Any:
 
 
 def _events_in(line: bytes) -> list[Event]:
-    """A newer owner may send a kind that this release doesn't have."""
+    """The events in a line, without any of a kind that only a newer owner knows."""
     events = []
     for each in wire.decode(line, list[msgspec.Raw]):
         with suppress(msgspec.ValidationError):
