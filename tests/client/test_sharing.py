@@ -166,6 +166,16 @@ async def test_with_no_owner_an_ended_group_gives_its_outcomes(tmp_path):
             await anext((await client.get_group(unfinished.group_id)).as_completed())
 
 
+async def test_a_client_treats_bad_arguments_as_the_owner_does(tmp_path):
+    async with shared(tmp_path) as host, connect(state_dir=tmp_path) as client:
+        for supervisor in (host, client):
+            assert "no tool" in (await supervisor.requester().call_tool(None))["error"]
+            with pytest.raises(InvalidRequest, match="since is a date"):
+                await supervisor.usage(since=True)
+            with pytest.raises(InvalidRequest, match="malformed"):
+                await supervisor.erase(tenant=3)
+
+
 async def test_a_client_has_no_config_to_give_but_a_shared_host_has(tmp_path):
     async with shared(tmp_path), shared(tmp_path) as second, connect(state_dir=tmp_path) as client:
         assert second.config.defaults.subagents.model == "test/model"

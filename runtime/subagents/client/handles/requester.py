@@ -231,7 +231,7 @@ class Requester(QuestionMethods):
         model sends, or for a closed supervisor or a failed store: the reply's `status` is then
         "error" or "forbidden", and its `error` says why. A cancelled wait takes no announce.
         """
-        request = requests.CallTool(in_current_span(self._caller), name, arguments)
+        request = requests.CallTool(in_current_span(self._caller), str(name), arguments)
         return (await self._backend.call(request)).reply
 
 

@@ -263,6 +263,6 @@ def _seconds_of(since: object) -> float:
         return moment.timestamp()
     if since is None:
         return 0
-    if not (isinstance(since, int | float) and 0 <= since < 2**62):
+    if isinstance(since, bool) or not (isinstance(since, int | float) and 0 <= since < 2**62):
         raise InvalidRequest("since is a date, a datetime or seconds since the epoch")
     return since
