@@ -10,7 +10,7 @@ from pathlib import Path
 
 import trio
 
-from subagents.child.full_disk import once_there_is_room
+from subagents.child.full_disk import retry_while_disk_is_full
 from subagents.child.link import Link, RunFailed
 from subagents.domain.lifecycle import Reason
 from subagents.domain.runs import File
@@ -18,7 +18,7 @@ from subagents.domain.session_keys import first_run_id
 from subagents.protocol.child_messages import Denied, Start
 from subagents.runloop import run_blocking
 
-# What `root` is called in a state directory, which may also hold a user's own files.
+# The name of `root` in a state directory. It is distinctive, as a user's own files may be there.
 SCRATCH_NAME = "subagents.scratch"
 
 _SESSION_FOLDER = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}(\.results)?")
@@ -29,11 +29,12 @@ class AttachmentFolders:
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        # An attempt that resisted a kill can outlast the start of its session's next one.
+        # Which attempt may remove each folder. One that resisted a kill may end after the next
+        # has started, and must then leave the folder alone.
         self._owners: dict[str, object] = {}
 
     @asynccontextmanager
-    async def lay_out(self, start: Start, link: Link) -> AsyncIterator[Path]:
+    async def write_for_attempt(self, start: Start, link: Link) -> AsyncIterator[Path]:
         """Write an attempt's attachments, waiting while the disk is full.
 
         They are removed on leaving, even when cancelled.
@@ -52,7 +53,7 @@ class AttachmentFolders:
             return folder
 
         try:
-            yield await once_there_is_room(start.run_id, write_all)
+            yield await retry_while_disk_is_full(start.run_id, write_all)
         finally:
             await self.remove(name, owner)
 
@@ -75,7 +76,7 @@ def _write(folder: Path, files: Sequence[File]) -> None:
     folder.parent.mkdir(mode=0o700, exist_ok=True)
     folder.mkdir(mode=0o700, exist_ok=True)
     for file in files:
-        # Swapped in whole, as another call of the batch may be reading or writing the same one.
+        # Replace the file atomically, as another call of the batch may be reading or writing it.
         descriptor, draft = tempfile.mkstemp(prefix=".", dir=folder)
         try:
             with os.fdopen(descriptor, "wb") as stream:

@@ -14,14 +14,14 @@ from subagents.workplaces.git import GitError
 T = TypeVar("T")
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-# A checkout gives no reason for a write that failed.
+# Git's words for a full disk. `git checkout` says only that it was unable to write.
 _GIT_HAS_NO_ROOM = (*(f": {os.strerror(code)}" for code in _NO_ROOM), "unable to write file ")
 _WAIT = Backoff(first=0.25, longest=15)
 
 log = logging.getLogger("subagents.runs")
 
 
-async def once_there_is_room(run_id: str, write: Callable[[], Awaitable[T]]) -> T:
+async def retry_while_disk_is_full(run_id: str, write: Callable[[], Awaitable[T]]) -> T:
     """Call `write` again for as long as it fails for lack of room."""
     failures = 0
     while True:

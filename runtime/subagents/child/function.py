@@ -54,7 +54,7 @@ def summary_of(function: JobFunction) -> str:
 
 
 def may_be_async(function: object) -> bool:
-    """A plain function would block the loop. A lambda is taken to hand on to an async one."""
+    """False for a plain function, which would block the loop. A lambda may call an async one."""
     if not inspect.isroutine(function):
         return callable(function)
     is_async = any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function))))
@@ -67,20 +67,13 @@ class FunctionDriver:
     def __init__(self, resources: ChildResources, function: JobFunction) -> None:
         self._resources, self._function = resources, function
 
-    async def run(self, start: Start, link: Link) -> None:
+    async def run(self, start: Start, link: Link, attachments: Path | None) -> None:
         if start.checks.rejections:
             start = replace(start, history=since_rejection(start.history, start.run_id))
-        if not start.files:
-            await self._run_in(start, link, None)
-            return
-        async with self._resources.attachments.lay_out(start, link) as folder:
-            await self._run_in(start, link, folder)
-
-    async def _run_in(self, start: Start, link: Link, folder: Path | None) -> None:
-        verifier = start.spec.verify and Verifier(start, link, self._resources, folder)
+        verifier = start.spec.verify and Verifier(start, link, self._resources, attachments)
         _, _, done = split_at_run(start.history, start.run_id)
         if done and any(isinstance(entry, Returned) for entry in done):
-            # The host stopped between that and the outcome.
+            # The function had returned, but the host stopped before the outcome was stored.
             reply = next(entry for entry in reversed(done) if isinstance(entry, AssistantTurn))
         elif done is not None and not any(isinstance(entry, Saved) for entry in done):
             raise RunFailed(
@@ -90,15 +83,15 @@ class FunctionDriver:
             await link.check_budgets()
             # A running function can't leave memory, so it waits in place.
             with link.keep_in_memory():
-                reply = await self._run_job(start, link, folder, is_new=done is None)
+                reply = await self._run_job(start, link, attachments, is_new=done is None)
         if verifier and await verifier.check(reply):
             raise MustWait("new attempt")  # it is called again, as for any later message
 
     async def _run_job(
-        self, start: Start, link: Link, folder: Path | None, is_new: bool
+        self, start: Start, link: Link, attachments: Path | None, is_new: bool
     ) -> AssistantTurn:
         config = self._resources.config
-        job = Job(start, link, self._resources, folder)
+        job = Job(start, link, self._resources, attachments)
         if is_new:
             await link.commit(Started(start.run_id))
         try:
@@ -140,7 +133,7 @@ def _as_text(result: object, schema: str | None) -> str:
     if isinstance(result, str) or (result is None and not schema):
         return storable(result or "")
     try:
-        # A schema has a model's aliases, and lacks its computed fields.
+        # Match the schema of a Pydantic model, which has its aliases and no computed fields.
         return as_json(result, by_alias=True, round_trip=True) if schema else as_json(result)
     except TypeError as error:
         raise RunFailed(Reason.INVALID_OUTPUT, f"its result {error}") from None

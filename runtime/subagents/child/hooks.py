@@ -83,8 +83,8 @@ class HookError(SubagentsError):
 class HookCall(Generic[T]):
     """One call of a hook, whose `proceed` does `work`.
 
-    The work runs in a task of ours. So it can't outlast the hook, whichever task or loop asked
-    for it, and what ends the whole run doesn't pass through code that might catch it.
+    The work runs in a task of ours, whichever task or loop called `proceed`. So it can't outlast
+    the hook, and the hook can't catch an exception that must end the whole run.
     """
 
     def __init__(
@@ -92,9 +92,9 @@ class HookCall(Generic[T]):
     ) -> None:
         self._name, self._run_id, self._seconds, self._work = name, run_id, seconds, work
         self._context = contextvars.copy_context()
-        self._patience = trio.CancelScope()
+        self._time_limit = trio.CancelScope()
         self._nursery: trio.Nursery | None = None
-        self._at_work = 0
+        self._work_in_flight = 0
         self._failures: list[ModelError] = []
         self._has_seen_result = False
 
@@ -104,10 +104,10 @@ class HookCall(Generic[T]):
         Raises `HookError` if it raises anything else, or takes too long.
         """
         async with open_plain_nursery() as nursery:
-            self._nursery, outside = nursery, INSIDE_CHILD.set(True)  # a lead's is not marked
-            self._patience.deadline = trio.current_time() + self._seconds
+            self._nursery, outside = nursery, INSIDE_CHILD.set(True)  # a lead is not marked yet
+            self._time_limit.deadline = trio.current_time() + self._seconds
             try:
-                with self._patience:
+                with self._time_limit:
                     return await hook(request, self._proceed)
                 raise HookError(f"it gave no answer within {self._seconds:g}s (hookTimeoutSeconds)")
             except BaseException as error:
@@ -123,7 +123,7 @@ class HookCall(Generic[T]):
         raise HookError(problem)
 
     def _explain(self, error: BaseException) -> str:
-        """Once a hook has seen a result, its exception may quote what it was meant to remove."""
+        """Describe a hook's exception. Its text is left out if it could quote a raw result."""
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         if isinstance(error, HookError):
@@ -134,11 +134,11 @@ class HookCall(Generic[T]):
         return f"it raised {kind}" if self._has_seen_result else one_line(describe(error), 500)
 
     async def _proceed(self, *args: Any, **options: Any) -> T:
-        """If it is cancelled too late to stop the work, it still gives the result."""
+        """Do the work. If a cancellation comes too late to stop it, the result is still given."""
         await trio.lowlevel.checkpoint_if_cancelled()
         if self._nursery is None:
             raise HookError("it called proceed after it had returned")
-        started = self._work(*args, **options)  # here, so that a wrong call is the hook's fault
+        started = self._work(*args, **options)  # bad arguments raise here, in the hook
         scope, ended = trio.CancelScope(), trio.Event()
         results: list[T | ModelError | HookError] = []
 
@@ -173,5 +173,7 @@ class HookCall(Generic[T]):
 
     def _count_work(self, change: int) -> None:
         """The hook's own clock stands still while any work is in flight."""
-        self._at_work += change
-        self._patience.deadline = math.inf if self._at_work else trio.current_time() + self._seconds
+        self._work_in_flight += change
+        self._time_limit.deadline = (
+            math.inf if self._work_in_flight else trio.current_time() + self._seconds
+        )

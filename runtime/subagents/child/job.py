@@ -101,10 +101,10 @@ class Job:
         self.saved = last_save and msgspec.json.decode(last_save.data)
         self._link, self._saved_text = link, last_save.data if last_save else None
         self._limit = resources.config.agent(spec.agent_id).subagents.max_reply_bytes
-        # The steers and questions since the last save, which a resumed function meets again.
+        # A resumed function reads again the steers since its last save, and repeats its questions.
         self._old_steers = deque(e.text for e in since_save if isinstance(e, UserTurn))
         self._has_result = {e.call_id for e in done or () if isinstance(e, ToolResult)}
-        # It also meets a question that was open at that save.
+        # It also repeats a question that was still open at that save.
         still_open = [call for call in _calls_in(before_save) if call.id not in self._has_result]
         self._old_asks = still_open + _calls_in(since_save)
         self._asking = trio.Lock()
@@ -209,7 +209,7 @@ class Job:
         link = self._link
         for call in self._old_asks:
             if call.id not in link.answers and call.id not in self._has_result:
-                # This attempt has to have opened a question for its result to close it.
+                # A result closes only a question that this attempt has opened.
                 link.open_question(call.id, "question", parse_arguments(call.arguments)["question"])
                 link.record(_withdrawn(call))
                 self._has_result.add(call.id)
@@ -229,7 +229,7 @@ class Job:
                     why = one_line(answer.text, 200) or "it expired"
                     result = ToolResult(call.id, _ASK, f"Nobody answered: {why}.", is_error=True)
             finally:
-                # A result closes the question, which has to outlast a suspend.
+                # A result would close the question, and a suspend must leave it open.
                 if not (link.scope.cancel_called or call.id in self._has_result):
                     link.record(result)
         return result
@@ -257,7 +257,7 @@ class Job:
 
 
 def as_json(data: object, **pydantic_options: Any) -> str:
-    """Raises `TypeError`, with words that follow a name for the data."""
+    """Raises `TypeError`, whose text completes a sentence such as "the data ..."."""
     try:
         text = to_json(data, **pydantic_options)
         if not is_too_deep(msgspec.json.decode(text)):

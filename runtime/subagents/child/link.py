@@ -40,7 +40,7 @@ class RunFailed(Exception):
 
 
 class MustWait(BaseException):
-    """Ends an attempt so that its run can wait as a row. It is no error, so nothing catches it."""
+    """Ends an attempt so that its run can wait in the store. `except Exception` lets it pass."""
 
     def __init__(self, waits_for: LeavesFor) -> None:
         self.waits_for: LeavesFor = waits_for
@@ -99,14 +99,14 @@ class Link:
         self.attempt_scope: AttemptScope | None = None
         # The text so far of an unfinished reply. It is the result if the run stops now.
         self.streamed: list[str] = []
-        # Whether that is the reply in flight, and not what is left of one that failed.
+        # Whether `streamed` is the reply in flight, and not what is left of one that failed.
         self.is_streaming = True
         # The limit that the driver has yet to tell its model of.
         self.nears_limit: messages.NearsLimit | None = None
         self._tickets = 0
         # How many `keep_in_memory` blocks are open.
         self._reasons_to_stay = 0
-        # The run's spec, if it has been updated and the driver has yet to take that up.
+        # The run's new spec after an update, until the driver applies it.
         self.update: RunSpec | None = None
         self._is_paused, self._paused_scopes = False, paused_scopes
         self._tenant = start.spec.tenant
@@ -114,7 +114,7 @@ class Link:
         # Its idle tasks, and how many of those are paused. The timeout stops while any is idle.
         self._idle_tasks = self._paused_tasks = 0
         self._seconds_left = math.inf
-        # Whether its next call, if that is to its own models, has been permitted ahead.
+        # Whether a permit was sent ahead. It covers the next call, if that is to `_models`.
         self._has_permit, self._models = start.has_permit, start.spec.models
         self._responses: dict[int, Future[Response]] = {}
         self._unsent_entries: tuple[Entry, ...] = ()
@@ -123,7 +123,7 @@ class Link:
 
     @property
     def is_paused(self) -> bool:
-        """If so, no model or tool call may start."""
+        """Whether the run, its tenant or the supervisor is paused. Then no call may start."""
         scopes = self._paused_scopes.scopes
         return self._is_paused or ALL_TENANTS in scopes or self._tenant in scopes
 
@@ -148,7 +148,7 @@ class Link:
         self.send(messages.Step(self.run_id, self.attempt, (*self._take_changed_files(), *entries)))
 
     def record_last(self, entry: Entry) -> None:
-        """Store an entry with the next message, as that is likely to be the exit."""
+        """Hold an entry until the next message. That is usually the exit, which saves a commit."""
         self._unsent_entries += (entry,)
 
     async def commit(self, *entries: Entry) -> None:
@@ -184,9 +184,9 @@ class Link:
                 return cast("Permit | Denied", response)
 
     async def check_budgets(self, can_pause: bool = True) -> None:
-        """For a driver that makes no model call of ours. Raises `RunFailed` if one is spent.
+        """Raises `RunFailed` if a budget is spent. It is for drivers that never `ask_model`.
 
-        Where it `can_pause`, it also waits while the run is paused, or raises `MustWait`.
+        With `can_pause`, it also waits while the run is paused, or raises `MustWait`.
         """
         while True:
             if can_pause:
@@ -269,7 +269,7 @@ class Link:
     def _count_idle_task(self, change: int, for_pause: bool) -> None:
         left = self._seconds_left if self._idle_tasks else self.scope.deadline - trio.current_time()
         self._idle_tasks += change
-        self._paused_tasks += change * for_pause
+        self._paused_tasks += change if for_pause else 0
         self._set_seconds_left(left)
         self.send(
             messages.Idle(self.run_id, self.attempt, self._idle_tasks > 0, self._paused_tasks > 0)
@@ -308,7 +308,7 @@ class Link:
         elif isinstance(message, messages.Updated):
             self.update, self._models, self.nears_limit = message.spec, message.spec.models, None
             left = message.seconds_left
-            if not self.scope.cancel_called:  # its deadline says whether it timed out
+            if not self.scope.cancel_called:  # else its deadline must stay, to show a timeout
                 self._set_seconds_left(math.inf if left is None else left)
         elif isinstance(message, messages.Steered):
             self.steers += (message,)
@@ -348,4 +348,4 @@ class Link:
         finally:
             del self._responses[ticket]
             if not self._responses:
-                self._responses.clear()  # frees its table, for the long wait that may follow
+                self._responses.clear()  # frees the dict's memory, as a long wait may follow

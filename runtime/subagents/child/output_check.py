@@ -9,7 +9,10 @@ from subagents.runloop import run_blocking
 
 
 async def problem_with_output(reply: str, spec: RunSpec, link: Link) -> str | None:
-    """What is wrong with it, in words that a model can act on. Only the host has a Python type."""
+    """What is wrong with the reply, in words that a model can act on, or None if it fits.
+
+    A Python type exists only in the host's process, so the host is asked to check against one.
+    """
     if spec.output_schema is None:
         return None
     if spec.output_type is None:

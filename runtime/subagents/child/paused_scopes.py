@@ -7,14 +7,17 @@ import trio
 
 
 class PausedScopes:
+    """`scopes` has the paused tenants, and `ALL_TENANTS` if the supervisor is paused."""
+
     def __init__(self) -> None:
         self.scopes: frozenset[str] = frozenset()
         self._to_wake: dict[object, trio.Event] = {}
 
     def set(self, scopes: frozenset[str]) -> None:
         is_any_lifted, self.scopes = not scopes >= self.scopes, scopes
-        for event in self._to_wake.values() if is_any_lifted else ():
-            event.set()
+        if is_any_lifted:
+            for event in self._to_wake.values():
+                event.set()
 
     @contextmanager
     def waking(self, event: trio.Event) -> Iterator[None]:

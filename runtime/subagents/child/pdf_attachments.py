@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 from subagents.child.resources import ChildResources
 from subagents.config.settings import Config
 from subagents.domain.attachments import INLINE_BYTES, common_turn, heading, is_pdf, quoted
+from subagents.domain.history import has_replied
 from subagents.domain.runs import File
 from subagents.domain.text import one_line
-from subagents.domain.transcript import AssistantTurn, Entry, Note, Summary, UserTurn
+from subagents.domain.transcript import Entry, Note, UserTurn
 from subagents.protocol.child_messages import Start
 from subagents.runloop import in_thread
 from subagents.tools.files.text_files import SHORTEST_REAL_SECRET
@@ -19,10 +20,10 @@ if TYPE_CHECKING:
 _ASSUMED_WINDOW = 32_000
 
 
-async def pdf_entries(start: Start, can_read: bool, resources: ChildResources) -> list[Entry]:
-    """What to add before its first model call. One that can read gets only the first pages."""
+async def pdf_entries(start: Start, resources: ChildResources, *, can_read: bool) -> list[Entry]:
+    """What to add before the first model call. A child that `can_read` files is given less."""
     files = [file for file in start.files if is_pdf(file.data, file.name)]
-    if not files or any(isinstance(entry, AssistantTurn | Summary) for entry in start.history):
+    if not files or has_replied(start.history):
         return []
     files.sort(key=lambda file: not file.is_common)
     said = [entry.text for entry in start.history[1:] if isinstance(entry, UserTurn)]
@@ -31,7 +32,8 @@ async def pdf_entries(start: Start, can_read: bool, resources: ChildResources) -
     room = INLINE_BYTES
     if start.spec.models:
         backends, limits = resources.backends, resources.config.agent(start.spec.agent_id).subagents
-        window = await backends.context_window(start.spec.models[0], True) or _ASSUMED_WINDOW
+        window = await backends.context_window(start.spec.models[0], may_load=True)
+        window = window or _ASSUMED_WINDOW
         # Text takes three or four bytes for a token, so this leaves room for the task and reply.
         room = min(window, room) if can_read else min(2 * window, limits.max_task_bytes)
     return await in_thread(_entries, files, room, can_read, resources.config)

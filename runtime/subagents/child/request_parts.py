@@ -16,7 +16,7 @@ class RequestParts:
     """Most requests are alike, so their parts are worked out once."""
 
     def __init__(self) -> None:
-        # A key has the ids of the tools, so the tools are held too.
+        # A key has the tools' `id`s, so each value holds the tools, which stops their reuse.
         self._known: BoundedCache[object, tuple[Parts, object]] = BoundedCache(64)
 
     def of(self, request: ModelRequest) -> Parts:

@@ -102,7 +102,7 @@ class ChildResources:
                 if policy.asks_before(name, origin, tools)
             }
             if origins.get("process") == "builtin" and "exec" in approvals:
-                approvals.setdefault("process", _is_input)  # an approved shell would run it
+                approvals.setdefault("process", _is_input)  # input can run commands too
             known = self._tool_sets[policy] = ToolSet(tools, granted, schemas, approvals)
         return known
 

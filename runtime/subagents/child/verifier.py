@@ -25,12 +25,12 @@ _MOST_FEEDBACK_CHARS = 6000
 
 
 class Verifier:
-    """The checks of one attempt. Each verdict is a step, so a crash repeats only one in flight."""
+    """The checks of one attempt. Each verdict is stored, so a crash repeats at most one check."""
 
     def __init__(
-        self, start: Start, link: Link, resources: ChildResources, attachments: Path | None = None
+        self, start: Start, link: Link, resources: ChildResources, attachments: Path | None
     ) -> None:
-        """Raises `RunFailed` if an earlier attempt had the last verdict, and then was cut short."""
+        """Raises `RunFailed` if the last allowed rejection was stored before a restart."""
         assert start.spec.verify is not None
         self._start, self._link, self._resources = start, link, resources
         self._verify, self._attachments = start.spec.verify, attachments
@@ -42,9 +42,9 @@ class Verifier:
             raise self._failure(next(verdicts, ""))
 
     async def check(self, reply: Entry) -> UserTurn | None:
-        """Judge the reply that was last recorded. If it won't do, give what its child is told.
+        """Judge the reply that was last recorded. If it is rejected, give the child's feedback.
 
-        That message is already stored. Raises `RunFailed` after the last rejection, or `MustWait`.
+        The feedback is already stored. Raises `RunFailed` after the last rejection, or `MustWait`.
         """
         link = self._link
         if reply is self._accepted:
@@ -67,7 +67,7 @@ class Verifier:
         return feedback
 
     def _failure(self, problem: str) -> RunFailed:
-        times = f" {self._rejections} times" * (self._rejections > 1)
+        times = f" {self._rejections} times" if self._rejections > 1 else ""
         why = one_line(head_and_tail(problem, 400), 450)
         return RunFailed(Reason.UNVERIFIED, f"its result was rejected{times}: {why}")
 
@@ -79,7 +79,10 @@ class Verifier:
         return head_and_tail(verdict.text, _MOST_FEEDBACK_CHARS)
 
     async def _run_command(self, call_id: str) -> str | None:
-        """Only the command's own exit can accept a result. A hook that answers for it can't."""
+        """Run the command as an `exec` call, so that the same guards apply. Gives the problem.
+
+        Only the command's own exit code can accept a result. A hook that answers for it can't.
+        """
         start, link, resources, verify = self._start, self._link, self._resources, self._verify
         spec, config, shell = start.spec, resources.config, resources.toolbox.shell
         if problem := verification.problem_with_command(config, spec):
@@ -107,12 +110,15 @@ class Verifier:
         unstarted = [call_id]
         try:
             while (result := await executor.execute(call, unstarted)) is None:
-                is_paused = link.is_paused
-                await (link.wait_while_paused() if is_paused else link.wait_for_answer((call_id,)))
+                if link.is_paused:
+                    await link.wait_while_paused()
+                else:
+                    await link.wait_for_answer((call_id,))
         finally:
-            self._steps += not unstarted  # an approval is good for one run of it
+            if not unstarted:  # the next check needs a new id, as an approval covers one run
+                self._steps += 1
         if has_passed and not result.is_error:
             return None
         end = result.text[-_MOST_FEEDBACK_CHARS:]
-        cut = "[... its start is cut ...]\n" * (end != result.text)
+        cut = "" if end == result.text else "[... its start is cut ...]\n"
         return f"The check `{one_line(verify.command or '', 200)}` did not pass:\n{cut}{end}"

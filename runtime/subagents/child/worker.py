@@ -15,7 +15,7 @@ from subagents.child.hooks import INSIDE_CHILD
 from subagents.child.link import Link, MustWait, RunFailed
 from subagents.child.paused_scopes import PausedScopes
 from subagents.child.resources import ChildResources, ResourceSpec, open_resources
-from subagents.child.workplace import InWorkplace, Workplaces, open_workplaces
+from subagents.child.workplace import ChildKind, InWorkplace, Workplaces, open_workplaces
 from subagents.config.secrets import CHILDS_TENANT
 from subagents.config.settings import Config
 from subagents.domain.lifecycle import Reason, Status
@@ -43,7 +43,7 @@ log = logging.getLogger("subagents.runs")
 
 
 class Driver(Protocol):
-    """A kind of child. It needn't handle a kill, the timeout or its own exceptions."""
+    """Does the work of an attempt. It needn't handle a kill, the timeout or its own exceptions."""
 
     async def run(self, start: Start, link: Link) -> None:
         """Do the work, and return once the final reply is recorded. Raise `RunFailed` to fail."""
@@ -64,12 +64,15 @@ class Worker:
         self.resources = resources
         self.sandbox_problem = sandbox_problem
         self._nursery, self._post, self._workplaces = nursery, post, workplaces
-        drivers: Mapping[str | None, Driver] = {
+        kinds: Mapping[str | None, ChildKind] = {
             None: LoopDriver(resources),
             ACP_RUNTIME: AcpDriver(resources),
             **{name: FunctionDriver(resources, own) for name, own in functions.items()},
         }
-        self._drivers = {name: InWorkplace(each, workplaces) for name, each in drivers.items()}
+        self._drivers = {
+            name: InWorkplace(kind, workplaces, resources.attachments)
+            for name, kind in kinds.items()
+        }
         self._links: dict[str, Link] = {}
         self._paused_scopes = PausedScopes()
         # A child's context is a copy of this one, so it has none of the host's variables.
@@ -84,7 +87,7 @@ class Worker:
             driver, config = self._drivers[message.spec.runtime], self.resources.config
             self._blank_context.run(
                 lambda: self._nursery.start_soon(
-                    run_attempt, driver, message, link, config, self._forget
+                    run_attempt, driver, message, link, config, self._forget, name="child"
                 )
             )
         elif isinstance(message, WatchText):
@@ -155,7 +158,7 @@ async def open_worker(
     worktrees: Worktrees | None = None,
 ) -> AsyncIterator[Worker]:
     """Children run in `nursery`. Stop them before leaving, as their models and tools close."""
-    # A reload may bring the first sandbox, and can test only the host's own machine then.
+    # A reload may turn a sandbox on, and can't test a Ray worker then. So a worker tests it now.
     may_sandbox = may_need_sandbox(spec.config) or spec.config.document.cluster.ray
     problem = await sandbox_problem() if may_sandbox else None
     if spec.config.document.cluster.ray and not problem:

@@ -13,6 +13,7 @@ from subagents.domain.transcript import (
     Entry,
     Message,
     Started,
+    Summary,
     ToolCall,
     ToolResult,
     UserTurn,
@@ -98,6 +99,11 @@ def split_at_run(
         if isinstance(opening := entries[index], UserTurn):
             return entries[:index], opening, entries[end + 1 :] if end < len(entries) else None
     raise ValueError("the transcript has no task")
+
+
+def has_replied(entries: Iterable[Entry]) -> bool:
+    """Whether a model has replied in this session yet. A summary stands for earlier replies."""
+    return not {AssistantTurn, Summary}.isdisjoint(map(type, entries))
 
 
 def unstarted_calls(entries: Sequence[Entry]) -> set[str]:

@@ -72,7 +72,7 @@ class ToolOffers:
         tools, notes = self._accepted(model, tuple([each.schema for each in repairs]))
         return Offer(tools, real_names, tuple(notes))
 
-    def learn(self, request: ModelRequest, error: str) -> bool:
+    def learn_from_refusal(self, request: ModelRequest, error: str) -> bool:
         """Whether the error blames the request's tools, so that it is worth sending with fewer."""
         refusals = self._by_model.get(request.model) or _Refusals()
         if too_many := _TOO_MANY.search(error):

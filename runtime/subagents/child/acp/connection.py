@@ -19,7 +19,7 @@ from subagents.tools.shell.processes import Command, Process, open_process
 _MAX_LINE_BYTES = 32 * MIB
 _QUEUED_MESSAGES = 64
 _KEPT_ERROR_BYTES = 2000
-# Some agents print a banner. More than this many lines in a row are no banner.
+# Some agents print a banner first. One that prints more lines than this in a row is broken.
 _MAX_STRAY_LINES = 100
 _EXIT_SECONDS = 2
 
@@ -27,12 +27,12 @@ _INCOMING = msgspec.json.Decoder(Incoming)
 
 
 class Connection:
-    """One task sends and receives. Tasks of the connection's own read the process's output."""
+    """A running agent. Only one task may send and receive; others read its output meanwhile."""
 
     def __init__(self, process: Process, stall_seconds: float) -> None:
-        # Set once it will send no more, though messages may still be queued.
+        # Set once the agent will send no more, though messages may still be queued.
         self.has_ended = trio.Event()
-        # The first line of its output that was no message.
+        # The first line of its output that was not a JSON-RPC message.
         self.stray_line: str | None = None
         self._process, self._stall_seconds = process, stall_seconds
         self._queue, self._incoming = trio.open_memory_channel[Incoming](_QUEUED_MESSAGES)
@@ -60,14 +60,14 @@ class Connection:
             await self._send({"id": message.id, "error": error})
 
     async def receive(self) -> Incoming:
-        """Raises `AgentFailed` once there are no more. If cancelled, none was taken."""
+        """The next message, or `AgentFailed` if the agent has ended. Cancelling loses none."""
         try:
             return await self._incoming.receive()
         except trio.EndOfChannel:
             raise self.failure() from None
 
     def failure(self, what: str = "") -> AgentFailed:
-        """What went wrong, or else why it ended, with anything that it printed."""
+        """An error that says `what` happened, or why the agent ended, and what it printed."""
         parts = [what or self._cause]
         if self.stray_line:
             parts.append(f'it printed "{self.stray_line}", which is not ACP')
@@ -76,7 +76,7 @@ class Connection:
         return AgentFailed("; ".join(parts))
 
     async def hang_up(self) -> None:
-        """Give it a moment to store its session and exit."""
+        """Close the agent's input, and give it a moment to store its session and exit."""
         assert self._process.stdin is not None
         self._process.stdin.close()
         with trio.move_on_after(_EXIT_SECONDS):
@@ -85,7 +85,7 @@ class Connection:
 
     async def _send(self, message: dict[str, Any]) -> None:
         assert self._process.stdin is not None
-        # If it has gone, the next `receive` says why.
+        # If the agent has exited, the next `receive` says why.
         with trio.move_on_after(self._stall_seconds) as wait, suppress(trio.BrokenResourceError):
             line = msgspec.json.encode({"jsonrpc": "2.0", **message}) + b"\n"
             await self._process.stdin.send_all(line)
@@ -98,7 +98,7 @@ class Connection:
             self.has_ended.set()
 
     async def _queue_lines(self) -> str | None:
-        """Returns at the end of its output, or with what is wrong with that."""
+        """Queue messages until the output ends. Returns the problem if it isn't valid."""
         assert self._process.stdout is not None
         lines, strays = LineSplitter(), 0
         async for chunk in self._process.stdout:

@@ -35,7 +35,7 @@ from subagents.runloop import run_blocking
 from subagents.tools.shell.environment import host_environment
 from subagents.tools.shell.processes import Command
 
-_CORRECTIONS = 2
+_MOST_CORRECTIONS = 2
 
 _RESUMED = (
     "You were stopped by a restart, and should now go on. A call that was in progress may or may "
@@ -60,17 +60,11 @@ class AcpDriver:
     def __init__(self, resources: ChildResources) -> None:
         self._resources = resources
 
-    async def run(self, start: Start, link: Link) -> None:
+    async def run(self, start: Start, link: Link, attachments: Path | None) -> None:
         config = self._resources.config
         name = acp_command_of(config, start.spec.agent_id)
         try:
-            if not start.files:
-                await Conversation(start, link, self._resources, name, ()).run()
-                return
-            folders = self._resources.attachments
-            async with folders.lay_out(start, link) as folder:
-                paths = [str(folder / file.name) for file in start.files]
-                await Conversation(start, link, self._resources, name, paths).run()
+            await Conversation(start, link, self._resources, name, attachments).run()
         except AgentFailed as failure:
             cause = one_line(head_and_tail(config.redact(str(failure)), 500), 550)
             reason = Reason.INTERRUPTED if isinstance(failure, SessionLost) else failure.reason
@@ -81,10 +75,16 @@ class Conversation:
     """One attempt: prompts, until the agent gives a final reply and no steer is waiting."""
 
     def __init__(
-        self, start: Start, link: Link, resources: ChildResources, name: str, paths: Sequence[str]
+        self,
+        start: Start,
+        link: Link,
+        resources: ChildResources,
+        name: str,
+        attachments: Path | None,
     ) -> None:
         self._start, self._link, self._config = start, link, resources.config
-        self._name, self._paths, self._resources = name, paths, resources
+        self._name, self._resources = name, resources
+        self._paths = [str(attachments / file.name) for file in start.files] if attachments else []
         self._agent = resources.config.agent(start.spec.agent_id)
         earlier, self._opening, self._steps = split_at_run(start.history, start.run_id)
         memory = Memory.latest(start.history)
@@ -93,34 +93,33 @@ class Conversation:
         self._permissions = Permissions(start, link, resources, self._recorder)
         self._earlier_tasks = [entry.text for entry in earlier if isinstance(entry, UserTurn)]
         self._has_worked = any(isinstance(entry, AssistantTurn) for entry in start.history)
-        # What the next prompt must say, besides any steers.
-        self._to_say: list[str] = []
+        # The paragraphs of the next prompt.
+        self._next_prompt: list[str] = []
         self._is_mid_task = self._is_started = self._steps is not None
         self._corrections = self._refused_turns = 0
-        folder = Path(paths[0]).parent if paths else None
-        self._verifier = start.spec.verify and Verifier(start, link, resources, folder)
+        self._verifier = start.spec.verify and Verifier(start, link, resources, attachments)
         self._was_asked_to_reply = self._was_told_to_report = False
 
     async def run(self) -> None:
-        await self._take_up()
-        if not (self._to_say or self._link.steers):
+        await self._prepare_first_prompt()
+        if not (self._next_prompt or self._link.steers):
             return
-        for entry in await pdf_entries(self._start, True, self._resources):
+        for entry in await pdf_entries(self._start, self._resources, can_read=True):
             if isinstance(entry, UserTurn):
-                self._to_say.append(entry.text)
+                self._next_prompt.append(entry.text)
             else:
                 self._link.record(entry)
         await self._link.wait_while_paused()
-        with self._link.keep_in_memory():  # a live agent waits in place
+        with self._link.keep_in_memory():  # leaving memory would kill the agent's process
             await self._link.check_budgets()
             command = await run_blocking(self._command)
             while not await self._run_process(command):
                 pass
 
-    async def _take_up(self) -> None:
-        """Work out from the transcript what the agent has yet to hear."""
+    async def _prepare_first_prompt(self) -> None:
+        """Work out from the transcript what the agent has not been told yet."""
         if self._steps is None:
-            self._to_say = [self._opening.text, *self._files_and_schema()]
+            self._next_prompt = [self._opening.text, *self._files_and_schema()]
             return
         said = [entry for entry in self._steps if isinstance(entry, Message)]
         if said and isinstance(said[-1], AssistantTurn) and not said[-1].calls:
@@ -133,7 +132,7 @@ class Conversation:
         if results := _unfinished_calls(said, asking.id if asking else None):
             self._link.record(*results)
         asked = [turn.text for turn in (self._opening, *said) if isinstance(turn, UserTurn)]
-        self._to_say = [_RESUMED, *asked, *self._files_and_schema(), *filter(None, [verdict])]
+        self._next_prompt = [_RESUMED, *asked, *self._files_and_schema(), *filter(None, [verdict])]
 
     def _files_and_schema(self) -> list[str]:
         parts = ["Attached files (read-only):\n" + "\n".join(self._paths)] if self._paths else []
@@ -173,7 +172,7 @@ class Conversation:
         """Store the session's id before it is prompted, or a crash would lose its work."""
         memory = self._recorder.memory
         if memory.session is None:
-            self._to_say[:0] = filter(None, [self._agent.instructions, *self._earlier_tasks])
+            self._next_prompt[:0] = filter(None, [self._agent.instructions, *self._earlier_tasks])
         if memory.session is None or session.quirks.restarts_cost:
             memory.cost = 0
         memory.session, memory.modes = session.id, session.modes
@@ -182,26 +181,29 @@ class Conversation:
         await self._link.commit(*started, memory.entry())
 
     async def _converse(self, session: Session) -> bool:
+        """Prompt one process. True once the run has finished, or False if it needs another."""
         link, recorder = self._link, self._recorder
         while True:
             self._take_steers()
             turn = Prompt(session, link, recorder, self._permissions, self._config, self._agent)
             calls_before = recorder.calls_ended
-            images = self._opening.images if self._opening.text in self._to_say else ()
-            stopped = await turn.run("\n\n".join(self._to_say), images)
+            images = self._opening.images if self._opening.text in self._next_prompt else ()
+            stopped = await turn.run("\n\n".join(self._next_prompt), images)
             made_calls = bool(recorder.open_calls) or recorder.calls_ended > calls_before
             was_cut = stopped is None or (turn.was_cancelled and stopped.stop_reason == "cancelled")
             # A command can outlive the cancel of its turn, but not the agent's process.
-            must_restart = stopped is None or turn.cut_a_call or (was_cut and recorder.open_calls)
+            must_restart = (
+                stopped is None or turn.was_cancelled_in_call or (was_cut and recorder.open_calls)
+            )
             recorder.abandon_calls("The turn ended")
             recorder.add_usage(stopped or Stopped("cancelled"), session.model or self._name)
             self._has_worked, self._is_mid_task = self._has_worked or made_calls, was_cut
-            if was_cut and turn.is_forgotten and recorder.recap:
-                self._to_say.append("\n".join([_ALREADY_DONE, *recorder.recap]))
-            elif made_calls or not was_cut:  # else it may not have taken the prompt in
-                self._to_say = []
+            if was_cut and turn.was_forgotten and recorder.recap:
+                self._next_prompt.append("\n".join([_ALREADY_DONE, *recorder.recap]))
+            elif made_calls or not was_cut:  # otherwise the agent may not have read the prompt
+                self._next_prompt = []
             if was_cut and turn.refusals:
-                self._tell("\n".join([*turn.refusals, _GO_ON]))
+                self._add_to_prompt("\n".join([*turn.refusals, _GO_ON]))
             elif not was_cut and stopped and await self._is_final(stopped, turn):
                 self._add_notes(session)
                 link.record_last(reply := AssistantTurn(recorder.take_text()))
@@ -211,26 +213,29 @@ class Conversation:
             if near := link.nears_limit:
                 link.nears_limit = None
                 link.record(Note(TOLD_TO_REPORT + near.limit))
-                self._tell(prompt.report_now(near.limit))
+                self._add_to_prompt(prompt.report_now(near.limit))
                 self._was_told_to_report = True
             await link.check_budgets()
-            if not (self._to_say or link.steers):
-                self._to_say.append(_UNPAUSED)
+            if not (self._next_prompt or link.steers):
+                self._next_prompt.append(_UNPAUSED)
             can_reopen = session.hello.agent_capabilities.reopen_methods
             if must_restart and (stopped is None or can_reopen):
                 return False
 
     async def _is_final(self, stopped: Stopped, turn: Prompt) -> bool:
-        """If not, the next prompt has something to say. Raises `RunFailed`."""
+        """Whether the turn ended in a final reply. If not, the next prompt says what is missing.
+
+        Raises `RunFailed` once the agent has had enough chances.
+        """
         link, reason = self._link, stopped.stop_reason
         text = "".join(link.streamed)
         # Some agents end their turn when a call is refused.
         gave_up = reason == "cancelled" or (reason == "end_turn" and not text.strip())
-        if turn.refusals and (gave_up or turn.owes_reason):
+        if turn.refusals and (gave_up or turn.has_denial_reason):
             self._refused_turns += 1
             if self._refused_turns >= self._agent.subagents.max_repeated_failures:
                 raise RunFailed(Reason.LOOP, f"{self._refused_turns} turns ended in a refused call")
-            self._tell("\n".join([*turn.refusals, _GO_ON]))
+            self._add_to_prompt("\n".join([*turn.refusals, _GO_ON]))
             return False
         self._refused_turns = 0
         if reason != "end_turn":
@@ -242,38 +247,40 @@ class Conversation:
             if self._was_asked_to_reply:
                 raise AgentFailed("ended its turn with no reply")
             self._was_asked_to_reply = True
-            self._tell(_REPLY_NOW)
+            self._add_to_prompt(_REPLY_NOW)
             return False
         if self._was_told_to_report:
             return True  # a report need not have the form of a result
         if problem := await problem_with_output(text, self._start.spec, link):
-            if self._corrections >= _CORRECTIONS:
+            if self._corrections >= _MOST_CORRECTIONS:
                 raise RunFailed(Reason.INVALID_OUTPUT, f"the result breaks the schema: {problem}")
             self._corrections += 1
-            self._tell(prompt.correction(problem))
+            self._add_to_prompt(prompt.correction(problem))
         return not problem
 
     async def _is_accepted(self, reply: AssistantTurn) -> bool:
-        """If not, the next prompt says why. Raises `RunFailed`."""
+        """Ask the verifier, if any. Its objection goes in the next prompt, or ends the run."""
         if not (self._verifier and (feedback := await self._verifier.check(reply))):
             return True
-        self._to_say.append(feedback.text)
+        self._next_prompt.append(feedback.text)
         self._corrections, self._has_worked = 0, True
         return False
 
-    def _tell(self, text: str) -> None:
+    def _add_to_prompt(self, text: str) -> None:
         self._record_turns([UserTurn(text)])
-        self._to_say.append(text)
+        self._next_prompt.append(text)
 
     def _take_steers(self) -> None:
         steers, self._link.steers = self._link.steers, ()
         if not steers:
             return
         self._record_turns([UserTurn(steer.text, steer=steer.steer) for steer in steers])
-        self._to_say += [_STEERED] * self._is_mid_task + [steer.text for steer in steers]
+        if self._is_mid_task:
+            self._next_prompt.append(_STEERED)
+        self._next_prompt += [steer.text for steer in steers]
 
     def _record_turns(self, turns: Sequence[UserTurn]) -> None:
-        """The reply so far goes in with them, as one that stands last is taken to be final."""
+        """Store the reply so far in the same step. Alone, it would look final after a restart."""
         reply: list[Entry] = [AssistantTurn(text)] if (text := self._recorder.take_text()) else []
         self._has_worked = self._has_worked or bool(reply)
         self._link.record(*reply, *turns)
@@ -287,6 +294,7 @@ class Conversation:
 
 
 def _unfinished_calls(said: Sequence[Message], unstarted: str | None) -> list[ToolResult]:
+    """A result for each call that an earlier attempt left without one."""
     ended = {result.call_id for result in said if isinstance(result, ToolResult)}
     return [
         unfinished(call, "The run was interrupted", started=call.id != unstarted)

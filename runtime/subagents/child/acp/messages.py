@@ -18,7 +18,7 @@ METHOD_NOT_FOUND = -32601
 
 
 class AgentFailed(RunFailed):
-    """Ends the run. Its text follows the agent's name, which the driver adds."""
+    """Ends the run. The driver puts the agent's name before the text, to make a sentence."""
 
     def __init__(self, text: str) -> None:
         super().__init__(Reason.AGENT_ERROR, text)
@@ -64,7 +64,7 @@ class PromptCapabilities(_Part, frozen=True):
 
 
 class SessionCapabilities(_Part, frozen=True):
-    """An agent offers one of these by giving an object for it, even an empty one."""
+    """What a session can do. Any object, even an empty one, means that it is offered."""
 
     resume: dict[str, Any] | None = None
 
@@ -135,7 +135,7 @@ class Opened(_Part, frozen=True):
     config_options: tuple[ConfigOption, ...] | None = None
 
     def options(self, category: str) -> list[ConfigOption]:
-        """An agent needn't give a setting a category, so its id counts too."""
+        """The settings in a category. A category is optional, so a matching id counts too."""
         return [o for o in self.config_options or () if category in (o.category, o.id)]
 
     def mode_settings(self) -> dict[str, str | None]:
@@ -194,7 +194,7 @@ class Money(_Part, frozen=True):
 
 
 class UsageUpdate(_Part, frozen=True):
-    """Sent as the session grows."""
+    """An update on what the session has used."""
 
     cost: Money | None = None
 
@@ -215,7 +215,7 @@ class Location(_Part, frozen=True):
 
 
 class CallUpdate(_Part, frozen=True):
-    """News of one of the agent's tool calls. None leaves a field as it was."""
+    """An update on one of the agent's tool calls. None leaves a field as it was."""
 
     tool_call_id: str
     name: str | None = None

@@ -64,17 +64,17 @@ class Permissions:
         self._recorder.store_calls()
         call = self._recorder.as_call(asked)
         await self._check_policy(call)
-        if not self._needs_approval(asked.news.kind):
+        if not self._needs_approval(asked.state.kind):
             return
         earlier, self._approved = self._approved, None
         try:
             if not (earlier and (earlier.name, earlier.arguments) == (call.name, call.arguments)):
                 await self._ask_person(call)
         finally:
-            if not link.scope.cancel_called:  # else the question has to outlast a suspend
+            if not link.scope.cancel_called:  # a suspend must leave the question open
                 memory.asking = None
                 link.record(memory.entry())
-        # Once this has committed the approval is spent, whatever becomes of the call.
+        # Commit before the call runs, so that a crash can't leave the approval to be used again.
         await link.commit()
 
     async def _ask_person(self, call: ToolCall) -> None:

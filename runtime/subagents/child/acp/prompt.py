@@ -19,9 +19,9 @@ from subagents.errors import ToolError
 from subagents.protocol.child_messages import GRACE_SECONDS
 from subagents.runloop import open_plain_nursery
 
-# An agent may announce a call before it has the arguments, so a call is stored after this quiet.
+# An agent may announce a call before its arguments, so the call is stored after this much silence.
 _QUIET_SECONDS = 0.5
-# An agent reports a call's end before it has kept the output, which a cancel then would lose.
+# An agent reports a call's end before it saves the output, so a cancel waits this long.
 _SETTLE_SECONDS = 1
 
 
@@ -30,7 +30,8 @@ class Prompt:
 
     The protocol has no way to add to a turn, and agents differ on a second prompt. So to pass on
     a steer the turn is cancelled: at once for an interrupt, and else between two tool calls.
-    That is at its next permission request, or during its model call unless it would forget then.
+    "Between" means at its next permission request, or during its next model call. An agent that
+    forgets a turn that is cancelled in a model call is stopped only at a permission request.
     """
 
     def __init__(
@@ -42,15 +43,15 @@ class Prompt:
         config: Config,
         agent: Agent,
     ) -> None:
-        # Why each call that we refused was refused. An agent hears only "no".
+        # Our reason for each refused call. The protocol can't carry one, so the next prompt does.
         self.refusals: list[str] = []
-        # Whether a person gave a reason with a denial, which the agent is then stopped to hear.
-        self.owes_reason = False
+        # Whether a person gave a reason for a denial. The turn is then cancelled to pass it on.
+        self.has_denial_reason = False
         self.was_cancelled = False
-        # Whether the cancel came during a call, whatever the agent then said of that call.
-        self.cut_a_call = False
+        # Whether a tool call was open at the cancel, even if the agent then reported its end.
+        self.was_cancelled_in_call = False
         # Whether the cancel came in a model call, to an agent that then forgets its turn.
-        self.is_forgotten = False
+        self.was_forgotten = False
         self._is_forgetful = session.quirks.forgets_cancelled_turn
         self._session, self._connection = session, session.connection
         self._link, self._recorder, self._permissions = link, recorder, permissions
@@ -58,8 +59,8 @@ class Prompt:
         self._call_seconds = (
             agent.restrictions.exec_seconds or config.document.tools.exec.timeout_sec
         )
-        # Whether its calls have ended with something waiting to be said, and when to stop it then.
-        self._owes_pause, self._pause_at = False, math.inf
+        # Whether the turn should be cancelled between two calls, and when to try that.
+        self._wants_to_cancel, self._cancel_at = False, math.inf
         self._heard_at = self._cancelled_at = trio.current_time()
 
     async def run(self, text: str, images: Sequence[Image]) -> Stopped | None:
@@ -69,10 +70,10 @@ class Prompt:
         recorder.recap.clear()
         while True:
             if is_interrupted(link) and not self.was_cancelled:
-                self.is_forgotten = self._is_forgetful and not recorder.open_calls
+                self.was_forgotten = self._is_forgetful and not recorder.open_calls
                 await self._cancel()
-            if trio.current_time() >= self._pause_at:
-                self._pause_at = math.inf
+            if trio.current_time() >= self._cancel_at:
+                self._cancel_at = math.inf
                 if not recorder.open_calls:
                     await self._cancel()
             if (message := await self._next_message()) is None:
@@ -91,11 +92,13 @@ class Prompt:
             if recorder.calls_ended > calls_ended and not recorder.open_calls:
                 if not link.is_paused:
                     await link.check_budgets(can_pause=False)
-                if (self._has_news or self.owes_reason) and not self._is_forgetful:
-                    self._owes_pause, self._pause_at = True, self._heard_at + _SETTLE_SECONDS
+                if (
+                    self._has_reason_to_cancel or self.has_denial_reason
+                ) and not self._is_forgetful:
+                    self._wants_to_cancel, self._cancel_at = True, self._heard_at + _SETTLE_SECONDS
 
     @property
-    def _has_news(self) -> bool:
+    def _has_reason_to_cancel(self) -> bool:
         return bool(self._link.steers or self._link.nears_limit or self._link.is_paused)
 
     async def _send(self, text: str, images: Sequence[Image]) -> int:
@@ -113,10 +116,10 @@ class Prompt:
         return await self._connection.request("session/prompt", params)
 
     async def _next_message(self) -> Incoming | None:
-        """None if something else needs attention first: an interrupt, or a time."""
+        """The agent's next message, or None if an interrupt or a deadline comes first."""
         recorder, deadline = self._recorder, self._deadline()
         quiet_at = self._heard_at + _QUIET_SECONDS if recorder.has_unstored_calls else deadline
-        with trio.move_on_at(min(quiet_at, deadline, self._pause_at)) as self._link.turn:
+        with trio.move_on_at(min(quiet_at, deadline, self._cancel_at)) as self._link.turn:
             return await self._connection.receive()
         recorder.store_calls()
         if trio.current_time() >= deadline and not self.was_cancelled:
@@ -139,14 +142,14 @@ class Prompt:
     async def _cancel(self) -> None:
         if not self.was_cancelled:
             self.was_cancelled, self._cancelled_at = True, trio.current_time()
-            self.cut_a_call = bool(self._recorder.open_calls)
+            self.was_cancelled_in_call = bool(self._recorder.open_calls)
             await self._connection.notify("session/cancel", {"sessionId": self._session.id})
 
     async def _handle(self, message: Incoming) -> None:
         if message.method == "session/update":
-            news = messages.read(message.params, messages.SessionUpdate, message.method)
-            if news.session_id == self._session.id:  # else it is of a sub-agent of the agent's
-                self._recorder.add(news.update)
+            notice = messages.read(message.params, messages.SessionUpdate, message.method)
+            if notice.session_id == self._session.id:  # others are the agent's own sub-agents
+                self._recorder.add(notice.update)
         elif message.method == "session/request_permission":
             request = messages.read(message.params, PermissionRequest, message.method)
             await self._connection.respond(message, {"outcome": await self._decide(request)})
@@ -154,21 +157,26 @@ class Prompt:
             await self._connection.decline(message)
 
     async def _decide(self, request: PermissionRequest) -> dict[str, str]:
+        """The outcome of a permission request. This is also a safe place to cancel the turn."""
         link, recorder = self._link, self._recorder
         call = recorder.call_to_permit(request.tool_call)
         options = {option.kind: option.option_id for option in request.options}
-        can_pause = (self._is_forgetful or self._owes_pause) and len(recorder.open_calls) == 1
+        can_cancel = (self._is_forgetful or self._wants_to_cancel) and len(recorder.open_calls) == 1
         if link.is_paused and not self.was_cancelled:
             with trio.CancelScope() as link.turn:
                 await link.wait_while_paused()
-        is_pausing = self.was_cancelled or is_interrupted(link) or (can_pause and self._has_news)
+        is_cancelling = (
+            self.was_cancelled
+            or is_interrupted(link)
+            or (can_cancel and self._has_reason_to_cancel)
+        )
         try:
             if "allow_once" not in options:
                 raise ToolError("The call was not run: it could not be allowed just once.")
-            if not is_pausing:
+            if not is_cancelling:
                 async with open_plain_nursery() as nursery:
                     link.turn = nursery.cancel_scope
-                    nursery.start_soon(self._fail_if_it_ends)
+                    nursery.start_soon(self._fail_if_agent_ends)
                     await self._permissions.check(call)
                     await link.wait_while_paused()
                     nursery.cancel_scope.cancel()
@@ -176,18 +184,18 @@ class Prompt:
             recorder.end_call(call, str(why), is_error=True)
             self.refusals.append(f"You asked permission for {call.name}. {why}")
             if (answer := link.answers.get(call.id)) and answer.text:
-                self.owes_reason = True
-            if self.owes_reason and can_pause:
+                self.has_denial_reason = True
+            if self.has_denial_reason and can_cancel:
                 await self._cancel()
             elif option := options.get("reject_once"):
                 return {"outcome": "selected", "optionId": option}
             return {"outcome": "cancelled"}
-        if is_pausing or is_interrupted(link):
+        if is_cancelling or is_interrupted(link):
             recorder.end_call(call, "The call was not run: a new instruction came first.", True)
             await self._cancel()
             return {"outcome": "cancelled"}
         return {"outcome": "selected", "optionId": options["allow_once"]}
 
-    async def _fail_if_it_ends(self) -> None:
+    async def _fail_if_agent_ends(self) -> None:
         await self._connection.has_ended.wait()
         raise self._connection.failure()

@@ -37,9 +37,9 @@ _RECAPPED_CALLS = 50
 class Memory(Struct, omit_defaults=True):
     """What outlasts an agent's process, as a `Saved` entry.
 
-    `cost` is the session's total, as last reported. `asking` is a call that was put to an
-    approval, and has been neither let run nor refused. `modes` are those that the session last
-    offered, as one that is reopened needn't list them again.
+    `cost` is the session's total, as last reported. `asking` is a call that waits for an approval,
+    or has one and has not run. `modes` are those that the session last offered, since a reopened
+    session may not list them again.
     """
 
     session: str | None = None
@@ -61,35 +61,35 @@ class AgentCall:
     """One of the agent's tool calls. `id` is ours, and `stored` is the call once it is recorded."""
 
     id: str
-    news: CallUpdate
+    state: CallUpdate
     stored: ToolCall | None = None
 
     @property
     def name(self) -> str:
-        return one_line(self.news.name or self.news.kind or "other", 64)
+        return one_line(self.state.name or self.state.kind or "other", 64)
 
     def arguments(self) -> dict[str, Any]:
-        """All that says what it will do. Some agents give only a title and the changes."""
-        news = self.news
-        arguments = dict(news.raw_input) if isinstance(news.raw_input, dict) else {}
+        """What the call will do. Some agents give no input, but only a title and the changes."""
+        state = self.state
+        arguments = dict(state.raw_input) if isinstance(state.raw_input, dict) else {}
         if not arguments:
-            paths = [location.path for location in news.locations or ()]
-            known = {"title": news.title, "input": news.raw_input, "paths": paths}
+            paths = [location.path for location in state.locations or ()]
+            known = {"title": state.title, "input": state.raw_input, "paths": paths}
             arguments = {key: value for key, value in known.items() if value}
         changes = [
             {"path": part.path, "oldText": part.old_text, "newText": part.new_text}
-            for part in news.content or ()
+            for part in state.content or ()
             if part.path
         ]
         return {"changes": changes, **arguments} if changes else arguments
 
     def output(self) -> str:
-        news = self.news
-        if texts := [part.content.text for part in news.content or () if part.content]:
+        state = self.state
+        if texts := [part.content.text for part in state.content or () if part.content]:
             return "\n".join(texts)
-        if isinstance(news.raw_output, str | None):
-            return news.raw_output or f"[It {news.status}, and the agent gave no output.]"
-        return msgspec.json.encode(news.raw_output).decode()
+        if isinstance(state.raw_output, str | None):
+            return state.raw_output or f"[It {state.status}, and the agent gave no output.]"
+        return msgspec.json.encode(state.raw_output).decode()
 
 
 class Recorder:
@@ -108,7 +108,7 @@ class Recorder:
         self._used_ids = {
             c.id for e in start.history if isinstance(e, AssistantTurn) for c in e.calls
         }
-        # The agent's ids of the calls that have ended, as more news of them may come.
+        # The agent's ids of the calls that have ended, so that late updates to them are ignored.
         self._ended: set[str] = set()
         self._text_bytes = 0
         self._message_id: str | None = None
@@ -122,33 +122,33 @@ class Recorder:
             case "agent_message_chunk":
                 self._add_text(messages.read(update, messages.TextChunk, kind))
             case "tool_call" | "tool_call_update":
-                news = messages.read(update, CallUpdate, kind)
-                if kind == "tool_call" or news.tool_call_id not in self._ended:
-                    self._add_news(news)
+                call = messages.read(update, CallUpdate, kind)
+                if kind == "tool_call" or call.tool_call_id not in self._ended:
+                    self._add_call_update(call)
             case "usage_update":
                 self._add_cost(messages.read(update, messages.UsageUpdate, kind).cost)
 
-    def call_for(self, news: CallUpdate) -> AgentCall:
-        """The open call that this is news of, brought up to date."""
-        if call := self.open_calls.get(news.tool_call_id):
-            changed = {name: value for name, value in asdict(news).items() if value is not None}
-            call.news = replace(call.news, **changed)
+    def call_for(self, update: CallUpdate) -> AgentCall:
+        """Apply an update to its call, which is opened if it is new."""
+        if call := self.open_calls.get(update.tool_call_id):
+            changed = {name: value for name, value in asdict(update).items() if value is not None}
+            call.state = replace(call.state, **changed)
             return call
-        call_id = self._new_id(news.tool_call_id)
-        call = self.open_calls[news.tool_call_id] = AgentCall(call_id, news)
+        call_id = self._new_id(update.tool_call_id)
+        call = self.open_calls[update.tool_call_id] = AgentCall(call_id, update)
         return call
 
-    def call_to_permit(self, news: CallUpdate) -> AgentCall:
+    def call_to_permit(self, update: CallUpdate) -> AgentCall:
         """Like `call_for`, but a second request about a call gets an id, and answer, of its own."""
-        call = self.call_for(news)
+        call = self.call_for(update)
         if call.id not in self._link.answers:
             return call
         self.end_call(call, "[It went on to ask for another permission.]", is_error=False)
-        return self.call_for(call.news)
+        return self.call_for(call.state)
 
-    def _new_id(self, theirs: str) -> str:
-        """Ours are unique within the session, which an agent's may not be."""
-        call_id, serial = one_line(theirs, 100), len(self._used_ids)
+    def _new_id(self, agents_id: str) -> str:
+        """An id that is unique in the session, since the agent may use its own ids again."""
+        call_id, serial = one_line(agents_id, 100), len(self._used_ids)
         while not call_id or call_id in self._used_ids:
             serial += 1
             call_id = f"call_{serial}"
@@ -173,8 +173,8 @@ class Recorder:
             self._hide_secrets(text), self._limits.max_tool_result_chars or _RESULT_CHARS
         )
         self._link.record(ToolResult(call.id, call.name, text, is_error))
-        del self.open_calls[call.news.tool_call_id]
-        self._ended.add(call.news.tool_call_id)
+        del self.open_calls[call.state.tool_call_id]
+        self._ended.add(call.state.tool_call_id)
         self.calls_ended += 1
         arguments = one_line(self.as_call(call).arguments, 300)
         self.recap.append(f"- {call.name} {arguments}: {one_line(text, 300)}")
@@ -203,11 +203,11 @@ class Recorder:
         except ValueError as error:
             raise AgentFailed(f"broke the protocol in its usage: {error}") from None
 
-    def _add_news(self, news: CallUpdate) -> None:
-        call = self.call_for(news)
-        if news.status in _FINAL:
-            self.end_call(call, call.output(), news.status == "failed")
-        elif news.status == "in_progress":
+    def _add_call_update(self, update: CallUpdate) -> None:
+        call = self.call_for(update)
+        if update.status in _FINAL:
+            self.end_call(call, call.output(), update.status == "failed")
+        elif update.status == "in_progress":
             self.store_calls()
 
     def _add_text(self, chunk: messages.TextChunk) -> None:

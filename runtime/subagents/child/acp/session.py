@@ -1,7 +1,5 @@
 """Getting an agent ready for a prompt: the handshake, a new or reopened session, and its mode."""
 
-from typing import TypeVar
-
 import attrs
 import trio
 
@@ -12,11 +10,9 @@ from subagents.child.acp.recorder import Memory
 from subagents.config.schema import Acp
 from subagents.domain.text import one_line
 
-T = TypeVar("T")
-
 # The modes in which known agents ask before they change anything, the strictest first.
 _ASKING_MODES = ("read-only", "default", "ask")
-# After a line that is no message, how long a first message may take.
+# How long to wait for the first message, once the agent has printed something else.
 _BANNER_SECONDS = 10
 
 
@@ -133,7 +129,7 @@ async def _set_mode(
         choices = one_line(", ".join(offered), 200) or "none"
         raise AgentFailed(f'has no mode "{wanted}" (it has: {choices})')
     mode = wanted or next((mode for mode in _ASKING_MODES if mode in offered), None)
-    # Beside "agent", as in Cursor, "ask" only answers questions, and could do no work.
+    # Where there is also an "agent" mode, as in Cursor, "ask" can only answer questions.
     if mode is None or (not wanted and mode == "ask" and "agent" in offered):
         return
     method, params = "session/set_mode", {"modeId": mode}
@@ -145,7 +141,7 @@ async def _set_mode(
 
 
 async def _response_to(connection: Connection, request: int) -> messages.Incoming:
-    """What comes before it is dropped, such as the history that a load replays."""
+    """Wait for a response. Earlier messages are dropped, such as history that a load replays."""
     while True:
         message = await connection.receive()
         if message.method is None and message.id == request:

@@ -1,4 +1,4 @@
-"""Showing a run that can't read files the results of those that it comes after."""
+"""Quotes the results of the runs named in `after`, for a child that has no tool to read them."""
 
 from pathlib import Path
 
@@ -6,8 +6,9 @@ from subagents.child.link import RunFailed
 from subagents.child.resources import ChildResources, ToolSet
 from subagents.domain.attachments import common_turn, heading, quoted
 from subagents.domain.groups import RESULTS_NAME
+from subagents.domain.history import has_replied
 from subagents.domain.lifecycle import Reason
-from subagents.domain.transcript import AssistantTurn, Entry, Note, Summary, UserTurn
+from subagents.domain.transcript import Entry, Note, UserTurn
 from subagents.policy.tool_names import READING_TOOLS
 from subagents.protocol.child_messages import Start
 from subagents.runloop import run_blocking
@@ -16,12 +17,11 @@ from subagents.runloop import run_blocking
 _BYTES_PER_TOKEN_OF_WINDOW = 2
 
 
-async def entries_to_show(
+async def earlier_result_entries(
     start: Start, folder: Path, tool_set: ToolSet, resources: ChildResources
 ) -> list[Entry]:
-    """What to add before its first model call. Raises `RunFailed` if it could never see them."""
-    has_begun = any(isinstance(entry, AssistantTurn | Summary) for entry in start.history)
-    if has_begun or not tool_set.tools.keys().isdisjoint(READING_TOOLS):
+    """What to add before the first model call. Raises `RunFailed` if they can't be shown."""
+    if has_replied(start.history) or not tool_set.tools.keys().isdisjoint(READING_TOOLS):
         return []
     said = [entry.text for entry in start.history if isinstance(entry, UserTurn)]
     files = [
@@ -33,7 +33,7 @@ async def entries_to_show(
     if not files:
         return []
     room = resources.config.agent(start.spec.agent_id).subagents.max_task_bytes
-    if window := await resources.backends.context_window(start.spec.models[0], True):
+    if window := await resources.backends.context_window(start.spec.models[0], may_load=True):
         room = min(room, window * _BYTES_PER_TOKEN_OF_WINDOW)
     if (size := await run_blocking(_total_size, files)) <= room:
         text = await run_blocking(_quote, files)

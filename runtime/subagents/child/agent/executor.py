@@ -59,7 +59,7 @@ class ToolExecutor:
         self._config = resources.config
 
     def reconfigure(self, config: Config) -> None:
-        """A sandbox that the config now asks for binds the next call. One it has dropped stays."""
+        """Follow a reload. It can add a sandbox for later calls, but never take one away."""
         self._config, sandbox = config, config.agent(self._spec.agent_id).sandbox
         if sandbox.mode != "off":
             self._spec = replace(self._spec, sandbox=sandbox.workspace_access)
@@ -103,7 +103,7 @@ class ToolExecutor:
             output = await self._run(call, arguments)
             text = output if isinstance(output, str) else output.text
             tool = self.tool_set.tools.get(call.name)
-            is_paged = tool and tool.origin == "session"
+            is_paged = tool and tool.origin == "session"  # it limits its own results
             text = storable(self._hide_secrets(text)) if is_paged else await self._fit(text)
             if isinstance(output, str):
                 return ToolResult(call.id, call.name, text)
@@ -117,7 +117,10 @@ class ToolExecutor:
             return ToolResult(call.id, call.name, await self._fit(describe(error)), is_error=True)
 
     async def _record_start(self, call: ToolCall, deferred: list[str]) -> bool:
-        """False if the run was paused meanwhile. Then, or if it is stopped, that is taken back."""
+        """Commit that a call is starting. False if the run was paused during the commit.
+
+        After a pause or a cancellation, the call is stored as not started again.
+        """
         link, starts = self._link, False
         deferred.remove(call.id)
         try:
@@ -138,7 +141,7 @@ class ToolExecutor:
         return parse_arguments(call.arguments)
 
     async def _is_permitted(self, call: ToolCall, arguments: dict[str, Any]) -> bool:
-        """False if that waits for an approval. Raises `ToolError` for a refusal.
+        """False if the call must wait for an approval. Raises `ToolError` for a refusal.
 
         The hook comes first, so nobody is asked about a call that it would refuse. An approved
         call comes through here again, so the hook has the last word too.
@@ -208,6 +211,7 @@ class ToolExecutor:
         return f"{output}\n{lost}" if isinstance(output, str) else output
 
     async def _fit(self, text: str) -> str:
+        """Hide secrets, and cut a long result. A child that can read files keeps the whole."""
         text, limit = self._hide_secrets(text), self.max_result_chars
         if len(text) <= limit or self.tool_set.tools.keys().isdisjoint(READING_TOOLS):
             return storable(head_and_tail(text, limit))
@@ -221,4 +225,5 @@ class ToolExecutor:
         return self._config.redact(text, SHORTEST_REAL_SECRET)
 
 
+# Runs share a few workspaces, and making a `Path` is slow.
 _path = lru_cache(maxsize=64)(Path)

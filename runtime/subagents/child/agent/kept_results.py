@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from subagents.child.attachments import AttachmentFolders
-from subagents.child.full_disk import once_there_is_room
+from subagents.child.full_disk import retry_while_disk_is_full
 from subagents.child.link import Link
 from subagents.domain import context
 from subagents.domain.context import KEPT_FOLDER_SUFFIX, KEPT_NAME
@@ -25,17 +25,21 @@ _NONE: Mapping[str, int] = {}
 class KeptResults:
     """One attempt's folder of kept results. `folder` is None until there is something in it."""
 
-    __slots__ = ("_folders", "_has_newest", "_link", "_name", "_written", "folder")
+    __slots__ = ("_folders", "_has_newest", "_link", "_session_key", "_written", "folder")
 
     def __init__(self, session_key: str, link: Link, folders: AttachmentFolders) -> None:
-        self._name, self._link, self._folders = first_run_id(session_key), link, folders
+        self._session_key, self._link, self._folders = session_key, link, folders
         self.folder: Path | None = None
         # The size of each file in the folder, the earliest written first.
         self._written = _NONE
         self._has_newest = False
 
+    @property
+    def _folder_name(self) -> str:
+        return first_run_id(self._session_key) + KEPT_FOLDER_SUFFIX
+
     async def keep(self, text: str) -> str:
-        """Keep a result, and give the words that tell a model where it is."""
+        """Keep a result, and return a notice that tells the model where it is."""
         data, is_whole = await run_blocking(_within_limit, text)
         file = File(f"result-{new_id()[:8]}.txt", data)
         try:
@@ -49,16 +53,15 @@ class KeptResults:
     async def restore_for(self, arguments: str) -> str | None:
         """Write the files that a call names or, if it names only their folder, the newest.
 
-        If one of them has gone, it gives the words that tell a model so.
+        If one of them is no longer kept, this returns a notice for the model.
         """
-        if KEPT_FOLDER_SUFFIX not in arguments or self._name + KEPT_FOLDER_SUFFIX not in arguments:
+        if KEPT_FOLDER_SUFFIX not in arguments or self._folder_name not in arguments:
             return None
         named = set(KEPT_NAME.findall(arguments))
         missing = tuple(named - self._written.keys())
         if missing or not (named or self._has_newest):
-            most = context.MOST_KEPT_BYTES
-            files = await self._link.fetch_kept_results(missing, most)
-            await once_there_is_room(self._link.run_id, lambda: self._write(files))
+            files = await self._link.fetch_kept_results(missing, context.MOST_KEPT_BYTES)
+            await retry_while_disk_is_full(self._link.run_id, lambda: self._write(files))
             self._has_newest |= not named
         if not (lost := named - self._written.keys()):
             return None
@@ -68,11 +71,11 @@ class KeptResults:
         )
 
     async def aclose(self) -> None:
-        await self._folders.remove(self._name + KEPT_FOLDER_SUFFIX, self)
+        await self._folders.remove(self._folder_name, self)
 
     async def _write(self, files: tuple[File, ...]) -> Path:
         files = tuple(file for file in files if KEPT_NAME.fullmatch(file.name))
-        self.folder = await self._folders.add(self._name + KEPT_FOLDER_SUFFIX, self, files)
+        self.folder = await self._folders.add(self._folder_name, self, files)
         self._written = sizes = {**self._written, **{file.name: len(file.data) for file in files}}
         if excess := _take_excess(sizes):
             await run_blocking(_remove, self.folder, excess)

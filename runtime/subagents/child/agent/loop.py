@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 import trio
 from msgspec.structs import replace
 
-from subagents.child.agent.earlier_results import entries_to_show
+from subagents.child.agent.earlier_results import earlier_result_entries
 from subagents.child.agent.executor import ToolExecutor
 from subagents.child.agent.kept_results import KeptResults
 from subagents.child.agent.model_hook import HookedRouter
-from subagents.child.agent.next_turn import MOST_MENDS, NextTurn
+from subagents.child.agent.next_turn import MOST_CORRECTIONS, NextTurn
 from subagents.child.agent.router import Router
 from subagents.child.agent.summariser import Remind, Summariser
 from subagents.child.agent.tool_hook import HookedExecutor
@@ -24,7 +24,13 @@ from subagents.config.settings import Config
 from subagents.domain import prompt
 from subagents.domain.context import Context
 from subagents.domain.environment import environment_line
-from subagents.domain.history import last_batch, repeated_failure, unfinished, unstarted_calls
+from subagents.domain.history import (
+    has_replied,
+    last_batch,
+    repeated_failure,
+    unfinished,
+    unstarted_calls,
+)
 from subagents.domain.lifecycle import Reason
 from subagents.domain.runs import RunSpec
 from subagents.domain.tally import Limit
@@ -58,13 +64,9 @@ class LoopDriver:
     def __init__(self, resources: ChildResources) -> None:
         self._resources = resources
 
-    async def run(self, start: Start, link: Link) -> None:
-        if not start.files:
-            await (await self._prepare(start, link, None)).run()
-            return
-        folders = self._resources.attachments
-        async with folders.lay_out(start, link) as folder:
-            await (await self._prepare(start, link, folder)).run()
+    async def run(self, start: Start, link: Link, attachments: Path | None) -> None:
+        loop = await self._prepare(start, link, attachments)
+        await loop.run()
 
     async def _prepare(self, start: Start, link: Link, attachments: Path | None) -> "AgentLoop":
         resources, spec = self._resources, start.spec
@@ -87,29 +89,21 @@ class LoopDriver:
             instructions = f"{environment_line(spec, agent)}\n\n{instructions}".rstrip()
         if servers:
             instructions = "\n\n".join([instructions, *servers.instructions(tool_set)]).lstrip()
+        notice = UserTurn(prompt.attached_files(paths))
+        was_told = bool(paths) and notice in start.history
         # Paths differ by session. For a group's members they go in a later turn, and not in the
         # system prompt, so that their requests begin alike and a provider can cache that part.
-        notice = UserTurn(prompt.attached_files(paths))
-        has_begun = not {AssistantTurn, Summary}.isdisjoint(map(type, start.history))
-        is_told = bool(paths) and notice in start.history
-        has_common = bool(start.files) and (
-            any(file.is_common or (spec.group and file.shared) for file in start.files)
-            or (isinstance(first, UserTurn) and bool(first.common))
-        )
-        shares_start = has_common and not (has_begun and has_tools)
-        listed = [] if is_told or shares_start else paths
+        shares_start = _has_common_files(start) and not (has_tools and has_replied(start.history))
+        listed = [] if was_told or shares_start else paths
         system = prompt.system_prompt(spec, instructions, has_tools, listed, can_ask)
         loop = AgentLoop(start, link, resources, system, tool_set, attachments, servers, config)
-        if shares_start and has_tools and not is_told:
+        if shares_start and has_tools and not was_told:
             loop.add(notice)
-        if attachments and (
-            entries := await entries_to_show(start, attachments, tool_set, resources)
-        ):
-            loop.add(*entries)
-        if attachments and (
-            entries := await pdf_entries(start, "read" in tool_set.tools, resources)
-        ):
-            loop.add(*entries)
+        if attachments:
+            if entries := await earlier_result_entries(start, attachments, tool_set, resources):
+                loop.add(*entries)
+            if entries := await pdf_entries(start, resources, can_read="read" in tool_set.tools):
+                loop.add(*entries)
         return loop
 
 
@@ -148,17 +142,16 @@ class AgentLoop:
         config: Config | None = None,
         remind: Remind | None = None,
     ) -> None:
-        """`config` is the one that chose `tool_set`, if one did. The loop then follows reloads."""
+        """Give the `config` that chose `tool_set` to follow reloads. A lead's tools are fixed."""
         self._config, self._resources = config, resources
         self._spec, self._link, self._servers = start.spec, link, servers
         self._limits = resources.config.agent(start.spec.agent_id).subagents
         self._context = context = Context(system, tool_set.schemas, start.history)
         self._messages = context.messages
-        hooks = resources.hooks
         self._remind = remind
         self._choose_models()
         self._kept = kept = KeptResults(start.spec.session_key, link, resources.attachments)
-        executor = HookedExecutor if hooks.around_tool else ToolExecutor
+        executor = HookedExecutor if resources.hooks.around_tool else ToolExecutor
         self._executor = executor(start, link, resources, tool_set, attachments, kept)
         self._verifier = start.spec.verify and Verifier(start, link, resources, attachments)
         if config:  # it may have been reloaded since the run was given its slot
@@ -193,7 +186,7 @@ class AgentLoop:
                     while await self._needs_turn():
                         if self._servers or self._config_was_reloaded:
                             await self._choose_tools()
-                        # After a summary it looks again, for the steers that came meanwhile.
+                        # After a summary, go round again for any steers that came meanwhile.
                         if not await self._summariser.make_room(self._next_turn.likely_model):
                             await self._act_on(await self._next_turn.take())
                     return
@@ -213,7 +206,7 @@ class AgentLoop:
         self._next_turn = NextTurn(spec, context, link, router, self._summariser)
 
     async def _apply_update(self, spec: RunSpec) -> None:
-        """Take up the run's new spec. With a new model, the config may give it other tools."""
+        """Apply the run's new spec. With a new model, the config may give it other tools."""
         self._link.update, has_new_models = None, spec.models != self._spec.models
         self._spec = replace(spec, workspace=self._spec.workspace)
         self._choose_models()
@@ -227,7 +220,7 @@ class AgentLoop:
         return self._config is not None and self._config is not self._resources.config
 
     async def _choose_tools(self) -> None:
-        """Take up what the MCP servers offer now, under the config that is now in force."""
+        """Choose the tools again, from the current config and what the MCP servers offer now."""
         spec, executor, config = self._spec, self._executor, self._resources.config
         policy = tool_policy(config, config.agent(spec.agent_id), spec.tools, spec.models)
         if self._servers:
@@ -240,6 +233,7 @@ class AgentLoop:
             executor.reconfigure(config)
 
     async def _act_on(self, turn: AssistantTurn) -> None:
+        """Store a reply, and run its calls."""
         if turn.calls and _is_out_of_turns(self._messages):
             why = "You had no turns left"
             self.add(turn, *(unfinished(call, why, started=False) for call in turn.calls))
@@ -281,11 +275,11 @@ class AgentLoop:
         if not isinstance(last, AssistantTurn):
             return True
         if self._context.notices_in_a_row(prompt.NEAR_LIMIT):
-            return False  # this is its report, which need not have the form of a result
+            return False  # a report near a limit is not checked as a result is
         if self._corrects_call_in_text(last):
             return True
         if problem := await problem_with_output(last.text, self._spec, link):
-            if prompt.corrections_made(messages) >= MOST_MENDS:
+            if prompt.corrections_made(messages) >= MOST_CORRECTIONS:
                 raise RunFailed(Reason.INVALID_OUTPUT, f"the result breaks the schema: {problem}")
             self.add(UserTurn(prompt.correction(problem)))
         elif self._verifier and (feedback := await self._verifier.check(last)):
@@ -323,14 +317,14 @@ class AgentLoop:
         if not name:
             return False
         problem = f"{turn.model} wrote a call to {name} as text, so it was not run"
-        if self._context.notices_in_a_row(prompt.CALL_AS_TEXT) >= MOST_MENDS:
+        if self._context.notices_in_a_row(prompt.CALL_AS_TEXT) >= MOST_CORRECTIONS:
             advice = 'if its server has no tool calls, set its compat.toolCallFormat to "text"'
             raise RunFailed(Reason.MODEL_ERROR, f"{problem}; {advice}")
         self.add(UserTurn(prompt.MAKE_A_REAL_CALL), Note(problem))
         return True
 
     def _calls_to_defer(self, calls: tuple[ToolCall, ...]) -> tuple[str, ...]:
-        """The ids of the calls that start only after their turn commits, each by its own step."""
+        """The ids of the calls that may not start at once. Each stores its own start later."""
         executor = self._executor
         deferred = list(filter(executor.is_ordered, calls))[1:]
         deferred += filter(executor.may_need_permission, calls)
@@ -372,7 +366,7 @@ class AgentLoop:
 
     @trio.lowlevel.enable_ki_protection
     async def _run_in_order(self, calls: tuple[ToolCall, ...], asking: set[str]) -> None:
-        """Stop at a pause, or at a call that waits for an answer, whose id then joins `asking`."""
+        """Run calls until a pause, or until one needs an answer. Its id is added to `asking`."""
         for call in calls:
             await trio.lowlevel.checkpoint_if_cancelled()
             if call.id in asking:
@@ -406,6 +400,15 @@ class AgentLoop:
             return ()
         answered = {r.call_id for r in self._messages[start:] if isinstance(r, ToolResult)}
         return tuple(call for call in batch if call.id not in answered)
+
+
+def _has_common_files(start: Start) -> bool:
+    """Whether the run has attachments, and begins as the other members of its group do."""
+    if not start.files:
+        return False
+    if isinstance(first := start.history[0], UserTurn) and first.common:
+        return True
+    return any(file.is_common or (start.spec.group and file.shared) for file in start.files)
 
 
 def _is_out_of_turns(messages: Sequence[Message]) -> bool:

@@ -40,7 +40,7 @@ class AttemptServers:
             if use.instance.listing is None or use.source.settings.required:
                 use.problem = use.instance.problem
         self._report_problems()
-        # One that comes up later is left for later runs, so that this one's tools stay the same.
+        # Drop the servers that aren't up yet, so that this run's tools stay the same.
         self._uses = [use for use in self._uses if use.instance.listing]
         return await self.tool_set(self._policy)
 

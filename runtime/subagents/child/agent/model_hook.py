@@ -29,7 +29,7 @@ from subagents.protocol.child_messages import (
 )
 from subagents.runloop import open_plain_nursery
 
-# Turns are counted by the reply, so nothing else would stop a hook that asks for ever.
+# The turn budget counts replies, and so would not stop a hook that makes requests for ever.
 _MOST_REQUESTS = 25
 
 
@@ -48,7 +48,7 @@ class _RawCall:
     ) -> AssistantTurn:
         return well_formed(turn, request.model, cost, set(), [tool.name for tool in request.tools])
 
-    async def mend(self, failure: ModelFailed, said: str, chain: Chain) -> Chain:
+    async def handle_failure(self, failure: ModelFailed, streamed: str, chain: Chain) -> Chain:
         return chain[1:]
 
 
@@ -56,8 +56,10 @@ class _RawCall:
 class _Exchange:
     """One call of the hook.
 
-    `key` is for the model that the loop was permitted, while `has_permit` says that this permit is
-    unused. `unbilled` is the latest reply, and `failure` the latest failure, until it is reported.
+    The loop got a permit and a `key` for `request`, and `has_permit` is True until they are used.
+    `unbilled` and `failure` hold the latest reply and failure until the supervisor is told of them.
+    `answered` names the models that replied. `idle` expires when the hook has made no request for
+    a while.
     """
 
     request: ModelRequest
@@ -68,7 +70,7 @@ class _Exchange:
     unbilled: AssistantTurn | None = None
     failure: ModelFailed | None = None
     answered: list[str] = attrs.Factory(list)
-    turn_to_ask: trio.Lock = attrs.Factory(trio.Lock)
+    request_lock: trio.Lock = attrs.Factory(trio.Lock)
     idle: trio.CancelScope = attrs.Factory(trio.CancelScope)
 
 
@@ -93,7 +95,7 @@ class HookedRouter(Router):
         try:
             with link.keep_in_memory():
                 async with open_plain_nursery() as nursery:
-                    nursery.start_soon(self._let_go_when_idle)
+                    nursery.start_soon(self._release_permit_when_idle)
                     calling = HookCall("around_model", link.run_id, seconds, self._proceed)
                     returned = await calling.run(hook, request)
                     nursery.cancel_scope.cancel()
@@ -102,7 +104,7 @@ class HookedRouter(Router):
             why = self._resources.config.redact(f"the host's around_model hook failed ({error})")
             raise RunFailed(Reason.MODEL_ERROR, why) from None
         finally:
-            self._said = []  # the hook has not passed it, so it must not become a summary
+            self._streamed = []  # text that the hook has not returned must not become a summary
             self._bill()
             self._report_failure()
 
@@ -118,10 +120,10 @@ class HookedRouter(Router):
         models = exchange.answered or [exchange.request.model]
         model = returned.model if returned.model in models else models[-1]
         if not (exchange.unbilled and exchange.unbilled.model == model):
-            self._let_go()
+            self._release_permit()
         bill = exchange.unbilled or AssistantTurn(usage=Usage(), cost=0)
         turn = replace(returned, usage=bill.usage, cost=bill.cost)
-        self._probing = False
+        self._is_probe = False
         result: AssistantTurn | ModelFailed
         try:
             result = self._checked(replace(exchange.request, model=model), turn, exchange.call)
@@ -137,10 +139,12 @@ class HookedRouter(Router):
     ) -> AssistantTurn:
         """A run has one permit at a time, so requests that are made together take turns."""
         exchange = self._exchange
-        async with exchange.turn_to_ask:
+        async with exchange.request_lock:
             exchange.idle.deadline = math.inf
             try:
-                request = await self._allowed(exchange.request if request is None else request)
+                request = await self._checked_request(
+                    exchange.request if request is None else request
+                )
                 key = await self._permit_for(request.model)
                 raw = _RawCall(stream and exchange.call.is_shown, exchange.call.input_tokens)
                 # Arguments get their real names once, in the reply that the hook returns.
@@ -163,8 +167,11 @@ class HookedRouter(Router):
                 transient=result.transient,
             )
 
-    async def _allowed(self, asked: object) -> ModelRequest:
-        """The supervisor checks the model too, against `allowModels`, when it gives a permit."""
+    async def _checked_request(self, asked: object) -> ModelRequest:
+        """The request that the hook gave to `proceed`, checked. Raises `HookError`.
+
+        The supervisor checks its model too, against `allowModels`, when it gives a permit.
+        """
         exchange, spec, original = self._exchange, self._spec, self._exchange.request
         config, backends = self._resources.config, self._resources.backends
         if not isinstance(asked, ModelRequest):
@@ -199,7 +206,7 @@ class HookedRouter(Router):
         )
 
     async def _permit_for(self, model: str) -> str | None:
-        """Wait for leave to make one request, and give its key."""
+        """Wait for a permit for one request, and return its key."""
         exchange = self._exchange
         has_permit, exchange.has_permit = exchange.has_permit, False
         if has_permit and model == exchange.request.model:
@@ -213,20 +220,20 @@ class HookedRouter(Router):
             raise HookError(f'it can\'t call "{model}": {permit.text}')
         if isinstance(key := await self._key_for(model), ModelFailed):
             raise HookError(key.error)
-        self._probing = permit.is_probe
+        self._is_probe = permit.is_probe
         return key
 
     async def _after_failure(
         self, chain: Chain, failure: ModelFailed, call: Call, permit: Permit
     ) -> Chain:
-        """A model that the hook chose fails in the place of the one that it was asked for."""
+        """If the hook switched models, the failure counts against the chain's own model."""
         asked, chosen = permit.model, failure.model
         chain = tuple(dict.fromkeys(chosen if model == asked else model for model in chain))
         chain = await super()._after_failure(chain, failure, call, permit)
         return tuple(asked if model == chosen else model for model in chain)
 
-    async def _let_go_when_idle(self) -> None:
-        """A permit holds a share of a budget, or a model's only probe, which other runs await."""
+    async def _release_permit_when_idle(self) -> None:
+        """Other runs may wait for what a permit holds: a share of a budget, or a model's probe."""
         exchange = self._exchange
         if not exchange.requests:
             exchange.idle.deadline = trio.current_time() + BRIEF_WAIT_SECONDS
@@ -234,10 +241,10 @@ class HookedRouter(Router):
             with exchange.idle:
                 await trio.sleep_forever()
             exchange.idle = trio.CancelScope()
-            if not exchange.turn_to_ask.locked():
-                self._let_go()
+            if not exchange.request_lock.locked():
+                self._release_permit()
 
-    def _let_go(self) -> None:
+    def _release_permit(self) -> None:
         self._exchange.has_permit = False
         self._bill()
         self._link.send(ReleasePermit(self._link.run_id, self._link.attempt))

@@ -1,4 +1,4 @@
-"""The request for a model's next turn, and what is done about the failures that can be mended."""
+"""The request for a model's next turn, and what is done when that request fails."""
 
 from collections import Counter
 from collections.abc import Awaitable, Sequence
@@ -22,7 +22,8 @@ from subagents.models.protocol import ModelError, ModelRequest
 from subagents.models.wire.reply import CUT_SHORT
 from subagents.protocol.child_messages import ModelFailed
 
-MOST_MENDS = 2
+# How many times in a row a model is told to correct its reply.
+MOST_CORRECTIONS = 2
 
 _EMPTY = "the reply had no text and no tool call"
 
@@ -86,13 +87,13 @@ class NextTurn:
     def accept(
         self, request: ModelRequest, turn: AssistantTurn, cost: float | None
     ) -> AssistantTurn:
-        if not (turn.calls or turn.text.strip() or _stands_for_tool_result(turn, request.messages)):
+        if not (turn.calls or turn.text.strip() or _has_nothing_to_add(turn, request.messages)):
             raise ModelError(_EMPTY, usage=turn.usage)
         used, summaries = self._context.call_ids, self._context.summary.number
         offered = [tool.name for tool in request.tools] if turn.calls else []
         return well_formed(turn, request.model, cost, used, offered, summaries)
 
-    async def mend(self, failure: ModelFailed, said: str, chain: Chain) -> Chain:
+    async def handle_failure(self, failure: ModelFailed, streamed: str, chain: Chain) -> Chain:
         if failure.kind is Failure.OVERFLOW:
             return await self._after_overflow(failure, chain)
         if CUT_SHORT in failure.error:
@@ -103,7 +104,7 @@ class NextTurn:
             notice = UserTurn(prompt.EMPTY_REPLY)
         else:
             return chain[1:]
-        if self._context.notices_in_a_row(prompt.LOST_REPLY) >= MOST_MENDS:
+        if self._context.notices_in_a_row(prompt.LOST_REPLY) >= MOST_CORRECTIONS:
             return chain[1:]
         self._context.add(notice)
         self._link.record(notice)
@@ -113,7 +114,7 @@ class NextTurn:
         model, others, summariser = chain[0], chain[1:], self._summariser
         overflows = self._overflows = self._overflows or Counter()
         overflows[model] += 1
-        await summariser.learn(failure, self._context.tokens())
+        await summariser.learn_window(failure, self._context.tokens())
         own = await summariser.window(model) or 0
         # A model whose window isn't known may be larger, and is worth one try.
         untried = (other for other in others if other not in overflows)
@@ -124,8 +125,11 @@ class NextTurn:
         return others
 
 
-def _stands_for_tool_result(empty: AssistantTurn, messages: Sequence[Message]) -> bool:
-    """A model may have nothing to add to calls that succeeded. One that only thinks has stalled."""
+def _has_nothing_to_add(empty: AssistantTurn, messages: Sequence[Message]) -> bool:
+    """Whether an empty reply is acceptable: it follows calls that succeeded, and has no reasoning.
+
+    A model that reasons and then says nothing has stalled.
+    """
     results = messages[last_batch(messages)[0] :]
     has_failed = any(isinstance(result, ToolResult) and result.is_error for result in results)
     return bool(results) and not has_failed and not empty.reasoning

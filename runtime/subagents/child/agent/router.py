@@ -62,17 +62,17 @@ class Call(Protocol):
         """About how large its request is."""
 
     async def build(self, model: str) -> ModelRequest | None:
-        """The request for this model. None if other calls came first, so a new permit is due."""
+        """The request for this model, or None if the permit was spent on a summary first."""
 
     def accept(
         self, request: ModelRequest, turn: AssistantTurn, cost: float | None
     ) -> AssistantTurn:
-        """The reply, fit to store. Raises `ModelError` for one that won't do."""
+        """The reply, ready to store. Raises `ModelError` if it can't be used."""
 
-    async def mend(self, failure: ModelFailed, said: str, chain: Chain) -> Chain:
+    async def handle_failure(self, failure: ModelFailed, streamed: str, chain: Chain) -> Chain:
         """Deal with a request's own failure, and give the models that are still worth asking.
 
-        `chain` begins with the model that failed, and `said` is what it had streamed.
+        `chain` begins with the model that failed, and `streamed` is its text so far.
         """
 
 
@@ -88,19 +88,19 @@ class Router:
     """Gets one attempt its replies. The supervisor picks each model, as it holds the cooldowns."""
 
     __slots__ = (
+        "_clock",
         "_has_streamed",
+        "_is_probe",
         "_is_shown",
         "_limits",
         "_link",
         "_move_stall_at",
-        "_now",
         "_offer",
         "_parts_sent",
-        "_probing",
         "_resources",
-        "_said",
         "_spec",
         "_stall",
+        "_streamed",
     )
 
     def __init__(
@@ -108,10 +108,10 @@ class Router:
     ) -> None:
         self._spec, self._limits, self._link, self._resources = spec, limits, link, resources
         self._stall: trio.CancelScope | None = None
-        self._probing = self._is_shown = self._has_streamed = False
-        self._said: list[str] = []
-        # The clock is read for each streamed event, and this way takes a third of the calls.
-        self._now, self._move_stall_at = trio.lowlevel.current_clock().current_time, 0.0
+        self._is_probe = self._is_shown = self._has_streamed = False
+        self._streamed: list[str] = []
+        # The clock is read for each streamed event, and `trio.current_time` is slower.
+        self._clock, self._move_stall_at = trio.lowlevel.current_clock(), 0.0
         self._offer = _NO_OFFER
         self._parts_sent: tuple[int, ...] = ()
 
@@ -127,20 +127,20 @@ class Router:
             if (request := await call.build(permit.model)) is None:
                 continue
             if isinstance(key := await self._key_for(request.model), ModelFailed):
-                # The provider has refused nothing, so nothing cools, and the next call asks again.
+                # The host's hook failed, and not the provider, so no cooldown is reported.
                 failures.append(key)
                 self._link.record(key.note())
                 chain = _without(chain, request.model)
                 continue
-            if self._link.is_paused:  # since it was given the permit
+            if self._link.is_paused:  # it was paused after it got the permit
                 continue
-            self._probing = permit.is_probe
+            self._is_probe = permit.is_probe
             self._record(request, call)
             result = await self._call(request, call, key)
             if isinstance(result, AssistantTurn):
                 return result
             offers = self._resources.backends.tool_offers
-            if result.kind is Failure.REJECTED and offers.learn(request, result.error):
+            if result.kind is Failure.REJECTED and offers.learn_from_refusal(request, result.error):
                 self._link.send(result)
                 continue
             failures.append(result)
@@ -169,7 +169,7 @@ class Router:
         )
 
     def _record(self, request: ModelRequest, call: Call) -> None:
-        """A turn's request has the context as it stands. A summary's ends in words of its own."""
+        """Store the request. Only a summary's has messages that the transcript lacks."""
         link, (digests, parts) = self._link, self._resources.request_parts.of(request)
         entry = Requested(digests)
         if not call.is_shown:
@@ -219,24 +219,25 @@ class Router:
             return (*others, model) if verdict.others_first else chain
         self._link.send(failure)
         if kind in (Failure.OVERFLOW, Failure.REJECTED):
-            return await call.mend(failure, "".join(self._said), (model, *others))
+            return await call.handle_failure(failure, "".join(self._streamed), (model, *others))
         return others
 
     async def _call(
         self, request: ModelRequest, call: Call, key: str | None
     ) -> AssistantTurn | ModelFailed:
+        """Make one request. Whatever it used is billed, even if it fails or is cancelled."""
         link, seconds = self._link, self._limits.stall_seconds
-        earlier, self._said, self._is_shown = link.streamed, [], call.is_shown
-        now = self._now()
+        earlier, self._streamed, self._is_shown = link.streamed, [], call.is_shown
+        now = self._clock.current_time()
         self._move_stall_at = now + seconds / 1000
         if call.is_shown:
-            link.streamed, link.is_streaming = self._said, True
+            link.streamed, link.is_streaming = self._streamed, True
         meter, turn, self._has_streamed = Meter(), None, False
         try:
             with trio.CancelScope(deadline=now + seconds) as self._stall:
                 turn = await self._resources.backends.complete(request, self._on_text, key, meter)
                 turn = self._checked(request, turn, call)
-                self._said = []
+                self._streamed = []
                 if call.is_shown:
                     earlier = link.streamed = []
                 return turn
@@ -267,20 +268,20 @@ class Router:
     ) -> Usage | None:
         """The usage of a reply that wasn't read to its end, which a provider still charges for.
 
-        None if there was no sign of a reply, or if it failed by itself and hid no output.
+        None if no reply began, or if the call failed with all its output already reported.
         """
         model, backends = request.model, self._resources.backends
         if not is_cut:
             is_owed = meter.has_unreported_output
         elif model in backends.host_model_names:
-            # With no price, a guess would only make unknown the costs that the model reports.
+            # An estimate with no price would make the run's whole cost unknown.
             is_owed = self._has_streamed and backends.prices.knows(model)
         elif (is_owed := meter.has_begun) and not backends.prices.knows(model):
             with trio.move_on_after(_PRICE_TABLE_SECONDS, shield=True), suppress(OSError):
                 await backends.prices.load()
         with suppress(ValueError):  # the server's counts are absurd
             if is_owed:
-                usage = meter.estimate(request, call.input_tokens(), "".join(self._said))
+                usage = meter.estimate(request, call.input_tokens(), "".join(self._streamed))
                 return checked(Note("", usage)).usage
         return None
 
@@ -295,7 +296,7 @@ class Router:
         if names := self._offer.real_names:  # before it is stored, so that every guard sees them
             calls = tuple(with_real_names(each, names.get(each.name)) for each in turn.calls)
             turn = replace(turn, calls=calls)
-        if self._probing:
+        if self._is_probe:
             self._report_probe()
         return turn
 
@@ -306,7 +307,7 @@ class Router:
         link, resources = self._link, self._resources
         kind, wait, transient, usage = Failure.REJECTED, None, False, None
         if isinstance(cause, ModelError):
-            with suppress(TypeError, ValueError):  # what a host's model got wrong is left out
+            with suppress(TypeError, ValueError):  # a host's model may give bad values
                 kind, transient = Failure(cause.kind), bool(cause.transient)
                 if cause.retry_after and cause.retry_after > 0:
                     wait = min(float(cause.retry_after), _LONGEST_RETRY_AFTER_SECONDS)
@@ -323,19 +324,19 @@ class Router:
         self._has_streamed = True
         # Moving a deadline costs more than decoding a chunk, so it moves only once it is
         # a thousandth of `stallSeconds` behind.
-        if (now := self._now()) > self._move_stall_at:
+        if (now := self._clock.current_time()) > self._move_stall_at:
             seconds = self._limits.stall_seconds
             self._stall.deadline, self._move_stall_at = now + seconds, now + seconds / 1000
-        if self._probing:
+        if self._is_probe:
             self._report_probe()
         if text:
             link = self._link
-            self._said.append(text)
+            self._streamed.append(text)
             if self._is_shown and self._resources.text_is_watched:
                 link.send(Delta(link.run_id, link.attempt, storable(text)))
 
     def _report_probe(self) -> None:
-        self._probing = False
+        self._is_probe = False
         self._link.send(ProbeAnswered(self._link.run_id, self._link.attempt))
 
 

@@ -34,7 +34,7 @@ from subagents.policy.models import ModelCatalog
 from subagents.policy.windows import Cut, Room, choose_cut, held_among, window_named_in
 from subagents.protocol.child_messages import ModelFailed
 
-# Gives what must not be lost to a summary, whatever the model writes, in so many characters.
+# Takes a limit in characters, and gives text that is kept beside a summary, whatever that says.
 Remind = Callable[[int], Awaitable[str]]
 
 MOST_OVERFLOWS = 4
@@ -42,8 +42,8 @@ MOST_OVERFLOWS = 4
 _SMALL_WINDOW = 8000
 _LEAST_PART_TOKENS = 200
 _ASKING_TOKENS = 250
-_SECOND_TRIES = 2
-_PER_MINUTE = "limit for a minute"
+_MOST_RETRIES = 2
+_RATE_LIMIT_WORDS = "limit for a minute"
 
 
 class Summariser:
@@ -66,10 +66,11 @@ class Summariser:
         self._settings = resources.config.agent(spec.agent_id).compaction
 
     async def window(self, model: str) -> int | None:
+        """The model's context window, as listed or as an overflow has shown it."""
         # A short task fits any window, so a first request needn't wait for the price table.
         messages = self._context.messages
         may_overflow = len(messages) > 1 or len(messages[0].text) > _SMALL_WINDOW
-        listed = await self._resources.backends.context_window(model, may_overflow)
+        listed = await self._resources.backends.context_window(model, may_load=may_overflow)
         learned = self._context.windows.get(model)
         return min(listed, learned) if listed and learned else listed or learned
 
@@ -77,7 +78,7 @@ class Summariser:
         return Room.of(window, self._resources.backends.output_cap(model, window), self._settings)
 
     async def make_room(self, model: str) -> bool:
-        """Summarise if the next request would come too near this model's window."""
+        """Summarise if the next request would come too near the window. True if it did."""
         if not self._settings.enabled or (window := await self.window(model)) is None:
             return False
         return await self.make_room_in(window, model)
@@ -89,7 +90,7 @@ class Summariser:
         if tokens <= room.limit:
             return False
         cut = choose_cut(self._context, room)
-        # Where what must stay fills the room, a summary at every turn would gain nothing.
+        # If what must be kept fills the window, a summary at every turn would gain nothing.
         if cut.frees <= (0 if tokens > window - room.reply else window // 10):
             return False
         await self._summarise(model, room, cut, len(self._context.messages))
@@ -106,9 +107,9 @@ class Summariser:
                 return True
         return False
 
-    async def learn(self, failure: ModelFailed, tokens_sent: int) -> None:
+    async def learn_window(self, failure: ModelFailed, tokens_sent: int) -> None:
         """Store the window that an overflow shows, if it is smaller than was thought."""
-        if _PER_MINUTE in failure.error:
+        if _RATE_LIMIT_WORDS in failure.error:
             return
         inferred = tokens_sent * 9 // 10 if tokens_sent > _SMALL_WINDOW // 2 else None
         tokens = window_named_in(failure.error) or inferred
@@ -117,10 +118,12 @@ class Summariser:
 
     async def _summarise(self, model: str, room: Room, cut: Cut, sendable: int) -> None:
         context = self._context
-        # Before the model is called, as a wait after that could lose a reply that was billed.
+        # Get this first: a cancellation after the model call would lose a reply that was billed.
         reminder = await self._remind(room.window // 20 * BYTES_PER_TOKEN) if self._remind else ""
         old = context.messages[: cut.at]
-        if self._settings.enabled and (turn := await self._write(model, room, cut.at, sendable)):
+        if self._settings.enabled and (
+            turn := await self._ask_for_summary(model, room, cut.at, sendable)
+        ):
             notes = [Note("Older turns were summarised to fit the context window")]
         else:
             so_far = context.draft.text if context.draft else context.summary.text
@@ -129,7 +132,7 @@ class Summariser:
             notes = [Note("Older turns were removed, with no summary, to fit the context window")]
         if cut.released:
             notes.append(Note("The oldest steers and messages no longer fit word for word"))
-        recent = self._resendable(model, context.messages[cut.at :])
+        recent = self._turns_to_keep(model, context.messages[cut.at :])
         repeats, repeated = context.repeats()
         summary = Summary(
             turn.text,
@@ -148,19 +151,21 @@ class Summariser:
         )
         self._add(summary, *notes)
 
-    def _resendable(self, model: str, recent: list[Message]) -> list[Message]:
-        """Reasoning may be signed over all that came before it, so it is left out."""
+    def _turns_to_keep(self, model: str, recent: list[Message]) -> list[Message]:
+        """The turns to keep, without reasoning, whose signature covers the turns now gone."""
         end = max((at + 1 for at, m in enumerate(recent) if not isinstance(m, UserTurn)), default=0)
         thought = any(isinstance(m, AssistantTurn) and m.reasoning for m in recent)
         if not (thought and self._resources.backends.needs_its_reasoning(model)):
             return list(map(without_reasoning, recent))
-        # Sent as turns, they would leave this model unable to think for the rest of the run.
+        # Turns with no reasoning would stop this model from thinking, so they go as plain text.
         told = f"{prompt.LATEST_TURNS}\n\n{transcript_text.in_full(recent[:end])}"
         inputs = [m for m in recent[:end] if not isinstance(m, AssistantTurn)]
         images = tuple(image for message in inputs for image in message.images)
         return [*held_among(recent[:end]), UserTurn(told, images), *recent[end:]]
 
-    async def _write(self, model: str, room: Room, at: int, sendable: int) -> AssistantTurn | None:
+    async def _ask_for_summary(
+        self, model: str, room: Room, at: int, sendable: int
+    ) -> AssistantTurn | None:
         """A summary of the messages before `at`, or None if no model will write one."""
         chain = tuple(dict.fromkeys((*self._chosen_model(), model, *self._spec.models)))
         ends = [end for end in dict.fromkeys((sendable, at)) if chain[0] == model]
@@ -171,7 +176,7 @@ class Summariser:
                 turn = await self._router.complete(chain, call)
             except NoModelAnswered as failure:
                 if failure.blames_credentials:
-                    raise  # no turn could follow, and the session may be taken up again
+                    raise  # the run can't go on anyway, so keep its history whole for a later one
                 if call.cut_short is None:
                     return None
                 turn = call.cut_short
@@ -179,7 +184,7 @@ class Summariser:
             if call.reaches >= len(record):
                 return AssistantTurn(text, (), turn.usage, turn.cost, turn.model)
             self._add(SummaryDraft(text, call.reaches, turn.model, turn.usage, turn.cost))
-            call.second_tries, call.cut_short = 0, None
+            call.retries, call.cut_short = 0, None
 
     def _chosen_model(self) -> tuple[str, ...]:
         if not (written := self._settings.model):
@@ -204,11 +209,11 @@ class Summariser:
 
 @attrs.define
 class _SummaryCall:
-    """Asks for a summary after the context itself, which a provider has cached.
+    """The `Call` for a summary. It adds its request to the context, which a provider has cached.
 
-    Where that won't fit or fails, it sends the next part of `record`, the context as plain text.
-    `ends` are the places where the context may be stopped, and `reaches` is how much of the record
-    the latest request covered.
+    If that won't fit or fails, it sends `record`, the context as plain text, a part at a time.
+    `ends` are the numbers of messages that it may send, and `reaches` is how much of the record
+    the latest request covered. `cut_short` is a summary that hit the output cap.
     """
 
     summariser: Summariser
@@ -218,7 +223,7 @@ class _SummaryCall:
     record: str
     ends: list[int]
     reaches: int = 0
-    second_tries: int = 0
+    retries: int = 0
     overflows: int = 0
     cut_short: AssistantTurn | None = None
     is_shown = False
@@ -257,21 +262,21 @@ class _SummaryCall:
             raise ModelError("it was asked for a summary, and gave none", usage=turn.usage)
         return well_formed(turn, request.model, cost, set(), ())
 
-    async def mend(self, failure: ModelFailed, said: str, chain: Chain) -> Chain:
+    async def handle_failure(self, failure: ModelFailed, streamed: str, chain: Chain) -> Chain:
         self.ends = []
         if failure.kind is Failure.OVERFLOW:
-            await self.summariser.learn(failure, 0)
-            self.cut_short = None  # the next part is another
+            await self.summariser.learn_window(failure, 0)
+            self.cut_short = None  # it summarised a part of another size
             self.overflows += 1
             self._tokens_sent = self._tokens_sent * 2 // 3
             return chain if self.overflows <= 2 * MOST_OVERFLOWS else chain[1:]
-        self.second_tries += 1
-        if CUT_SHORT in failure.error and said.strip():
+        self.retries += 1
+        if CUT_SHORT in failure.error and streamed.strip():
             if self.cut_short:  # it has already been asked for half the length
-                self.second_tries += _SECOND_TRIES
-            # Better than none, if no whole one comes. Its failure has been billed.
-            self.cut_short = AssistantTurn(storable(said), (), Usage(), 0, failure.model)
-        return chain if self.second_tries <= _SECOND_TRIES else chain[1:]
+                self.retries += _MOST_RETRIES
+            # Use this if no whole summary comes. Its usage was billed with its failure.
+            self.cut_short = AssistantTurn(storable(streamed), (), Usage(), 0, failure.model)
+        return chain if self.retries <= _MOST_RETRIES else chain[1:]
 
 
 def _turns_in(messages: list[Message]) -> int:

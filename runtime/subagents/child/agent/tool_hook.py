@@ -28,7 +28,7 @@ class HookedExecutor(ToolExecutor):
         hook, spec = self._resources.hooks.around_tool, self._spec
         assert hook is not None
         request = request_for(spec, call.name, as_passed(self._parsed(call, arguments)), call.id)
-        once = _Once(partial(self._with_arguments, call, arguments), self._output_of)
+        once = _Proceed(partial(self._with_arguments, call, arguments), self._output_of)
         seconds = self._config.agent(spec.agent_id).subagents.hook_timeout_seconds
         result = None
         try:
@@ -46,16 +46,16 @@ class HookedExecutor(ToolExecutor):
                 self._resources.toolbox.seen_files.of(spec.session_key).withhold_read(call.id)
 
     async def _with_arguments(
-        self, call: ToolCall, arguments: dict[str, Any], others: object
+        self, call: ToolCall, arguments: dict[str, Any], changed: object
     ) -> tuple[ToolCall, dict[str, Any]]:
-        """The call to make. Other arguments face the guards that the model's have passed."""
+        """The call to make. Arguments that the hook changed must pass the same guards."""
         before = as_passed(self._parsed(call, arguments))
-        if others is None or others == before:
+        if changed is None or changed == before:
             return call, arguments
-        if not isinstance(others, Mapping):
-            raise HookError(f"proceed takes a mapping of arguments, not {type(others).__name__}")
+        if not isinstance(changed, Mapping):
+            raise HookError(f"proceed takes a mapping of arguments, not {type(changed).__name__}")
         try:
-            call = replace(call, arguments=msgspec.json.encode(dict(others)).decode())
+            call = replace(call, arguments=msgspec.json.encode(dict(changed)).decode())
         except (TypeError, ValueError, RecursionError):
             raise HookError("the arguments that it gave to proceed are not JSON data") from None
         arguments = parse_arguments(call.arguments)
@@ -75,7 +75,7 @@ class HookedExecutor(ToolExecutor):
         return await super()._run(call, arguments)
 
     async def _ask_parent(self, call: ToolCall, arguments: dict[str, Any]) -> ToolResult | None:
-        """The hook is called once there is an answer, as it is once there is an approval."""
+        """The hook is called only after the answer has come, as it is for an approval."""
         if call.id not in self._link.answers:
             return await super()._ask_parent(call, arguments)
         output = await self._run(call, arguments)
@@ -83,8 +83,8 @@ class HookedExecutor(ToolExecutor):
 
 
 @attrs.define
-class _Once:
-    """The `proceed` of one call."""
+class _Proceed:
+    """The `proceed` of one tool call, which runs the tool at most once."""
 
     _prepare: Callable[[object], Awaitable[tuple[ToolCall, dict[str, Any]]]]
     _run: Callable[[ToolCall, dict[str, Any]], Awaitable[str | ToolOutput]]
