@@ -10,9 +10,8 @@ from subagents.env import VirtualEnv, use_env
 from subagents.models import AssistantTurn, Usage
 from subagents.testing import ScriptedModel
 from tests.cli.conftest import shell  # noqa: F401
-from tests.release.make_phases import PHASES, git
-from tests.release.old_host import EPOCH, LEAD_IDS, config, count, work
-from tests.store.test_store import sql
+from tests.release.archives import EPOCH, flags_for, git, unpack
+from tests.release.phases_host import LEAD_IDS, config, count, work
 from tests.support.host import host, said
 
 pytestmark = pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")
@@ -53,29 +52,15 @@ ANNOUNCED = {
 }
 
 
-def unpack(name, root):
-    """Gives the folder that it was made in, which its database still names."""
-    shutil.unpack_archive(PHASES / f"{name}.zip", root)
-    made_in = (root / "made-in").read_text()
-    for link in (*root.glob("repo/.git/worktrees/*/gitdir"), *root.glob("state/*/*/.git")):
-        link.write_text(link.read_text().replace(made_in, str(root)))
-    return made_in
-
-
 @pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
-def store(request, tmp_path, namespace):
+def store(request, tmp_path):
     """The options that open it."""
-    made_in = unpack(request.param, tmp_path)
-    if request.param == "sqlite":
-        moved = f"CAST(replace(spec, '{made_in}', '{tmp_path}') AS BLOB)"
-        sql(tmp_path / "state", f"UPDATE runs SET spec = {moved}")
-        return {"state_dir": tmp_path / "state"}
-    server, dump = request.getfixturevalue("postgres"), (tmp_path / "dump.sql").read_text()
-    dump = dump.replace(made_in.encode().hex(), bytes(tmp_path).hex())
-    server.sql(dump.replace("subagents_main", f"subagents_{namespace}"))
-    # As it has those that were running in a store of format 1 when it copied that.
-    server.sql(f"UPDATE subagents_{namespace}.runs SET position = NULL WHERE label = 'running'")
-    return {"state_dir": tmp_path / "state", "database": server.url, "namespace": namespace}
+    options = unpack(f"phases-0.2.0-{request.param}", tmp_path, request)
+    if namespace := options.get("namespace"):
+        # As it has those that were running in a store of format 1 when it copied that.
+        unplace = f"UPDATE subagents_{namespace}.runs SET position = NULL WHERE label = 'running'"
+        request.getfixturevalue("postgres").sql(unplace)
+    return options
 
 
 def task_of(request):
@@ -87,8 +72,7 @@ def reply(request):
 
 
 def test_a_command_reads_it_as_it_is(store, shell):  # noqa: F811
-    where = [f"--{name}={store[name]}" for name in ("database", "namespace") if name in store]
-    listed = shell.call("list", "--json", *where or [f"--state-dir={store['state_dir']}"])
+    listed = shell.call("list", "--json", *flags_for(store))
     statuses = {run["label"]: run["status"] for run in listed.lines}
     shown = {
         "queued": {"suspect", "suspect 1", "queued", "queued member", "held member", "after"},

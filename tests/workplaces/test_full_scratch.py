@@ -10,7 +10,7 @@ import pytest
 import trio
 import trio.testing
 
-from tests.release.make_phases import git, make_repo
+from tests.release.archives import git, make_repo
 from tests.support.host import host
 
 _MODULE = "tests.workplaces.test_full_scratch"

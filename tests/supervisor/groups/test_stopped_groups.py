@@ -7,8 +7,8 @@ import trio
 
 from subagents.models import AssistantTurn, Usage
 from subagents.testing import ScriptedModel, call
-from tests.release.make_phases import git, make_repo
-from tests.release.old_host import config, work
+from tests.release.archives import git, make_repo
+from tests.release.phases_host import config, work
 from tests.support.host import host
 
 pytestmark = pytest.mark.skipif(not shutil.which("git"), reason="git is not installed")

@@ -1,4 +1,4 @@
-"""One life of a host on release 0.2.0, which ends in a crash. `make_phases.py` runs it."""
+"""One life of a host on release 0.2.0, which ends in a crash. `make.py` runs it."""
 
 import os
 import sys
@@ -10,8 +10,8 @@ import trio.testing
 from subagents import Attachment, ToolContext, open_supervisor
 from subagents.models import AssistantTurn, Failure, ModelError, Usage
 from subagents.testing import ScriptedModel, call, hang
+from tests.release.archives import EPOCH
 
-EPOCH = 1_800_000_000
 LEAD_IDS = {
     "lead that left": "00000000-0000-4000-8000-000000000001",
     "lead at the crash": "00000000-0000-4000-8000-000000000002",
