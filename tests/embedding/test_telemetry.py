@@ -191,3 +191,10 @@ trio.run(main)
 print("opentelemetry" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+async def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "opentelemetry", None)
+    with pytest.raises(ConfigError, match=r"pip install '\.\[otel\]'"):
+        async with open_supervisor(tracer_provider=TracerProvider()):
+            pass

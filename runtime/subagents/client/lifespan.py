@@ -7,6 +7,7 @@ import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, suppress
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,7 @@ from subagents.domain.runs import RunSpec
 from subagents.domain.tenants import scoped_key
 from subagents.domain.transcript import ToolCall
 from subagents.env import current_env
-from subagents.errors import ConfigError, StoreError, SupervisorClosed
+from subagents.errors import ConfigError, StoreError, SupervisorClosed, missing_extra
 from subagents.models.backends import has_local_engine
 from subagents.models.prices import Prices
 from subagents.models.protocol import Model
@@ -389,6 +390,8 @@ async def _open_listener(tracer_provider: object) -> AsyncIterator[Listener | No
     if tracer_provider is None:
         yield None
         return
+    if not find_spec("opentelemetry"):
+        raise ConfigError(missing_extra("tracer_provider", "otel"))
     from subagents.telemetry import span_recorder
 
     with closing(span_recorder(tracer_provider)) as recorder:
