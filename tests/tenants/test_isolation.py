@@ -79,7 +79,7 @@ class History:
 
     async def use_a_route(self, name, route, whose):
         """With an id of `whose`, which only that one may find."""
-        own, kind = self.marks[name]["text"][0], route.path.split("/")[1]
+        own, kind = self.marks[name]["text"][0], route.path.removeprefix("/dashboard").split("/")[1]
         target = self.rng.choice(self.marks[whose][kind] or self.of(whose))
         tool, arguments = self.rng.choice(tool_calls(own, target))
         needed = {"message": own, "text": own, "ids": [target], "tasks": [own], "tool": tool}

@@ -98,12 +98,19 @@ async def test_a_wait_cancelled_after_progress_takes_no_announce(site, connect, 
     gc.collect()  # while the filter applies
 
 
+def sandboxed_shell(hosts):
+    sandbox = {"mode": "all", "network": {"allowHosts": hosts}}
+    return {"tools": {"profile": "coding"}, "agents": {"defaults": {"sandbox": sandbox}}}
+
+
 @pytest.mark.parametrize(
     ("config", "hints"),
     [
         ({}, (True, False)),
         ({"tools": {"deny": ["write", "edit"]}}, (False, False)),
         ({"tools": {"profile": "coding"}}, (True, True)),
+        (sandboxed_shell([]), (True, False)),
+        (sandboxed_shell(["example.test"]), (True, True)),
         ({"tools": {"profile": "minimal"}, "mcpServers": {"s": {"command": "x"}}}, (True, True)),
     ],
 )

@@ -1,4 +1,4 @@
-// Telling the truth about a request that changes something: pending, done, refused or unknown.
+// Shows how a request that changes something stands: pending, done, refused or unknown.
 
 import { Refusal } from "./server.js";
 import { byId, write } from "./text.js";
@@ -28,7 +28,7 @@ export async function act(box, request) {
 
 export function confirmKill(kind, name, kill) {
   write(byId("confirm-title"), `Kill this ${kind}?`);
-  write(byId("doomed"), name);
+  write(byId("kill-target"), name);
   byId("confirmed").onclick = () => {
     byId("confirm").close();
     kill();
@@ -36,4 +36,4 @@ export function confirmKill(kind, name, kill) {
   byId("confirm").showModal();
 }
 
-byId("spare").onclick = () => byId("confirm").close();
+byId("cancel-kill").onclick = () => byId("confirm").close();

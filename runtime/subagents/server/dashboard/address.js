@@ -8,7 +8,7 @@ export const address = () => Object.fromEntries(new URLSearchParams(location.has
 export const onAddress = (listener) => listeners.push(listener);
 export const announceAddress = () => listeners.forEach((listener) => listener(address()));
 
-// Never with the token, which a sign-in link leaves in the address until the page has taken it.
+// The token is always left out. A sign-in link has it in the address until the page takes it.
 export function urlWith(changes) {
   const ofAnotherRun = "run" in changes && { call: null };
   const parts = Object.entries({ ...address(), ...ofAnotherRun, ...changes, token: null }).filter(([, value]) => value);

@@ -28,7 +28,7 @@ export function argumentList(fields, folder) {
   return list;
 }
 
-// Each line is a block that hangs from its number or its sign, so that a wrapped line can't pass for two.
+// Each line is a block with its number or sign in the margin, so a wrapped line can't look like two.
 function lines(text, tagOf) {
   const blocks = new DocumentFragment();
   for (const line of text.split(/(?<=\n)/)) blocks.append(element(tagOf(line), "code-line", spelledOut(line)));

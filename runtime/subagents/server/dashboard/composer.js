@@ -29,17 +29,17 @@ export function offer(mode) {
   // A steer that hasn't arrived by the run's end never will.
   if (current.offered === "Steer") current.problem = "";
   current.offered = mode;
-  // What was begun as a steer must not start a new run unannounced.
+  // Text that was typed as a steer must not silently become a message that starts a new run.
   if (!current.text && !current.isSending) current.mode = mode;
   draw();
 }
 
-// A steer that shows in the run has arrived, though its request got no answer.
+// Clears the warning about a steer whose request got no answer, once the steer shows in the run.
 export function confirmSteer() {
-  const { doubted, text } = current;
-  if (!doubted || countSteers(doubted.text) <= doubted.before) return;
-  Object.assign(current, { doubted: null, problem: "" });
-  if (text === doubted.text) Object.assign(current, { text: "", mode: current.offered });
+  const { unconfirmed, text } = current;
+  if (!unconfirmed || countSteers(unconfirmed.text) <= unconfirmed.before) return;
+  Object.assign(current, { unconfirmed: null, problem: "" });
+  if (text === unconfirmed.text) Object.assign(current, { text: "", mode: current.offered });
   draw();
 }
 
@@ -77,7 +77,7 @@ form.onsubmit = async (event) => {
   const box = current;
   if (!box.text.trim() || box.isSending) return;
   const sent = { text: box.text, before: countSteers(box.text) };
-  Object.assign(box, { isSending: true, problem: "", doubted: null });
+  Object.assign(box, { isSending: true, problem: "", unconfirmed: null });
   draw();
   try {
     await MODES[box.mode].send(box);
@@ -85,7 +85,7 @@ form.onsubmit = async (event) => {
     if (box === current) byId("interrupt").checked = false;
   } catch (error) {
     box.problem = explain(error);
-    if (box.mode === "Steer") box.doubted = sent;
+    if (box.mode === "Steer") box.unconfirmed = sent;
   }
   box.isSending = false;
   if (box !== current) return;

@@ -10,7 +10,7 @@ export function keepInAddress(form) {
   const apply = () => {
     clearTimeout(typing);
     typing = null;
-    // Other filters give other pages, and leaving the view drops what was still being typed.
+    // A new filter starts from the first page. If the view was left meanwhile, nothing is applied.
     if (form.offsetParent) go({ ...Object.fromEntries(new FormData(form)), before: null, start: null }, { replace: true });
   };
   form.oninput = () => {

@@ -23,7 +23,7 @@ export function resultsOf(id) {
   const more = button("Show more", async () => {
     more.disabled = true;
     try {
-      const { page } = await get(pathOf("groups", id, "results"), { format: "page", cursor: cursor.join(".") });
+      const { page } = await get(`dashboard/${pathOf("groups", id, "results")}`, { cursor: cursor.join(".") });
       const { group } = await get(`groups/${page.original_id}`);
       list.append(...page.rows.map((row, index) => makeResult(row, list.children.length + index + 1)));
       cursor = page.cursor;

@@ -9,7 +9,8 @@ export class Refusal extends Error {
   }
 }
 
-// A token is its tab's own. All tabs share a mark of the last sign-out, which a sleeping one finds later.
+// Each tab keeps its own token. They share a mark of the last sign-out, so that a tab which was
+// asleep signs out when it wakes.
 const lastSignOut = () => localStorage.getItem("last sign-out") ?? "";
 
 export const hasToken = () => Boolean(sessionStorage.getItem("token"));

@@ -8,7 +8,7 @@ import { byId, count, dollars, element, sum } from "./text.js";
 const DAYS = 30;
 // No tenant can have this name.
 const NO_TENANT = "(no tenant)";
-// Each figure is of some rows: one, or all of them for the total.
+// Each figure takes a list of rows: a single row, or all of them for the total.
 const added = (rows, valueOf) => sum(rows.map(valueOf));
 const FIGURES = {
   Calls: (rows) => added(rows, (row) => row.calls).toLocaleString("en"),
@@ -21,7 +21,7 @@ const BY_TENANT = { Tenant: (row) => link({ tenant: row.tenant || NO_TENANT }, "
 
 const showFilters = keepInAddress(byId("spend-filter"));
 
-// A cost that leaves calls out never passes for the whole.
+// A cost that leaves out unpriced calls is marked as a lower bound.
 function costOf(rows) {
   const unpriced = added(rows, (row) => row.unknown_cost);
   if (unpriced && unpriced === added(rows, (row) => row.calls)) return "unknown";

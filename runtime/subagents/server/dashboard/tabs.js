@@ -66,7 +66,7 @@ export async function keepFresh() {
   if (document.hidden || performance.now() < nextRefresh) return;
   nextRefresh = Infinity;
   const began = performance.now();
-  // One at a time, to leave a connection free. The header tells of a server that doesn't answer.
+  // One at a time, to leave a connection free. Failures are ignored, as the header shows a lost server.
   await countQuestions().then((open) => write(badge, open), () => {});
   await showPauses().catch(() => {});
   await showSpend().catch(() => {});

@@ -11,7 +11,7 @@ let samples = [];
 export function showLoad(load, now) {
   const all = [...runs.values()];
   const oldest = all.reduce((at, r) => (r.status === "queued" && !comesAfter(r) ? Math.min(at, r.created_at) : at), now);
-  // The supervisor's queue also holds runs that are listed as waiting, so it counts only for a cut list.
+  // `load.queued` also counts runs that are shown as waiting, so it is used only if the list is cut.
   const isCut = all.filter(isLive).length >= MOST_LIVE_RUNS;
   const queued = Math.max(isCut ? load.queued : 0, all.filter((run) => run.status === "queued").length);
   write(byId("running"), load.running);

@@ -95,7 +95,7 @@ async def run(
 
 @asynccontextmanager
 async def _advertised(backend: Backend, address: Address) -> AsyncIterator[None]:
-    """Clients on other machines find it in the lease, whenever this process is the owner."""
+    """Put the address in the lease, for other machines, while this process owns the store."""
     key = secrets.token_urlsafe(32)
     await backend.call(Advertise(address.url, key, token_digest(address.token)))
     try:

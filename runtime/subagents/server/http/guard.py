@@ -53,9 +53,9 @@ def _host_name(written: str) -> str:
 
 @attrs.frozen(repr=False)
 class Guard:
-    """Hands a request that has come whole to the app of its token's tenant, or of the operator.
+    """Reads a whole request, and hands it to the app of its token's tenant, or the operator's.
 
-    It cancels that if the client hangs up, or if a reload takes the token away.
+    It cancels the request if the client hangs up, or if a reload takes the token away.
     """
 
     app_for: Callable[[str | None], ASGIApp]
@@ -73,7 +73,7 @@ class Guard:
         try:
             bearer = await self.tokens.bearer_of(token)
             refused = self._check(scope, bearer)
-        except SubagentsError as error:  # no owner can say whose it is
+        except SubagentsError as error:  # the store's owner, who knows the tokens, is unreachable
             bearer, refused = None, refusal(503, str(error))
         tenant = bearer.tenant if bearer else None
         has_token = not refused and scope["path"] not in self.open_paths
@@ -131,7 +131,7 @@ class Guard:
 
 
 def _has_more_values(body: bytes, limit: int) -> bool:
-    """Parsing holds up the whole process, for a time that follows the values and not the bytes."""
+    """Parsing blocks the process, for a time that grows with the values more than the bytes."""
 
     def values(text: bytes) -> int:
         return sum(map(text.count, b",[{"))
@@ -145,34 +145,34 @@ def _has_more_values(body: bytes, limit: int) -> bool:
 
 
 class _Exchange:
-    """One request and its reply. It always reads on, as hypercorn stalls on an unread body."""
+    """One request and its reply. The body is always read, as hypercorn stalls if it isn't."""
 
     def __init__(self, receive: Receive, send: Send, room: int) -> None:
         self._receive, self._send, self._room = receive, send, room
         self._chunks: list[bytes] = []
-        self._measured, self._complete = trio.Event(), trio.Event()
+        self._whole_or_too_large, self._complete = trio.Event(), trio.Event()
         self._replayed = self._answered = False
-        self._patience = trio.CancelScope(deadline=trio.current_time() + _STALL_SECONDS)
+        self._stall_limit = trio.CancelScope(deadline=trio.current_time() + _STALL_SECONDS)
 
     async def listen(self, handling: trio.CancelScope) -> None:
         while (message := await self._receive())["type"] == "http.request":
             self._room -= len(message["body"])
-            earned = self._patience.deadline + len(message["body"]) / _SLOWEST_BYTES_A_SECOND
-            self._patience.deadline = min(earned, trio.current_time() + _STALL_SECONDS)
+            earned = self._stall_limit.deadline + len(message["body"]) / _SLOWEST_BYTES_A_SECOND
+            self._stall_limit.deadline = min(earned, trio.current_time() + _STALL_SECONDS)
             if self._room >= 0:
                 self._chunks.append(message["body"])
             if not message["more_body"]:
                 self._complete.set()
             if self._room < 0 or self._complete.is_set():
-                self._measured.set()
+                self._whole_or_too_large.set()
         if not self._answered:
             handling.cancel()
 
     async def arrives(self) -> bool:
         """Wait until the body is whole or too large. Gives False if it stalls first."""
-        with self._patience:
-            await self._measured.wait()
-        return self._measured.is_set()
+        with self._stall_limit:
+            await self._whole_or_too_large.wait()
+        return self._whole_or_too_large.is_set()
 
     def body(self) -> bytes | None:
         """None if it is too large."""
@@ -196,7 +196,7 @@ class _Exchange:
         start = {"status": response.status_code, "headers": response.raw_headers}
         await self.send({"type": "http.response.start", **start})
         await self.send({"type": "http.response.body", "body": response.body, "more_body": True})
-        # Closing on a client that is still sending would reset the connection, refusal unread.
+        # Closing while the client still sends would reset the connection, and lose the refusal.
         with trio.move_on_after(_LINGER_SECONDS):
             await self._complete.wait()
         await self.send({"type": "http.response.body"})

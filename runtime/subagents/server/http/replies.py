@@ -95,7 +95,7 @@ class _EventStreamResponse(Response):
         feed = _ServerSentEvents(send)
         async with open_plain_nursery() as nursery:
             nursery.start_soon(feed.keep_alive)
-            with suppress(SubagentsError):  # a client that comes back is told why
+            with suppress(SubagentsError):  # the client gets the error when it reconnects
                 await self._stream.produce(feed)
             await feed.write(b"", more=False)
             nursery.cancel_scope.cancel()

@@ -1,4 +1,4 @@
-"""What a server says while it waits to take over, so that a load balancer passes it by."""
+"""What a server says while it waits to take over, so that a load balancer skips it."""
 
 import trio
 

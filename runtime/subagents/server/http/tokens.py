@@ -15,13 +15,13 @@ _RECHECK_SECONDS = 5
 
 @attrs.frozen(repr=False)
 class Tokens:
-    """The digests of this server's own tokens. The store's owner knows the confined ones."""
+    """`operators` has the digests of this server's tokens. The store's owner knows tenants'."""
 
     _backend: Backend
     _operators: Collection[str]
 
     async def bearer_of(self, token: str) -> Bearer | None:
-        """A token that is both the operator's and a tenant's is confined."""
+        """A token that is both the operator's and a tenant's counts as the tenant's."""
         if not token:
             return None
         bearer = await self._backend.query(FindBearer(digest := token_digest(token)))

@@ -48,7 +48,7 @@ class Courier:
     Of calls that overlap, only the last to finish carries announces, since another may be a wait
     that returns the same results. No call starts until the replies before it are settled.
 
-    `offsets` has how much was sent of each announce that goes in parts. It outlasts a courier.
+    `offsets` has how much was sent of each announce that goes in parts. Couriers share it.
     """
 
     def __init__(
@@ -77,8 +77,8 @@ class Courier:
             raise
         return await self.send(answer, listener, is_reserved, handover_id)
 
-    async def call_unheard(self, name: str, arguments: Any) -> ToolAnswer:
-        """Run a tool with no time to wait, for a reply that may not be sent. It takes nothing."""
+    async def call_without_acknowledging(self, name: str, arguments: Any) -> ToolAnswer:
+        """Run a tool without waiting, and acknowledge nothing, as its reply may not be sent."""
         handover_id = new_id()
         try:
             return await self._run(name, arguments, handover_id, 0)
@@ -158,7 +158,7 @@ def as_subagents_call(name: str, given: object) -> SubagentsCall | None:
 
 
 def tool_result(reply: ToolReply, *, is_error: bool = False) -> types.CallToolResult:
-    """One object says it all, as some clients show a model only the text or only the data."""
+    """The text and the data are the same, as some clients show a model only one of them."""
     return types.CallToolResult(
         content=[types.TextContent(text=msgspec.json.encode(reply).decode())],
         structured_content=reply,

@@ -41,7 +41,7 @@ def listed_tools(requester: Requester) -> list[dict[str, Any]]:
 def _annotations(
     name: str, config: Config, agent_id: str, host_tools: Sequence[str]
 ) -> dict[str, bool]:
-    """A tool that starts or steers a child is as harmless as the children are, and no more.
+    """A tool that starts or steers a child is marked by what the children's tools can do.
 
     Children run outside the client's own sandbox. Codex asks its user about any tool that is
     destructive or open-world.
@@ -71,6 +71,7 @@ def _powers(config: Config, agent: Agent, host_tools: Sequence[str]) -> set[str]
         return {"changes", "reaches out"}
     has = {name for name in policy.builtins if policy.permits(name, "builtin")}
     powers = {"changes"} if has & {"write", "edit", "exec"} else set()
-    if "web_fetch" in has or ("exec" in has and not policy.sandboxed):
+    shell_has_network = not policy.sandboxed or agent.sandbox.network.allow_hosts
+    if "web_fetch" in has or ("exec" in has and shell_has_network):
         powers.add("reaches out")
     return powers

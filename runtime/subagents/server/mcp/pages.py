@@ -26,7 +26,7 @@ _QUESTION_HINT = "A question that is cut here comes whole among the announces."
 _GOES_ON = "\n[It goes on in the reply to your next call. Any tool will do.]"
 _SHORTEST_PAGE = 200
 _QUOTED_RESULT = re.compile(r"\A(>.*\n)+(\[Cut from .*\n)?")
-# The lists that can lose rows, each with the end that matters least.
+# The lists that may lose rows, each with the index of its least useful row.
 _LISTS = {"messages": 0, "sessions": -1, "recent": -1, "active": -1, "groups": -1}
 
 
@@ -67,7 +67,7 @@ def add_announces(
         start = offsets.get(announce.id, 0)
         row = _part(announce, start, len(announce.text))
         if _size(row) >= room:
-            # One that can't fit any reply goes alone, with a short one, or it would never go.
+            # One that fits no reply is cut. It goes alone, in a reply that is otherwise short.
             if rows or room < limit // 2:
                 break
             if announce.kind != "result":  # only a run's result can be read again
@@ -86,7 +86,7 @@ def add_announces(
 
 
 def _fit_questions(reply: ToolReply, room: int) -> None:
-    """Their announces say the same, so the rest of the reply is left for those and for results."""
+    """Cut the questions to `room`. Nothing is lost, as each also comes as an announce."""
     rows = reply.get("questions", [])
     if _size(rows) <= room:
         return

@@ -15,7 +15,7 @@ from subagents.server.mcp.tools import envelope_of, mcp_server
 
 
 class _Wire:
-    """In place of the SDK's own files, which can't be cancelled and don't say what was sent."""
+    """Replaces the SDK's stdin and stdout, which can't be cancelled or say what was sent."""
 
     def __init__(self, pipes: Pipes, session: trio.CancelScope) -> None:
         self._pipes, self._session = pipes, session

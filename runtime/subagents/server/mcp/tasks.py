@@ -60,7 +60,7 @@ _ANSWER_FORM = {
 
 
 class TaskMemory:
-    """What keeps a client from hearing a thing twice. Forgetting it loses no task and no result."""
+    """What clients were told, so that nothing comes twice. Losing it loses no task or result."""
 
     def __init__(self) -> None:
         # By a run's id, when its spawn's task was last polled, and when a wait for it was.
@@ -92,7 +92,7 @@ class Tasks:
         """A task if the call has something to wait for, and otherwise the tool's own result."""
         courier, is_followed = self._courier, self._memory.is_followed
         if name.strip().lower() == "sessions_spawn" and self._may_manage():
-            answer = await courier.call_unheard(name, arguments)
+            answer = await courier.call_without_acknowledging(name, arguments)
             if task := await self._start_spawn(answer.reply):
                 return task
             return tool_result(await courier.send(answer, self._listener, is_followed))
@@ -153,7 +153,7 @@ class Tasks:
         return _state("working", message + _about_questions(standing))
 
     async def _own_questions(self, run: RunRecord, standing: Standing) -> list[Question]:
-        """Not those of the runs that it comes after, as their own tasks ask them."""
+        """Leaves out the questions of the runs that it comes after, whose own tasks ask them."""
         backend = self._courier.requester._backend
         questions = standing.questions and await backend.query(ListRunsQuestions(run.spec.run_id))
         return [question for question in questions if question.kind == "question"]
@@ -179,7 +179,7 @@ class Tasks:
         call = as_subagents_call(name, given)
         if call is None or call.action != "wait":
             return None
-        reply = (await self._courier.call_unheard(name, given)).reply
+        reply = (await self._courier.call_without_acknowledging(name, given)).reply
         if is_refusal(reply) or "pendingCount" in reply:
             return None
         run_ids = [row["runId"] for row in reply["completed"]] + reply["pending"]
@@ -225,7 +225,7 @@ class Tasks:
         return ending
 
     async def _end(self, wait: Wait, standing: Standing, ending: WaitEnding) -> WaitEnding:
-        """The ending that stands, as a poll or a cancellation may have come first."""
+        """Store the ending, unless a poll or a cancellation came first. Gives the stored one."""
         requester = self._courier.requester
         request = EndWait(requester._caller.key, wait.task_id, _ids(standing), ending)
         return await requester._backend.call(request)
@@ -290,8 +290,8 @@ class Tasks:
         return await requester._backend.query(GetStanding(requester._caller.key, **which))
 
     async def _manage(self, **arguments: Any) -> ToolAnswer:
-        """A refusal is raised, so that a store that is away doesn't end the task for good."""
-        answer = await self._courier.call_unheard("subagents", arguments)
+        """A refusal is raised, so that a store that is down doesn't end the task for good."""
+        answer = await self._courier.call_without_acknowledging("subagents", arguments)
         if is_refusal(answer.reply):
             raise SubagentsError(answer.reply["error"])
         return answer

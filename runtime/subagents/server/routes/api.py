@@ -19,10 +19,13 @@ from subagents.domain.schemas import SchemaStyle
 from subagents.errors import ConfigError, Forbidden, InvalidRequest
 from subagents.server.routes.audience import Audience
 from subagents.server.routes.controls import ControlRoutes
+from subagents.server.routes.dashboard import DashboardRoutes
 from subagents.server.routes.feeds import EventRelay, Position, RunsFollower, TranscriptFollower
+from subagents.server.routes.filters import Cursor, of_tenant, requester_of
 from subagents.server.routes.groups import GroupRoutes
+from subagents.server.routes.questions import QuestionRoutes
 from subagents.server.routes.route import EVENT_STREAM, Arguments, Reply, Route, Stream, is_refusal
-from subagents.server.routes.runs import Cursor, ListedRun, Listing, RunRoutes, requester_of
+from subagents.server.routes.runs import ListedRun, Listing, RunRoutes
 from subagents.server.routes.spawn import spawn_route
 
 _EVERY_SESSION = "*"
@@ -114,6 +117,8 @@ class Api:
             spawn_route(self._backend),
             *GroupRoutes(self._backend).routes(),
             *ControlRoutes(self._backend).routes(),
+            *QuestionRoutes(self._backend).routes(),
+            *DashboardRoutes(self._backend).routes(),
         ]
 
     async def tools(self, asked: _Schemas) -> Reply:
@@ -156,8 +161,8 @@ class Api:
     async def runs(self, asked: Listing) -> Reply:
         read = partial(self._runs.listed, asked)
         if asked.follow:
-            # A stream is too late to refuse.
-            requester_of(self._runs.of_tenant(asked.tenant), asked.session_key)
+            # Check the filters now, as a stream that has begun can't be refused.
+            requester_of(of_tenant(self._backend, asked.tenant), asked.session_key)
             return Stream(RunsFollower(self._backend, self._audience, asked, read))
         return {"runs": await read(), "load": await self._supervisor.load()}
 
@@ -177,7 +182,7 @@ class Api:
         return {"run": await run.info()}
 
     async def reload(self) -> Reply:
-        """It takes no config, so a request can put nothing in force that the host's file lacks."""
+        """It only reads the host's file again, so that a request can't supply a config."""
         try:
             return {"warnings": await self._backend.call(requests.Reload())}
         except ConfigError as error:

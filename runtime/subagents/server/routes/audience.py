@@ -67,7 +67,7 @@ class _Subscription:
 
     def __init__(self, stream: EventStream) -> None:
         self.stream, self.id, self.count = stream, secrets.token_hex(4), 0
-        # For clients that come back: the latest events, and since which each run's are all there.
+        # For clients that reconnect: the latest events and, by run, the number they are kept from.
         self.recent = Backlog()
         self.kept_since: dict[str | None, int] = {}
         self.listeners: defaultdict[str | None, set[Listener]] = defaultdict(set)
@@ -88,7 +88,7 @@ class _Subscription:
                     listener(heard)
 
     def since(self, event_id: str, run_id: str | None) -> tuple[int, list[Heard]]:
-        """How many events after that one may be lost, and those that aren't."""
+        """Of the events after that one: how many may be lost, and the ones that were kept."""
         whose, _, written = event_id.partition(".")
         if whose != self.id or not re.fullmatch("[0-9]{1,18}", written):
             return 1, []
@@ -105,7 +105,7 @@ def _keys_of(happened: events.Event) -> tuple[str | None, ...]:
 
 
 class Audience:
-    """It subscribes only while it has a listener, so an unwatched supervisor makes no events."""
+    """The streaming clients. With none, it unsubscribes, so the supervisor makes no events."""
 
     def __init__(self, backend: Backend, nursery: trio.Nursery) -> None:
         self._backend, self._nursery = backend, nursery
@@ -140,7 +140,7 @@ class Audience:
     def resuming(
         self, backlog: Backlog, listener: Listener, run_id: str | None, text: bool, last_id: str
     ) -> Iterator[None]:
-        """`listening`, having put what came after the event `last_id` in the backlog."""
+        """Like `listening`, but first puts the events after `last_id` in the backlog."""
         with self.listening(listener, run_id, text=text):
             subscription = self._subscriptions[text]
             subscription.kept_since.setdefault(run_id, subscription.count)
@@ -175,7 +175,7 @@ class Audience:
             await trio.lowlevel.checkpoint()
 
     async def read(self, key: Hashable, since: float, read: Callable[[], Awaitable[T]]) -> T:
-        """What `read` gives, or gave another client in a read of `key` that began after `since`."""
+        """Call `read`, or reuse the result of a read of `key` that began after `since`."""
         async with self._reading:
             began, result = self._reads.get(key) or (since, None)
             if began <= since:

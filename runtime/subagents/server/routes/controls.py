@@ -46,7 +46,7 @@ class _Fork(Arguments, frozen=True):
 
 
 class _Requests(Arguments, frozen=True):
-    """Each has its whole context, so a page is short."""
+    """A page is short, as each request holds the run's whole context."""
 
     start: Annotated[int, Meta(ge=0, le=2**40)] = 0
     limit: Annotated[int, Meta(ge=1, le=100)] = 20
@@ -61,7 +61,6 @@ class ControlRoutes:
         return [
             Route("POST", "/pause", self.pause_all, _Tenant, _PAUSED),
             Route("POST", "/resume", self.resume_all, _Tenant, _RESUMED),
-            Route("GET", "/dashboard/pauses", self.pauses),
             Route("POST", "/runs/{id}/pause", self.pause, gives=_PAUSED),
             Route("POST", "/runs/{id}/resume", self.resume, gives=_RESUMED),
             Route("POST", "/runs/{id}/update", self.update, _UpdateRun, _UPDATED),
@@ -77,10 +76,6 @@ class ControlRoutes:
 
     async def resume_all(self, asked: _Tenant) -> Reply:
         return {"resumed": await Supervisor(self._backend).resume(asked.tenant)}
-
-    async def pauses(self) -> Reply:
-        scopes = await self._backend.query(queries.ListPausedScopes())
-        return {"scopes": scopes, "is_operator": self._backend.scope is None}
 
     async def pause(self, run_id: str) -> Reply:
         return {"paused": await self._backend.call(requests.Pause(run_id))}

@@ -1,4 +1,7 @@
-"""The streams. The followers treat events only as cues to read again, so they lose nothing."""
+"""The server-sent streams: of events, of the list of runs, and of one transcript.
+
+The last two read the store again when an event comes, so a missed event loses nothing.
+"""
 
 import re
 from collections.abc import Awaitable, Callable, Hashable, Iterator
@@ -24,7 +27,7 @@ from subagents.server.routes.route import Feed, FeedEvent, event
 from subagents.server.routes.runs import ListedRun, facts_of
 
 _TABLE_SECONDS = 0.25
-# Each look reads every row, so a longer table is read less often, and costs the runs no more.
+# Each refresh reads every row, so a longer table is read less often, to bound the cost.
 _ROWS_A_SECOND = 4000
 _LOAD_SECONDS = 1
 _AGEING_SECONDS = 30
@@ -49,9 +52,9 @@ class EventRelay:
                     self._news = trio.Event()
                     await self._news.wait()
                 await self._audience.turn()
-                batch = [event("Missed", events.Missed(backlog.dropped), "0")] * bool(
-                    backlog.dropped
-                )
+                batch = []
+                if backlog.dropped:
+                    batch.append(event("Missed", events.Missed(backlog.dropped), "0"))
                 backlog.dropped, left = 0, backlog.bytes - _WRITE_BYTES
                 while backlog.events and backlog.bytes > left:
                     batch.append(backlog.take())
@@ -89,7 +92,7 @@ class RunsFollower:
                     since = self._changed_at if self._changed.is_set() else now
                     self._changed, read_at = trio.Event(), now
                     runs = await audience.read(self._query, since, self._read)
-                    before, sent = sent, {run.run_id: _facts(run) for run in runs}
+                    before, sent = sent, {run.run_id: _changing_fields(run) for run in runs}
                     rows = [run for run in runs if before.get(run.run_id) != sent[run.run_id]]
                     gone = [run_id for run_id in before if run_id not in sent]
                 load = await audience.read("load", now, partial(self._backend.query, GetLoad()))
@@ -104,8 +107,8 @@ class RunsFollower:
         self._changed.set()
 
 
-def _facts(run: ListedRun) -> object:
-    """A row without its clocks, which a reader can keep going by itself."""
+def _changing_fields(run: ListedRun) -> object:
+    """What counts as a change to a row. Its clocks don't, as a reader advances those itself."""
     return run.status, run.detail, run.model, run.tool, run.usage, run.cost, run.started_at
 
 
@@ -232,7 +235,7 @@ class TranscriptFollower:
         return info.status.ended
 
     def _step_events(self, step: StoredStep) -> list[FeedEvent]:
-        """Only the last of a step's events has an id that is past it."""
+        """Only the last event's id is past the step, so a reader cut off midway gets it again."""
         entries = list(self._transcript.add([entry := step.entry]))
         earlier = list(map(self._entry_event, entries[:-1]))
         self._at.after, self._step_run_id, self._elapsed = step.number, step.run_id, step.elapsed

@@ -1,9 +1,9 @@
 """The routes of groups."""
 
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import attrs
-from msgspec import Meta, field
+from msgspec import field
 from msgspec.structs import asdict
 
 from subagents.client import queries, requests
@@ -11,11 +11,11 @@ from subagents.client.backend import Backend
 from subagents.client.handles.group import Group
 from subagents.client.handles.supervisor import Supervisor
 from subagents.domain.groups import GroupInfo
-from subagents.domain.results_table import ResultsPage, Table
+from subagents.domain.results_table import Format, ResultsPage, Table
 from subagents.domain.runs import RunInfo
 from subagents.domain.views import RunSearch
+from subagents.server.routes.filters import Page, SearchText, Whose, requester_of, statuses_of
 from subagents.server.routes.route import Arguments, Download, Reply, Route
-from subagents.server.routes.runs import Page, SearchText, Whose, requester_of, statuses_of
 from subagents.server.routes.spawn import (
     check_runtime,
     keywords,
@@ -69,10 +69,7 @@ class _Retry(Arguments, frozen=True):
 
 
 class _Results(Arguments, frozen=True):
-    """A `page` is for the dashboard, which shows results a page at a time."""
-
-    format: Literal["csv", "jsonl", "page"] = "csv"
-    cursor: Annotated[str, Meta(pattern=r"^([0-9]{1,9}(\.[0-9]{1,9})*)?$")] = ""
+    format: Format = "csv"
 
 
 @attrs.frozen
@@ -88,9 +85,7 @@ class GroupRoutes:
             Route("GET", "/groups/{id}/members", self.members, _Members, {"runs": list[_Member]}),
             Route("POST", "/groups/{id}/kill", self.kill, gives={"killed": bool}),
             Route("POST", "/groups/{id}/retry", self.retry, _Retry, _STARTED),
-            Route(
-                "GET", "/groups/{id}/results", self.results, _Results, {"page": ResultsPage}, tables
-            ),
+            Route("GET", "/groups/{id}/results", self.results, _Results, media_types=tables),
         ]
 
     async def spawn(self, asked: _Spawn) -> Reply:
@@ -141,8 +136,7 @@ class GroupRoutes:
         async def read(cursor: tuple[int, ...]) -> ResultsPage:
             return await self._backend.query(queries.ListResults(group_id, cursor))
 
-        if asked.format == "page":
-            return {"page": await read(tuple(map(int, filter(None, asked.cursor.split(".")))))}
+        # The header needs every row's columns, so the rows are read twice.
         page = await read(())
         table = Table(page.output_schema, asked.format)
         while page.rows:

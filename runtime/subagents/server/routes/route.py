@@ -88,7 +88,7 @@ class Route:
         if self.method != "GET" and query:
             raise InvalidRequest(f"a {self.method} takes its arguments in its body, not in a query")
         if self.method != "GET" and not self.takes and body.strip():
-            self._arguments(Arguments, query, body)  # to refuse any, as they would have no effect
+            self._arguments(Arguments, query, body)  # refuses any argument that is given
         given = [self._arguments(self.takes, query, body)] if self.takes else []
         reply = await self.handler(*ids, *given)
         return {"ok": True, **reply} if isinstance(reply, dict) else reply

@@ -19,7 +19,7 @@ from subagents.errors import Forbidden, InvalidRequest
 from subagents.policy.runtimes import check_named_by_model
 from subagents.server.routes.route import Arguments, Reply, Route
 
-# The option that a refusal begins with, under its Python name.
+# The start of a refusal that is about one option, which it calls by its Python name.
 _OPTION = re.compile(r"\A(task \d+: )?[\w.\[\]]+: ")
 
 
@@ -31,7 +31,7 @@ class _Attachment(Arguments, frozen=True):
 
 
 def _spawn_struct() -> type[Arguments]:
-    """It has each of `spawn`'s keywords, so that a new one needs no code here."""
+    """The request's struct is made from `spawn`'s keywords, so a new one needs no code here."""
     types = {field.name: field.type for field in msgspec.structs.fields(TypedSpawnOptions)}
     types["attachments"] = list[_Attachment]
     options = [(name, types.get(name, Any) | None, None) for name in SpawnKeywords.__annotations__]

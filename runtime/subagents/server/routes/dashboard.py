@@ -1,4 +1,4 @@
-"""What the dashboard needs to lay out a call, and to show one of a run's model requests."""
+"""The routes that only the dashboard uses. They are private, and change with its pages."""
 
 from typing import Annotated, Any
 
@@ -13,9 +13,22 @@ from subagents.client.transcripts import readable
 from subagents.domain.call_display import fields_of_written
 from subagents.domain.transcript import Message
 from subagents.runloop import run_blocking
+from subagents.server.routes.filters import Period, of_tenant
 from subagents.server.routes.route import Arguments, Reply, Route
 
+_MOST_TENANTS = 200
+
 _Place = Annotated[int, Meta(ge=1)]
+
+
+class _Spend(Period, frozen=True):
+    no_tenant: bool = False
+
+
+class _ResultsPage(Arguments, frozen=True):
+    """`cursor` is that of the page before, with dots between its numbers."""
+
+    cursor: Annotated[str, Meta(pattern=r"^([0-9]{1,9}(\.[0-9]{1,9})*)?$")] = ""
 
 
 class _Written(Arguments, frozen=True):
@@ -30,14 +43,33 @@ class _Which(Arguments, frozen=True):
 
 
 @attrs.frozen
-class RunDetailRoutes:
+class DashboardRoutes:
     _backend: Backend
 
     def routes(self) -> list[Route]:
         return [
             Route("POST", "/dashboard/arguments", self.arguments, _Written),
             Route("GET", "/dashboard/runs/{id}/request", self.request, _Which),
+            Route("GET", "/dashboard/groups/{id}/results", self.results, _ResultsPage),
+            Route("GET", "/dashboard/spend", self.spend, _Spend),
+            Route("GET", "/dashboard/pauses", self.pauses),
         ]
+
+    async def results(self, group_id: str, asked: _ResultsPage) -> Reply:
+        cursor = tuple(int(number) for number in asked.cursor.split(".") if number)
+        return {"page": await self._backend.query(queries.ListResults(group_id, cursor))}
+
+    async def spend(self, asked: _Spend) -> Reply:
+        backend, since = self._backend, asked.start(self._backend)
+        backend = backend.within(None) if asked.no_tenant else of_tenant(backend, asked.tenant)
+        return {
+            "days": await backend.query(queries.GetUsage(since)),
+            "tenants": await backend.query(queries.GetUsageByTenant(since, _MOST_TENANTS)),
+        }
+
+    async def pauses(self) -> Reply:
+        scopes = await self._backend.query(queries.ListPausedScopes())
+        return {"scopes": scopes, "is_operator": self._backend.scope is None}
 
     async def arguments(self, written: _Written) -> Reply:
         return {"fields": await run_blocking(fields_of_written, written.text)}
