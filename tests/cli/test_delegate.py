@@ -154,6 +154,7 @@ def test_a_lead_that_cannot_start_leaves_nothing(shell, provider, arguments, cau
     assert shell.call("resume").err == NOTHING_TO_RESUME
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_resume_takes_up_the_lead_where_it_was(shell, provider, number):
     gate = threading.Event()

@@ -17,6 +17,7 @@ from tests.support.provider import Reply
 KEY = "sk-0123456789abcdef"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_loses_nothing(shell, provider, monkeypatch, number):
     gate = threading.Event()
@@ -92,6 +93,7 @@ def test_a_closed_pipe_keeps_the_results_for_resume(shell, provider):
     assert len(provider.requests) == 1
 
 
+@pytest.mark.slow
 def test_a_reader_that_has_paused_holds_up_neither_runs_nor_a_signal(shell, provider):
     gate = threading.Event()
     provider.script(Reply("x" * 300_000), Reply(calls=[("glob", {"pattern": "*"})], gate=gate))

@@ -14,6 +14,7 @@ from tests.cli.shell import SAMPLES, Shell, finish, until, write_config
 from tests.support.provider import Reply
 
 
+@pytest.mark.slow
 def test_two_commands_at_once_each_run_their_own_tasks_in_parallel(shell, provider):
     gate = threading.Event()
     provider.respond = lambda request: Reply(request.prompts[0].upper(), gate=gate)

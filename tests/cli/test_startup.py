@@ -21,6 +21,7 @@ def test_help_loads_neither_trio_nor_the_runtime(shell):
     assert not imported & {"trio", "subagents.client", "subagents.store"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize("module", ["cyclopts.exceptions", "trio._core._run", "hypercorn.config"])
 def test_a_signal_during_the_imports_prints_no_traceback(shell, module, number):

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import pyte
+import pytest
 
 from tests.cli.shell import PATIENCE, write_config
 from tests.support.provider import Reply
@@ -58,6 +59,7 @@ class Terminal:
         return ready
 
 
+@pytest.mark.slow
 def test_the_live_table_shows_each_run_and_makes_way_for_results(shell, provider):
     def respond(request):
         if request.prompts == [HOSTILE]:

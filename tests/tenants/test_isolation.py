@@ -108,7 +108,7 @@ def headers(name):
     return {"authorization": f"Bearer token-of-{name}"}
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
 async def test_nothing_that_a_tenant_is_shown_is_anothers(seed):
     rng, tokens = random.Random(seed), [{"token": f"token-of-{t}", "tenant": t} for t in TENANTS]
     async with (

@@ -216,6 +216,7 @@ async def host_until_killed(repo, state, turns):
         await desk.start_turns(turns, worktree=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("then", ["resumed", "killed in the queue", "caught committing"])
 async def test_work_survives_a_crash(repo, tmp_path, git_gate, then):
     state, turns = tmp_path / "state", [sh("echo work > made")]
@@ -419,6 +420,7 @@ async def test_a_run_that_gives_up_on_its_model_as_a_row_has_its_branch(repo, au
     assert "maxWaitMinutes" in outcome.error
 
 
+@pytest.mark.slow
 def test_the_run_command_prints_the_branch_of_a_small_first_request(repo, tmp_path):
     with Provider() as server:
         server.script(Reply(calls=[("write", {"path": "f", "content": ""})]), Reply("Done."))

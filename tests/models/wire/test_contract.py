@@ -103,6 +103,7 @@ async def test_images_go_only_to_a_model_that_takes_them(server, api, sees, tmp_
     assert last.text.count("can't view them") == 3 * (not sees)
 
 
+@pytest.mark.slow
 async def test_what_is_sent_fits_the_sdks_own_types(server, api):
     calls = [("screenshot", {}), ("lookup", "{")]
     # Chat's field for reasoning belongs to other vendors, so OpenAI's types lack it.

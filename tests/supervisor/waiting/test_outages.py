@@ -134,6 +134,7 @@ async def test_a_model_that_has_never_answered_is_waited_for_only_if_it_says_so(
         assert await statuses(h, await spawn(h, 20)) == {Status.SUCCESS: 20}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("error", [down(transient=True), limited()], ids=["503", "429"])
 async def test_runs_take_turns_to_probe_and_come_back_gradually(error, autojump_clock):
     (model := Timed(latency=1)).fail_for(HOUR, error)
@@ -232,6 +233,7 @@ async def test_a_waiting_run_can_be_steered_and_killed(autojump_clock):
     assert [outcome.result for outcome in outcomes] == ["task 0 later", "task 1 now", ""]
 
 
+@pytest.mark.slow
 async def test_crashes_count_nothing_against_a_stored_wait(tmp_path, autojump_clock):
     (model := Timed()).fail_for(HOUR)
     async with hosting(model, state_dir=tmp_path / "0") as h:
@@ -390,6 +392,7 @@ async def test_a_paced_runs_timeout_is_kept_after_a_restart(tmp_path, autojump_c
         assert trio.current_time() == pytest.approx(60, abs=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("latency", [0, 1])
 async def test_an_outage_is_not_proved_again_by_every_slot(latency, autojump_clock):
     (model := Timed(latency=latency)).fail_for(90 * MINUTE)
