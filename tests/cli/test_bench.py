@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from subagents.tools.shell.child_mark import MARK_VARIABLE
 from tests.cli.shell import finish, read_until, until
 
 
@@ -134,3 +135,15 @@ def test_a_terminal_shows_progress_and_ctrl_c_leaves_no_files(shell, monkeypatch
     read_until(screen, "stopped by SIGINT")
     assert finish(process).code == 130
     assert list(disk.iterdir()) == []
+
+
+def test_a_sub_agent_cannot_start_real_runs_through_a_test(shell, monkeypatch):
+    monkeypatch.setenv(MARK_VARIABLE, "1")
+    refusal = shell.call("bench", "--real-models", "--total-usd=1", "--call=x").refusal
+    assert "a sub-agent can't use `subagents bench --real-models`" in refusal
+
+
+@pytest.mark.parametrize("url", ["ftp://127.0.0.1", "127.0.0.1:99999", "127.0.0.999"])
+def test_a_malformed_url_is_refused(shell, monkeypatch, url):
+    monkeypatch.setenv("SUBAGENTS_TOKEN", "of-this-test")
+    assert shell.call("bench", f"--url={url}").refusal.startswith("--url")

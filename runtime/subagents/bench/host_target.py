@@ -16,7 +16,8 @@ import trio
 from subagents import Announce, Requester, Supervisor, events, open_supervisor, tool
 from subagents.bench import host_config
 from subagents.bench.ledger import Ledger
-from subagents.bench.provider import Api, running_provider
+from subagents.bench.provider import running_provider
+from subagents.bench.provider_replies import Api
 from subagents.bench.script import MODEL, Player, Script
 from subagents.bench.target import Resources, Spawned
 from subagents.bench.workload import Workload

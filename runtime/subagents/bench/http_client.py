@@ -28,7 +28,7 @@ class HttpClient:
             is_valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
         except ValueError:
             is_valid = False
-        if not (is_valid and address.url.isascii() and address.url.isprintable()):
+        if not (is_valid and address.url.isascii()):
             raise InvalidRequest("--url takes an address such as http://127.0.0.1:7733")
         self.host = url.netloc.rpartition("@")[2]
         self._url, self._headers = address.url, {"authorization": f"Bearer {address.token}"}
@@ -48,10 +48,10 @@ class HttpClient:
         """
         import httpx2  # here, or it would count as the memory of a host in this process
 
-        request = httpx2.Request(method, self._url + path, headers=self._headers, content=body)
-        request.extensions["timeout"] = {"connect": _CONNECT_SECONDS}
         transport = self._idle.pop() if self._idle else httpx2.AsyncHTTPTransport(verify=self._tls)
         try:
+            request = httpx2.Request(method, self._url + path, headers=self._headers, content=body)
+            request.extensions["timeout"] = {"connect": _CONNECT_SECONDS}
             async with aclosing(await transport.handle_async_request(request)) as response:
                 if not on_data or response.status_code != 200:
                     return response.status_code, await response.aread()
@@ -59,6 +59,8 @@ class HttpClient:
                 async for piece in response.aiter_bytes():
                     on_data(piece)
                 return 200, b""
+        except (httpx2.InvalidURL, UnicodeError) as error:
+            raise InvalidRequest(f"--url: {error}") from None
         except httpx2.HTTPError as error:
             raise Unreachable(f"no answer from {self.host}: {describe(error)}") from None
         finally:

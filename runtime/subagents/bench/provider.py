@@ -20,11 +20,9 @@ from typing import Any
 import msgspec
 import trio
 
-from subagents.bench.provider_replies import PATHS, Api, reply
+from subagents.bench.provider_replies import PATHS, reply
 from subagents.bench.script import CALL_ID_PREFIX, Script
 from subagents.errors import SubagentsError, missing_extra
-
-__all__ = ["Api", "PlayedProvider", "running_provider", "trusted_tls"]
 
 _APIS = {path.encode(): api for api, path in PATHS.items()}
 _CALL_ID = re.compile(rb'"%s(\d+)"' % CALL_ID_PREFIX.encode())

@@ -122,12 +122,12 @@ def _dispatch(arguments: Sequence[str] | None) -> int | None:
             command(*bound.args, **bound.kwargs)
             return None
         if command.__name__ in _NOT_FOR_CHILDREN:
-            _refuse_in_a_child(command.__name__.replace("_", "-"))
+            refuse_in_a_child(command.__name__.replace("_", "-"))
     code: int | None = command(*bound.args, **bound.kwargs)
     return code
 
 
-def _refuse_in_a_child(name: str) -> None:
+def refuse_in_a_child(name: str) -> None:
     from subagents.tools.shell.child_mark import MARK_VARIABLE
 
     if MARK_VARIABLE in os.environ:

@@ -24,6 +24,7 @@ from subagents.bench.script import TASK, Script
 from subagents.bench.server_target import ServerSetup, open_server_target
 from subagents.bench.target import Target
 from subagents.bench.workload import Workload
+from subagents.cli import refuse_in_a_child
 from subagents.cli.app import App, load_app
 from subagents.cli.bench_flags import (
     LoadFlags,
@@ -136,6 +137,8 @@ def _check_together(
     load: LoadFlags, played: ScriptFlags, target: TargetFlags, results: ResultFlags
 ) -> None:
     target.check()
+    if target.real_models or target.url:  # these start real work, as `run` and `spawn` do
+        refuse_in_a_child("bench --url" if target.url else "bench --real-models")
     if results.find_max and not results.slo:
         raise InvalidRequest('--find-max needs an objective, as in: --slo "run.p99<5s"')
     if not results.baseline:
