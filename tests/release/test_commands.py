@@ -126,6 +126,7 @@ def test_a_standby_serves_a_store_that_was_copied(shell, postgres, namespace, mo
     monkeypatch.setenv("SUBAGENTS_DATABASE", url)
     output_of(shell, *commands_of("copy-state"))
     start_server(shell, *commands_of("standby"))
+    until(lambda: shell.call("reload").code == 0)  # which only an owner does
     assert "MOVED" in output_of(shell, ["result", "last"])
 
 
