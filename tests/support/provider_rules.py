@@ -153,6 +153,9 @@ def _messages(body):
                 yield Step("call", json.dumps(block["input"]), block["id"], block["name"])
             elif block["type"] == "tool_result":
                 _require(block["content"] or not block.get("is_error"), "an error has no content")
+                parts = block["content"] if isinstance(block["content"], list) else []
+                is_text = all(part["type"] == "text" for part in parts)
+                _require(is_text or not block.get("is_error"), "an error can hold only text")
                 yield _step("result", block["content"], block["tool_use_id"])
             elif block["type"] == "thinking":
                 valid = block["signature"] == signature(body["model"], block["thinking"])

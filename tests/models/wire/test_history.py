@@ -119,6 +119,15 @@ def test_any_transcript_is_accepted_by_every_protocol():
         check()
 
 
+async def test_a_failed_call_is_sent_with_its_image_and_as_a_failure(server):
+    failed = ToolResult("a", "f", "No such button", True, (Image("image/png", b"png"),))
+    messages = UserTurn("Hi"), AssistantTurn(calls=(ToolCall("a", "f"),)), failed
+    config = server.config({"id": "big", "input": ["image"]}, api=MESSAGES)
+    assert isinstance(await attempt(config, *messages), AssistantTurn)
+    sent = server.requests[-1].text
+    assert "Error: No such button" in sent and "image/png" in sent
+
+
 @pytest.mark.parametrize(
     "messages",
     [

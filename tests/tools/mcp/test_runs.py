@@ -89,7 +89,9 @@ async def test_whatever_a_call_returned_reaches_the_model(config):
             block(type="resource", resource={"uri": "a:b", "blob": PNG}),
             block(type="image", data=PNG, mimeType="image/jpeg") | {"isError": True},
         ):
-            assert [each.media_type for each in (await given(image)).images] == ["image/png"]
+            shown = await given(image)
+            assert [each.media_type for each in shown.images] == ["image/png"]
+            assert shown.is_error == ("isError" in image)
 
 
 async def test_arguments_are_read_by_the_tools_schema(config):

@@ -22,6 +22,7 @@ from subagents.models.wire.replay import (
     is_sent,
     keep,
     kept,
+    result_text,
     sendable,
     valid_arguments,
     with_calls,
@@ -119,8 +120,9 @@ def _blocks(message: Message) -> list[Json]:
         ]
         said = _content(message.text, ()) if message.text else []
         return with_calls(kept(API, message) or said, calls)
-    content = _content(message.text, message.images) if message.images else message.text
-    result: Json = {"type": "tool_result", "tool_use_id": message.call_id, "content": content}
+    result: Json = {"type": "tool_result", "tool_use_id": message.call_id, "content": message.text}
+    if message.images:  # the API refuses an image in a result that has `is_error`
+        return [result | {"content": _content(result_text(message), message.images)}]
     return [result | {"is_error": True} if message.is_error else result]
 
 

@@ -8,7 +8,6 @@ from subagents.config.schema import MIB
 from subagents.domain.attachments import image_type, is_pdf
 from subagents.domain.text import storable
 from subagents.domain.transcript import Image
-from subagents.errors import ToolError
 from subagents.runloop import in_thread
 from subagents.tools.files import pdf
 from subagents.tools.tool import ToolOutput
@@ -21,7 +20,7 @@ _PROTOCOL_KEYS = ("content", "structuredContent", "isError", "resultType", "_met
 
 
 async def output_of(result: dict[str, Any]) -> ToolOutput:
-    """Raises `ToolError` for a result that reports an error."""
+    """A result's text and images, and whether it reports an error."""
     content = result.get("content") or []
     parts = [await _part(block) for block in (content if isinstance(content, list) else [content])]
     texts = [part for part in parts if isinstance(part, str)]
@@ -31,12 +30,10 @@ async def output_of(result: dict[str, Any]) -> ToolOutput:
         data = {key: value for key, value in result.items() if key not in _PROTOCOL_KEYS} or None
     if data is not None and not _repeats(data, texts):
         texts.append(as_text(data))
-    text = "\n".join(texts)
-    if not result.get("isError"):
-        return ToolOutput(text, images)
-    if images:  # a `ToolError` can't carry them
-        return ToolOutput(f"The MCP server reported an error: {text}", images)
-    raise ToolError(text or "The MCP server reported an error.")
+    text, is_error = "\n".join(texts), bool(result.get("isError"))
+    if is_error and not text:
+        text = "The MCP server reported an error."
+    return ToolOutput(text, images, is_error)
 
 
 def as_text(value: object) -> str:

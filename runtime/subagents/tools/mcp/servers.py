@@ -178,7 +178,7 @@ class McpUse:
         except ToolError as error:
             self.problem = instance.problem
             raise ToolError(self._lost_state() + str(error)) from None
-        return ToolOutput(self._lost_state() + output.text, output.images)
+        return attrs.evolve(output, text=self._lost_state() + output.text)
 
     def _lost_state(self) -> str:
         """A line for the model, once, if its own server isn't the one that it called before."""
