@@ -14,7 +14,7 @@ from subagents.store.records import Lane, OpenGroup, RunRow
 
 
 class Moved(Struct, frozen=True, gc=False):
-    """A run has moved by the table. `before` is None for a new one."""
+    """A run has changed its phase or its lane. `before` is None for a new run."""
 
     before: RunRow | None
     after: RunRow
@@ -35,7 +35,7 @@ class Closing(Struct, frozen=True):
 
 
 class GroupOpened(Struct, frozen=True):
-    """A group is stored, with so many members in each lane."""
+    """A group has been stored. `lanes` counts its members in each lane."""
 
     group: OpenGroup
     lanes: Mapping[Lane, int]
@@ -48,7 +48,10 @@ class GroupReleased(Struct, frozen=True):
 
 
 class GroupStopped(Struct, frozen=True):
-    """A group's members must end. Those that had never started have, and so left their `lanes`."""
+    """A group's members must end.
+
+    Those that had never started have ended already. `run_ids` names them, and `lanes` counts them.
+    """
 
     group_id: str
     ending: Ending
@@ -68,7 +71,7 @@ class Updated(Struct, frozen=True):
 
 
 class PauseChanged(Struct, frozen=True):
-    """The pause of a run's or a group's own is now as `row` has it."""
+    """A single run or group has been paused or resumed."""
 
     row: RunRow
 

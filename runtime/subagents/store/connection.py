@@ -20,7 +20,7 @@ log = logging.getLogger("subagents.store")
 
 
 class Fenced(StoreError):
-    """A write was for an attempt that the run's row has moved on from."""
+    """A write was refused, because the run is no longer in the phase or attempt that it was for."""
 
     def __str__(self) -> str:
         return "its row was changed by something else"
@@ -40,7 +40,7 @@ class Lookup(NamedTuple):
 
 
 class Rows(Protocol):
-    """What a statement gave. Over a network, looking at it is what costs a round trip."""
+    """A statement's result. On PostgreSQL, the round trip is made only when this is first read."""
 
     @property
     def rowcount(self) -> int: ...
@@ -57,12 +57,20 @@ class Connection(Protocol):
 
     name: str
     writable: bool
-    # A run that is found running at an earlier attempt than this isn't blamed for its host's end.
+    # A host's death counts as a crash only for the runs that were on this attempt or a later one.
     first_blamed_attempt: int = 0
 
     def execute(self, statement: str, values: Any = ..., /) -> Rows: ...
 
     def executemany(self, statement: str, values: Iterable[Any], /) -> object: ...
+
+    def scalar(self, query: str, values: Any = ()) -> Any:
+        """The value of a query that gives one row of one column."""
+        return self.execute(query, values).fetchone()[0]
+
+    def exists(self, rows: str, values: Any = ()) -> bool:
+        """Whether there are any such `rows`, which are written as in `runs WHERE id = ?`."""
+        return bool(self.execute(f"SELECT 1 FROM {rows} LIMIT 1", values).fetchall())
 
     def read_each(self, query: str, values: Iterable[Any]) -> Iterator[list[Row]]:
         """A query's rows for each set of values. Over a network, they share a round trip.
@@ -89,8 +97,8 @@ class Connection(Protocol):
     def expect(self, lookup: Lookup, key: int | str, likely: Row | None) -> Row | None:
         """The row with this key, which is nearly always `likely`.
 
-        A database may give `likely` without looking yet. If that proves wrong, it does the job
-        again.
+        A database may give `likely` without looking yet. If that proves wrong, it rolls back and
+        applies the operation again.
         """
 
     def look_up(self, lookup: Lookup, key: int | str) -> Row | None:
@@ -101,9 +109,10 @@ class Connection(Protocol):
         """SQL for one field of a stored record. It is null in a corrupt one."""
 
     def contains(self, text: str, name: str, choices: Sequence[str]) -> tuple[str, str]:
-        """SQL for whether `text` has one character of each choice in a row, and its `:name`.
+        """SQL for whether `text` contains a pattern, and the value to give as `:name`.
 
-        A choice of several characters has only letters.
+        Each of the `choices` is one position of the pattern, and has the characters that may stand
+        there. A choice of several characters has only letters.
         """
 
     def decode(self, decoder: msgspec.json.Decoder[T], record: bytes, place: str) -> T | None:

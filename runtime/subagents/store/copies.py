@@ -9,8 +9,7 @@ def mark(db: Connection, copied_to: str | None) -> None:
 
 
 def refusal_if_copied(db: Connection) -> StoreError | None:
-    (place,) = db.execute("SELECT copied_to FROM host").fetchone()
-    if place is None:
+    if (place := db.scalar("SELECT copied_to FROM host")) is None:
         return None
     return StoreError(
         f"{db.name} was copied to {place}, where its runs go on. To use this original again, stop "

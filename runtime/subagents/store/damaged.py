@@ -1,4 +1,4 @@
-"""The copies of corrupt records. Each is named for its record, and is erased like it."""
+"""The copies of corrupt records. Each is named for its record, and is erased with it."""
 
 from subagents.store.connection import Connection
 
@@ -20,7 +20,7 @@ _NAMED = {
 
 
 def erase_orphans(db: Connection) -> None:
-    """Call it after erasing. It removes each copy whose record is no longer stored."""
+    """Remove each copy whose record is no longer stored."""
     places = db.execute("SELECT place FROM damaged").fetchall()
     if orphans := [(place,) for (place,) in places if not _is_stored(db, place)]:
         db.executemany("DELETE FROM damaged WHERE place = ?", orphans)
@@ -29,10 +29,6 @@ def erase_orphans(db: Connection) -> None:
 def _is_stored(db: Connection, place: str) -> bool:
     words, _, key = place.rpartition(" ")
     kind = words.rpartition(" ")[2]
-
-    def is_in(rows: str, value: str | int) -> bool:
-        return bool(db.execute(f"SELECT 1 FROM {rows}", (value,)).fetchall())
-
-    if kind in _NUMBERED and key.isdecimal() and len(key) < 19:
-        return is_in(_NUMBERED[kind], int(key))
-    return any(is_in(rows, key) for rows in _NAMED.get(kind, ()))
+    if kind in _NUMBERED and key.isdecimal() and len(key) < 19:  # it must fit in 64 bits
+        return db.exists(_NUMBERED[kind], (int(key),))
+    return any(db.exists(rows, (key,)) for rows in _NAMED.get(kind, ()))

@@ -36,8 +36,7 @@ def unsuccessful_indexes(db: Connection, group: int) -> list[int]:
     query = (
         f"SELECT number FROM runs WHERE {groups.MEMBERS} AND status != 'success' ORDER BY number"
     )
-    span = {"group": group, "size": groups.terms_of(db, group).size}
-    return [number - group - 1 for (number,) in db.execute(query, span)]
+    return [number - group - 1 for (number,) in db.execute(query, groups.span_of(db, group))]
 
 
 def task_numbers(db: Connection, group: RunRow) -> Sequence[int]:
@@ -50,6 +49,7 @@ def task_numbers(db: Connection, group: RunRow) -> Sequence[int]:
 
 
 def page(db: Connection, group: RunRow, cursor: Sequence[int], limit: int) -> ResultsPage:
+    """Each task's latest result. `cursor` has the next index in each group of the chain."""
     chain = retry_chain(db, group)
     starts = list(cursor[: len(chain)]) or [0] * len(chain)
     originals = groups.members(db, chain[0].number, starts[0], limit)
@@ -68,7 +68,7 @@ def page(db: Connection, group: RunRow, cursor: Sequence[int], limit: int) -> Re
 
 
 def _how_many_fit(db: Connection, rows: Sequence[RunRow]) -> int:
-    """On one page, by the size of their results. The first always does."""
+    """How many of these runs' results fit on a page. The first always does."""
     query = "SELECT coalesce(length(result), 0) FROM runs WHERE number = ?"
     sizes = (size for ((size,),) in db.read_each(query, [(row.number,) for row in rows]))
     return max(1, sum(total <= _BYTES_A_PAGE for total in accumulate(sizes)))

@@ -7,16 +7,17 @@ from msgspec.json import Decoder
 
 from subagents.domain.groups import DIGEST_MEMBERS, GroupInfo, GroupTerms, MemberResult, shortened
 from subagents.domain.lifecycle import Status
-from subagents.domain.runs import Admitted, Ending
+from subagents.domain.runs import Admitted, Ending, RunSpec
 from subagents.domain.tally import MISSED_STEER
 from subagents.domain.transcript import UserTurn
 from subagents.store.connection import Connection
 from subagents.store.records import RunRow
 from subagents.store.rows import (
     ACTIVE,
-    ENTRY,
     attachments_of,
+    entry_of,
     select_runs,
+    unfinished_with_id,
     whole_outcomes,
     with_status,
 )
@@ -41,11 +42,23 @@ def terms_of(db: Connection, number: int) -> GroupTerms:
     return db.decode(_TERMS, stored, f"the terms of group {number}") or GroupTerms(size)
 
 
+def span_of(db: Connection, number: int) -> dict[str, int]:
+    """The values with which `MEMBERS` finds this group's members."""
+    return {"group": number, "size": terms_of(db, number).size}
+
+
 def stopped_by(db: Connection, number: int) -> Ending | None:
-    stored = db.execute("SELECT stopped_by FROM groups WHERE number = ?", (number,)).fetchone()[0]
+    """The ending that a stopped group gives its members."""
+    stored = db.scalar("SELECT stopped_by FROM groups WHERE number = ?", (number,))
     return stored and (
         db.decode(_ENDING, stored, f"the end of group {number}") or Ending(Status.KILLED)
     )
+
+
+def member_stopped_by(db: Connection, spec: RunSpec) -> Ending | None:
+    """As `stopped_by`, for the group that a run belongs to, if any."""
+    group = unfinished_with_id(db, spec.group) if spec.group else None
+    return stopped_by(db, group.number) if group else None
 
 
 def info(db: Connection, group: RunRow) -> GroupInfo:
@@ -54,7 +67,7 @@ def info(db: Connection, group: RunRow) -> GroupInfo:
         (group.number,),
     ).fetchone()
     query = f"SELECT count(*) FROM runs INDEXED BY runs_active WHERE {ACTIVE} AND {MEMBERS}"
-    running = db.execute(query, {"group": group.number, "size": size}).fetchone()[0]
+    running = db.scalar(query, {"group": group.number, "size": size})
     terms = terms_of(db, group.number)
     waiting = _waiting(db, group, unfinished - running)
     return GroupInfo(
@@ -82,13 +95,12 @@ def _waiting(db: Connection, group: RunRow, without_slot: int) -> int:
     if not without_slot or group.paused or group.paused_with:
         return without_slot
     where = f"{_MAY_BE_WAITING} AND group_number = :group AND ({with_status(Status.WAITING)})"
-    query = f"SELECT count(*) FROM runs WHERE {where}"
-    return int(db.execute(query, {"group": group.number}).fetchone()[0])
+    return int(db.scalar(f"SELECT count(*) FROM runs WHERE {where}", {"group": group.number}))
 
 
 def spent(db: Connection, number: int) -> float:
     """The known cost of a group, and of those that it retries."""
-    (usd,) = db.execute("SELECT usd FROM groups WHERE number = ?", (number,)).fetchone()
+    usd = db.scalar("SELECT usd FROM groups WHERE number = ?", (number,))
     return terms_of(db, number).earlier_usd + float(usd)
 
 
@@ -115,7 +127,7 @@ def _results_of(db: Connection, rows: list[RunRow], group: int) -> Iterator[Memb
 
 
 def for_digest(db: Connection, group: int) -> list[MemberResult]:
-    """Failures, kills, successes with notes, and then the rest, as not all may be shown."""
+    """The members that an announce shows: failures first, then kills, then successes with notes."""
     rows: list[RunRow] = []
     for where in (
         "status NOT IN ('success', 'killed')",
@@ -134,8 +146,7 @@ def ended_after(
     where = "group_number = :group AND ended_nth > :cursor"
     rows = select_runs(db, where, limit, "ended_nth", group=group, cursor=cursor)
     if rows:
-        query = "SELECT ended_nth FROM runs WHERE number = ?"
-        cursor = db.execute(query, (rows[-1].number,)).fetchone()[0]
+        cursor = db.scalar("SELECT ended_nth FROM runs WHERE number = ?", (rows[-1].number,))
     return list(_results_of(db, rows, group)), cursor
 
 
@@ -143,7 +154,7 @@ def as_spawned(db: Connection, row: RunRow) -> Admitted | None:
     """A run's spec, first turn and attachments; None if they have been erased or are corrupt."""
     query = "SELECT number, entry FROM steps WHERE session = ? ORDER BY number LIMIT 1"
     first = db.execute(query, (row.session,)).fetchone()
-    opening = first and db.decode(ENTRY, first[1], f"step {first[0]}")
+    opening = first and entry_of(db, *first)
     files = attachments_of(db, row.session)
     if not isinstance(opening, UserTurn) or None in files:
         return None

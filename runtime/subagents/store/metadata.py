@@ -13,7 +13,7 @@ def add(db: Connection, numbered: Iterable[tuple[int, RunSpec]]) -> None:
 
 
 def erase(db: Connection, sessions: Iterable[tuple[int]]) -> None:
-    """Before the sessions' runs are deleted."""
+    """Call this before the sessions' runs are deleted, as it finds its rows through them."""
     db.executemany(
         "DELETE FROM run_metadata WHERE run IN (SELECT number FROM runs WHERE session = ?)",
         sessions,

@@ -15,7 +15,7 @@ from subagents.store.store import Database
 
 
 class Owner(NamedTuple):
-    """Who has a lease that hasn't ended. Each renewal changes `until`.
+    """The holder of a current lease. Each renewal changes `until`.
 
     `server` is its server's URL and key, if it runs one.
     """
@@ -34,7 +34,7 @@ class OfflineStore(Protocol):
     def exists(self) -> bool: ...
 
     def owner(self) -> Owner | None:
-        """None also for a store that has no lease."""
+        """Always None for SQLite, which has no lease."""
 
     def is_owned(self) -> bool: ...
 
@@ -77,7 +77,7 @@ class OfflineFolder:
 
 
 def note_holder(state_dir: Path, holder: str) -> None:
-    """Let commands tell that a server or a socket in this folder is the namespace's owner's."""
+    """Record the lease's holder, so commands can tell if this folder's socket is the owner's."""
     with explained(state_dir):
         descriptor = os.open(state_dir / LOCK_NAME, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
         with os.fdopen(descriptor, "w", encoding="ascii") as file:

@@ -16,14 +16,7 @@ from subagents.domain.views import (
 )
 from subagents.store.connection import Connection
 from subagents.store.records import RunRow
-from subagents.store.rows import (
-    ENTRY,
-    OF_TENANT,
-    last_number,
-    paged_steps,
-    select_runs,
-    unread_steers,
-)
+from subagents.store.rows import OF_TENANT, entry_of, paged_steps, select_runs, unread_steers
 from subagents.store.search import matching
 
 _FIRST_DAY = date(1970, 1, 1)
@@ -38,7 +31,7 @@ class OperatorReads:
 
     def __init__(self, db: Connection, now: float, tenant: str | None = None) -> None:
         self._db, self._now, self._tenant = db, now, tenant
-        # SQL for the rows that it may see: as a mere filter, and as a way to find them.
+        # Two conditions for the rows that it may see. Only the second lets an index be used.
         self._is_visible = "TRUE" if tenant is None else "+tenant = :tenant"
         self._all_visible = OF_TENANT if tenant else self._is_visible
 
@@ -64,13 +57,11 @@ class OperatorReads:
             "ON runs.number = run WHERE steps.session = ? AND steps.number > ? "
             f"{until}ORDER BY steps.number LIMIT ?"
         )
+        rows = paged_steps(self._db, query, session, after, limit)
         steps = (
             StoredStep(number, run_id, elapsed, entry)
-            for number, run_id, elapsed, record in paged_steps(
-                self._db, query, session, after, limit
-            )
-            if (entry := self._db.decode(ENTRY, record, f"step {number}"))
-            and not isinstance(entry, Requested)
+            for number, run_id, elapsed, record in rows
+            if (entry := entry_of(self._db, number, record)) and not isinstance(entry, Requested)
         )
         return list(islice(steps, limit))
 
@@ -79,11 +70,11 @@ class OperatorReads:
 
     def has_question(self, question_id: str) -> bool:
         """Whether it is stored, open or settled."""
-        query = f"SELECT 1 FROM questions WHERE id = :id AND {self._is_visible}"
-        return bool(self._db.execute(query, {"id": question_id, "tenant": self._tenant}).fetchall())
+        values = {"id": question_id, "tenant": self._tenant}
+        return self._db.exists(f"questions WHERE id = :id AND {self._is_visible}", values)
 
     def oldest_pending(self, limit: int) -> list[str]:
-        """The ids of every session's announces, but for a live lead's, which it pulls itself."""
+        """The ids of the oldest pending announces, except those that a live lead will pull."""
         lead = "substr(outbox.requester, CAST(instr(outbox.requester, ':lead:') AS INTEGER) + 6)"
         query = (
             f"SELECT id FROM outbox WHERE {self._all_visible} AND NOT EXISTS "
@@ -103,13 +94,13 @@ class OperatorReads:
 
     def waits(self) -> Waits:
         db = self._db
-        delayed = db.execute("SELECT count(*) FROM runs WHERE reason = 'model'").fetchone()[0]
+        delayed = db.scalar("SELECT count(*) FROM runs WHERE reason = 'model'")
         kinds = db.execute(
             "SELECT kind, count(*) FROM questions INDEXED BY questions_by_expiry "
             "WHERE expires_at IS NOT NULL GROUP BY kind"
         )
         query = "SELECT min(expires_at) FROM questions WHERE expires_at IS NOT NULL"
-        return Waits(delayed, dict(kinds), db.execute(query).fetchone()[0])
+        return Waits(delayed, dict(kinds), db.scalar(query))
 
     def dependent_count(self) -> int:
         """How many runs are parked until their `after` or their `start_at` is met."""
@@ -118,7 +109,7 @@ class OperatorReads:
             "UNION SELECT number FROM runs WHERE due_at IS NOT NULL) "
             f"AND reason IN ('runs', 'time') AND {self._is_visible}"
         )
-        return int(self._db.execute(query, {"tenant": self._tenant}).fetchone()[0])
+        return int(self._db.scalar(query, {"tenant": self._tenant}))
 
     def paused_scopes(self) -> list[str]:
         """`ALL_TENANTS` if everything is paused, and each tenant that is."""
@@ -156,7 +147,3 @@ class OperatorReads:
             )
             for day, model, calls, usd, unknown, *tokens in rows
         ]
-
-    def last_number(self) -> int:
-        """The highest number of a run or a steer."""
-        return last_number(self._db)

@@ -17,25 +17,26 @@ from subagents.domain.runs import GROUP_RUNTIME, Admitted, File, Outcome
 from subagents.domain.text import casefold_label
 from subagents.domain.transcript import Entry, Message, ToolResult
 from subagents.domain.views import NO_LIMIT, RunSearch, WaitEnding
-from subagents.errors import StoreError
-from subagents.store import copies, group_results, groups, wait_endings
+from subagents.store import group_results, groups, wait_endings
 from subagents.store.operator_reads import OperatorReads
 from subagents.store.records import RunRow, stand_in_outcome, stand_in_spec
 from subagents.store.rows import (
     ARCHIVED,
-    ENTRY,
     IS_PAUSED,
     NOT_A_GROUP,
     ON_ANY_SHELF,
     attachments_of,
+    entry_of,
     paged_steps,
     select_runs,
-    whole_outcome,
+    whole_outcomes,
 )
 from subagents.store.search import matching
 
 _ANNOUNCE = Decoder(Announce)
 _QUESTION = Decoder(Question)
+# No unfinished run is shelved. Saying so lets an index be used.
+_UNFINISHED = "shelved = FALSE AND ended_at IS NULL"
 
 
 class Reader(OperatorReads):
@@ -44,15 +45,11 @@ class Reader(OperatorReads):
     def within(self, tenant: str | None) -> "Reader":
         """A reader of one tenant's rows alone or, with None, of those that have no tenant.
 
-        What takes a requester or a row's number needs no more: a requester includes its tenant,
-        and a number comes only from a row. `waits`, `agent_ids`, `last_number`, `pending_ids` and
+        A method that takes a requester or a row's number needs no filter, since a requester
+        includes its tenant and a number comes from a row. `waits`, `agent_ids`, `pending_ids` and
         `pending_announce` serve the host itself, and still see everything.
         """
         return Reader(self._db, self._now, tenant or "")
-
-    def refusal_if_copied(self) -> StoreError | None:
-        """Why nothing may change in this store, if `copy-state` has moved it."""
-        return copies.refusal_if_copied(self._db)
 
     def run(self, run_id: str) -> RunRow | None:
         return self._first("id = :id", id=run_id)
@@ -82,7 +79,7 @@ class Reader(OperatorReads):
         return self._select(where, limit, requester=requester, label=casefold_label(label))
 
     def runs_with_prefix(self, requester: str | None, prefix: str, limit: int) -> list[RunRow]:
-        """Runs of any age whose id begins so."""
+        """Runs of any age whose id starts with `prefix`."""
         where = "id >= :id AND id < :id || '~' AND +requester = coalesce(:requester, requester)"
         return self._select(where, limit, requester=requester, id=prefix)
 
@@ -92,14 +89,12 @@ class Reader(OperatorReads):
 
     def unfinished_runs(self, requester: str | None = None, *, limit: int) -> list[RunRow]:
         """Newest first. A group's own run is left out, here and in `list_runs`."""
-        where = f"{self._whose(requester)}shelved = FALSE AND ended_at IS NULL AND {NOT_A_GROUP}"
+        where = f"{self._whose(requester)}{_UNFINISHED} AND {NOT_A_GROUP}"
         return self._select(where, limit, requester=requester)
 
     def unfinished_spawns(self, requester: str | None) -> list[RunRow]:
         """Oldest first, with each group's own run in place of its members."""
-        where = (
-            f"{self._whose(requester)}shelved = FALSE AND ended_at IS NULL AND group_number IS NULL"
-        )
+        where = f"{self._whose(requester)}{_UNFINISHED} AND group_number IS NULL"
         return self._select(where, NO_LIMIT, "number", requester=requester)
 
     def paused_runs(self, requester: str | None = None, *, limit: int) -> list[RunRow]:
@@ -109,9 +104,9 @@ class Reader(OperatorReads):
             "WHERE paused != 0 AND ended_at IS NULL) "
             "AND +requester = coalesce(:requester, requester)"
         )
-        if self._db.execute("SELECT 1 FROM pauses LIMIT 1").fetchall():
+        if self._db.exists("pauses"):
             where = (
-                f"{self._whose(requester)}shelved = FALSE AND ended_at IS NULL "
+                f"{self._whose(requester)}{_UNFINISHED} "
                 f"AND (paused != 0 OR group_number IS NULL AND {IS_PAUSED})"
             )
         return self._select(f"{where} AND phase != 'closing'", limit, "number", requester=requester)
@@ -155,7 +150,7 @@ class Reader(OperatorReads):
     def outcome(self, run_id: str) -> Outcome | None:
         """A run's outcome with its whole result; None if it hasn't ended or is no longer kept."""
         row = self.run(run_id)
-        return whole_outcome(self._db, row) if row and row.outcome else None
+        return next(whole_outcomes(self._db, [row])) if row and row.outcome else None
 
     def group(self, group_id: str) -> GroupInfo | None:
         row = self.run(group_id)
@@ -247,10 +242,11 @@ class Reader(OperatorReads):
         """A session's entries, without any that are corrupt."""
         query = "SELECT number, entry FROM steps WHERE session = ? ORDER BY number"
         rows = self._db.execute(query, (session,)).fetchall()
-        entries = (self._db.decode(ENTRY, record, f"step {step}") for step, record in rows)
+        entries = (entry_of(self._db, *row) for row in rows)
         return self._as_sent(session, list(filter(None, entries)))
 
     def _as_sent(self, session: int, entries: list[Entry]) -> list[Entry]:
+        """Put the attachments that a group stores only once back into a member's first turn."""
         if entries and getattr(entries[0], "common", None):
             files = list(filter(None, attachments_of(self._db, session)))
             entries[0] = with_quotations(entries[0], files)
@@ -261,7 +257,7 @@ class Reader(OperatorReads):
         query = "SELECT number, run, entry FROM steps WHERE session = ? ORDER BY number"
         entries, earlier = [], 0
         for step, run, record in self._db.execute(query, (row.session,)).fetchall():
-            if run <= row.number and (entry := self._db.decode(ENTRY, record, f"step {step}")):
+            if run <= row.number and (entry := entry_of(self._db, step, record)):
                 entries.append(entry)
                 earlier += run < row.number
         return self._as_sent(row.session, entries), earlier
@@ -274,7 +270,7 @@ class Reader(OperatorReads):
         return wait_endings.find(self._db, requester, wait_id)
 
     def kept_results(self, session: int, names: Sequence[str], most_bytes: int) -> list[File]:
-        """The kept results with these names, or any with none: the newest that fit the bytes."""
+        """The newest kept results that fit in `most_bytes`. If there are `names`, only those."""
         rows = self._db.execute(
             "SELECT name, CAST(data AS BLOB) FROM kept_results WHERE number IN (SELECT number FROM "
             "(SELECT number, sum(length(data)) OVER (ORDER BY number DESC) AS bytes "
@@ -292,7 +288,7 @@ class Reader(OperatorReads):
             "ORDER BY number DESC LIMIT ?"
         )
         rows = paged_steps(self._db, query, session, NO_LIMIT, max(limit, 8))
-        entries = (self._db.decode(ENTRY, record, f"step {step}") for step, record in rows)
+        entries = (entry_of(self._db, *row) for row in rows)
         messages = (entry for entry in entries if isinstance(entry, Message))
         wanted = (m for m in messages if with_tools or (m.text and not isinstance(m, ToolResult)))
         return list(islice(wanted, limit))
@@ -330,7 +326,7 @@ class Reader(OperatorReads):
 
     def pending_count(self) -> int:
         query = f"SELECT count(*) FROM outbox WHERE {self._all_visible}"
-        return int(self._db.execute(query, {"tenant": self._tenant}).fetchone()[0])
+        return int(self._db.scalar(query, {"tenant": self._tenant}))
 
     def _announce(self, announce_id: str, requester: str, stored: bytes) -> Announce:
         """A corrupt announce is made again from what it announced."""
@@ -363,6 +359,7 @@ class Reader(OperatorReads):
         )
 
     def _whose(self, requester: str | None) -> str:
+        """The start of a condition, for one requester's rows or for all that are visible."""
         if requester is None:
             return f"{self._all_visible} AND "
         return f"requester = :requester AND {self._is_visible} AND "

@@ -1,4 +1,4 @@
-"""What the store holds about a run, in a form that belongs to no database."""
+"""What the store holds about a run, as structs that are the same for both databases."""
 
 from msgspec import Struct, field
 
@@ -44,8 +44,8 @@ class Lane(Struct, frozen=True, cache_hash=True):
     """Queued runs of one requester that can all start, or all be held back, together.
 
     `group` is their group's id, or the empty string. A lane with no models is never held back for
-    one. A lane of `suspects` has runs that were running in all but the last of the crashes that
-    they may meet. With no `priority`, a lane has its group's, or else 0.
+    one. A lane of `suspects` has the runs that one more crash of their host would end. With no
+    `priority`, a lane has its group's, or else 0.
     """
 
     requester: str
@@ -71,13 +71,15 @@ def describe_pause(own: PausedBy, paused_with: str | None) -> str | None:
 class Progress(Struct, omit_defaults=True, gc=False):
     """What a run that has started takes with it when it leaves memory.
 
-    `waited` is the seconds that count toward `maxWaitMinutes`, which waiting to be `paced` doesn't.
-    `strikes` counts, by model, the times that its current request failed while others succeeded,
-    and `failed_at` is when it last failed. `detail` says what a run waits for.
-    `models_left` are those that may still serve that request, once it has left to wait for them.
-    `retries` counts the brief failures of that request that it has tried again after.
-    `idle` is the seconds of its running time that it has spent waiting for a model.
-    `open_call` is the bill for a call in flight, which any later step makes void.
+    `waited` is the seconds that count toward `maxWaitMinutes`. `paced` says that it waits only for
+    its turn at a model, which doesn't count. `idle` is the seconds of its running time that it has
+    spent waiting for a model. `detail` says what it waits for.
+
+    Four fields describe its current request. `strikes` counts, by model, the times that it failed
+    while other requests succeeded, and `failed_at` is the latest. `retries` counts its brief
+    failures. `models_left` may still serve it, and are set once the run has left to wait for them.
+
+    `open_call` is the bill for a call in flight. It is dropped when any later step is stored.
     """
 
     tally: Tally = field(default_factory=Tally)
@@ -98,12 +100,13 @@ class Progress(Struct, omit_defaults=True, gc=False):
 
 
 class RunRow(Struct, frozen=True, gc=False):
-    """A stored run at a glance. Its outcome lacks the result, which `Reader.outcome` adds.
+    """A run's row. Its outcome lacks the result, which `Reader.outcome` adds.
 
-    `queued_at` is when it last joined the queue. `is_damaged` marks a row whose phase or counts
-    are corrupt, and so are stand-ins here. `paused_with` is "group", "tenant" or "supervisor" if
-    that is paused, and is set only in a listing. So is `shown_as`, which differs from `state` for
-    a group that can't begin yet.
+    `queued_at` is when it last joined the queue. `is_damaged` means that its stored phase or counts
+    are corrupt, and have stand-ins here.
+
+    Two fields are set only in a listing. `paused_with` is "group", "tenant" or "supervisor" if that
+    is paused. `shown_as` replaces `state` for a group that can't begin yet.
     """
 
     spec: RunSpec

@@ -90,7 +90,7 @@ _FILES = (
 )
 
 _RESULT = Decoder(tuple[str, Any])
-ENTRY: Decoder[Entry] = Decoder(Entry)
+_ENTRY: Decoder[Entry] = Decoder(Entry)
 _SPEC = Decoder(RunSpec)
 _OUTCOME = Decoder(Outcome)
 _PROGRESS = Decoder(Progress)
@@ -135,7 +135,7 @@ def with_status(status: Status) -> str:
 @lru_cache(maxsize=1024)
 def name_of(lane: Lane) -> str:
     """A lane as it is stored, beside its requester."""
-    head = "!" * lane.suspects + lane.agent_id + (lane.group and f" {lane.group}")
+    head = ("!" if lane.suspects else "") + lane.agent_id + (lane.group and f" {lane.group}")
     head += "" if lane.priority is None else f"\t{lane.priority}"
     return "\n".join((head, *lane.models))
 
@@ -152,6 +152,11 @@ def lane_named(requester: str, name: str) -> Lane:
 def last_number(db: Connection) -> int:
     query = "SELECT max(number) FROM runs UNION ALL SELECT max(number) FROM steers"
     return int(max(number or 0 for (number,) in db.execute(query)))
+
+
+def entry_of(db: Connection, step: int, record: bytes) -> Entry | None:
+    """A stored step's entry, or None if it is corrupt."""
+    return db.decode(_ENTRY, record, f"step {step}")
 
 
 def paged_steps(db: Connection, query: str, session: int, start: int, size: int) -> Iterator[Any]:
@@ -246,12 +251,8 @@ def _outcome(db: Connection, spec: RunSpec, stored: bytes) -> Outcome:
     return outcome or stand_in_outcome(spec)
 
 
-def whole_outcome(db: Connection, row: RunRow) -> Outcome:
-    """An ended run's outcome, with its result."""
-    return next(whole_outcomes(db, [row]))
-
-
 def whole_outcomes(db: Connection, rows: Sequence[RunRow]) -> Iterator[Outcome]:
+    """Ended runs' outcomes, with their results."""
     query, numbers = "SELECT result FROM runs WHERE number = ?", [(row.number,) for row in rows]
     for row, ((stored,),) in zip(rows, db.read_each(query, numbers), strict=True):
         outcome = row.outcome or stand_in_outcome(row.spec)
@@ -291,7 +292,7 @@ def _resumption(db: Connection, stored: Row) -> _Resumption:
     *columns, after_restart, abandoned, counted, first_step = stored
     row = _run_row(db, *columns)
     if (progress := row.progress) is None:
-        # If it was stored and is corrupt, the steps before the summary must be counted again.
+        # If a stored progress is corrupt, even the steps before the summary are counted again.
         progress, counted, first_step = Progress(), 0, 0 if counted else first_step
     return _Resumption(
         row, progress, counted, first_step or 0, bool(after_restart), bool(abandoned)
@@ -305,11 +306,11 @@ def _unfinished(
     steer_rows: list[Row],
     file_rows: list[Row],
 ) -> Unfinished:
-    row, progress, counted, _, after_restart, abandoned = resumption
+    row, progress, counted, _, after_restart, is_abandoned = resumption
     number, elapsed, history = row.number, row.elapsed, []
     is_intact = bool(row.spec.models or row.spec.runtime) and not row.is_damaged
     for step, run, at, record in step_rows:
-        if (entry := db.decode(ENTRY, record, f"step {step}")) is None:
+        if (entry := db.decode(_ENTRY, record, f"step {step}")) is None:
             is_intact = False
             continue
         history.append(entry)
@@ -318,7 +319,7 @@ def _unfinished(
             progress.tally.add(entry)
             elapsed = max(elapsed, at) if _are_numbers(at) else elapsed
     steers, files = _steers(db, steer_rows), _files(db, file_rows)
-    problem = "the host was away for too long (maxAbsenceHours)" if abandoned else None
+    problem = "the host was away for too long (maxAbsenceHours)" if is_abandoned else None
     if not (is_intact and history) or _CORRUPT_STEER in steers.values() or None in files:
         problem = CORRUPT
     whole_files = tuple(filter(None, files))
@@ -366,7 +367,7 @@ def _files(db: Connection, rows: list[Row]) -> list[File | None]:
 
 
 def _progress(db: Connection, stored: bytes | None, number: int) -> Progress | None:
-    """A corrupt one costs nothing but time, as the steps add up to it again."""
+    """A corrupt one loses nothing, as it can be added up again from the steps."""
     return None if stored is None else db.decode(_PROGRESS, stored, f"the progress of run {number}")
 
 

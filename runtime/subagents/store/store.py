@@ -41,7 +41,7 @@ class Query(Operation[T], frozen=True):
 
 
 class Unavailable(StoreError):
-    """The store can't be written for now, as on a full disk. Any other failure is one job's own."""
+    """The store can't be written for now, as on a full disk. No operation is at fault."""
 
 
 class Database(Protocol):
@@ -70,20 +70,20 @@ class Lease(Protocol):
     holder: str
     seconds: float
     trouble: str
-    # Why it is over for good.
+    # Why the lease has been lost for good, if it has.
     loss: str | None
     closing_since: float | None
 
     @property
     def is_held(self) -> bool:
-        """Whether nobody can have taken over, nor can before the children have had time to stop."""
+        """Whether the lease is sure to last at least as long as it takes to stop the children."""
 
     def hurry(self) -> None:
         """The supervisor is closing, so a commit mustn't wait long for a silent server."""
 
 
 class Committed(Struct, Generic[T], frozen=True):
-    """What an operation gave and changed, and who hears of it once the registry has the changes."""
+    """An operation's result and changes. `then` gets the result after the changes are applied."""
 
     result: T | StoreError
     changes: Sequence[Change]
@@ -109,7 +109,7 @@ class Store:
         self.archive = ArchivePolicy(0, {})
         # Whether it records that its host is up, which a command on a stopped store doesn't.
         self.has_heartbeat = True
-        # For a host that has nothing better to do than to wait for its database.
+        # Whether a read waits for an unreachable database to come back, instead of failing.
         self.reads_outlast_outages = False
         self._jobs: list[_Job] = []
         self._submitted = trio.Event()

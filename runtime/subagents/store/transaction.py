@@ -16,8 +16,8 @@ Result = TypeVar("Result", covariant=True)
 class Transaction(Struct, frozen=True, gc=False):
     """What one operation works with. `now` is the commit's wall time.
 
-    It must `report` all that it changes. `follow_ups` are what its endings bring about, such as a
-    group's own. They wait in a list, as a chain of them may be too long for the stack.
+    It must `report` all that it changes. `follow_ups` are the consequences of an ending, such as
+    closing a group. They run after the operation, as a chain of them may be too long for the stack.
     """
 
     db: Connection

@@ -32,7 +32,7 @@ from subagents.store.operations.startup import (
     SkipAbsence,
 )
 from subagents.store.operations.steers import AddSteer
-from subagents.store.operations.tenants import EraseTenant, KeepTenantFolders, Scrub, TenantErased
+from subagents.store.operations.tenants import EraseTenant, KeepTenantFolders, Scrub
 from subagents.store.operations.updates import UpdateGroup, UpdateRun
 
 __all__ = [
@@ -74,7 +74,6 @@ __all__ = [
     "StopGroup",
     "StoreClosing",
     "Sweep",
-    "TenantErased",
     "UpdateGroup",
     "UpdateRun",
     "WithdrawQuestion",

@@ -35,7 +35,7 @@ HAS_RESULTS_TO_SHARE = (
 
 _PART_BYTES = 1 << 20
 _PAGE = 50
-# A row holds both a result and its output, so one that can be quoted may be stored at some length.
+# A row holds both a result and its output, so it may be much larger than its quotation.
 _MOST_BYTES_TO_TRY_QUOTING = 8 * INLINE_BYTES
 _MOST_LINES_TO_TRY_QUOTING = 1000
 
@@ -59,8 +59,8 @@ class ReadPart(Operation[Part | None], frozen=True):
         query = "SELECT data, next_part FROM shared_parts WHERE shared = ? AND part = ?"
         if (stored := db.execute(query, key).fetchone()) and isinstance(stored[0], bytes):
             return Part(*stored)
-        is_wanted = db.execute("SELECT 1 FROM attachments WHERE shared = ? LIMIT 1", key[:1])
-        if not (is_wanted.fetchall() and (rows := _rows_of_results(db, self.shared))):
+        is_wanted = db.exists("attachments WHERE shared = ?", (self.shared,))
+        if not (is_wanted and (rows := _rows_of_results(db, self.shared))):
             return None
         part = _results_from(db, rows, self.part, _PART_BYTES)
         db.execute(
@@ -79,7 +79,7 @@ def insert(db: Connection, files: Iterable[tuple[int, File]]) -> None:
 
 
 def insert_for_group(db: Connection, group_id: str, files: Iterable[tuple[int, File]]) -> None:
-    """The same for a group's members. What they have in common is stored once."""
+    """As `insert`, for a group's members. What they have in common is stored once."""
     keys: dict[File, str] = {}
 
     def stored(file: File) -> File:
@@ -105,7 +105,10 @@ def erase(db: Connection, sessions: list[tuple[int]]) -> None:
 
 
 def attach_results(db: Connection, run: Unfinished) -> Unfinished:
-    """Its stored spec then comes after nothing, so they are attached once, even to a retry."""
+    """Give a starting run the results of the runs in its `after`.
+
+    That field is then cleared in the stored spec, so a later attempt doesn't attach them again.
+    """
     spec, session, (opening, *later) = run.row.spec, run.row.session, run.history
     assert isinstance(opening, UserTurn)
     files = tuple(_results_files(db, spec.after))
@@ -153,8 +156,7 @@ def _results_within(db: Connection, rows: range, room: int) -> bytes | None:
     if len(rows) > _MOST_LINES_TO_TRY_QUOTING:
         return None
     query = "SELECT sum(length(result)) FROM runs WHERE number >= ? AND number < ?"
-    (stored_bytes,) = db.execute(query, (rows.start, rows.stop)).fetchone()
-    if (stored_bytes or 0) > _MOST_BYTES_TO_TRY_QUOTING:
+    if (db.scalar(query, (rows.start, rows.stop)) or 0) > _MOST_BYTES_TO_TRY_QUOTING:
         return None
     data = _results_from(db, rows, 0, room).data
     return data if len(data) <= room else None

@@ -67,8 +67,9 @@ class Claim(Operation[list[Started | None]], frozen=True):
         runs = iter(all_unfinished(tx.db, [number for number in numbers if number is not None]))
         started = [None if number is None else _start(tx, next(runs)) for number in numbers]
         for lanes, number in zip(self.choices, numbers, strict=True):
-            for lane in lanes if number is None else ():
-                tx.report(LaneEmptied(lane))
+            if number is None:
+                for lane in lanes:
+                    tx.report(LaneEmptied(lane))
         return started
 
 
@@ -85,11 +86,11 @@ class ClaimLead(Operation[Started | None], frozen=True):
 
 
 def _start(tx: Transaction, run: Unfinished) -> Started:
-    """The attempt is counted before it can do any harm, so that one which crashes the host is."""
+    """The attempt is stored before it runs, so it counts even if it crashes the host."""
     before, run = run.row, replace(run, row=moves.move(tx, run.row, Trigger.STARTS))
-    return Started(
-        attach_results(tx.db, run) if before.spec.after and not run.problem else run, before
-    )
+    if before.spec.after and not run.problem:
+        run = attach_results(tx.db, run)
+    return Started(run, before)
 
 
 class NewSteps(Struct, frozen=True, gc=False):
@@ -148,10 +149,10 @@ def _keep_result(tx: Transaction, session: int, file: File) -> None:
 
 
 class Leave(Operation[None], frozen=True, kw_only=True):
-    """Store a run's last steps, and make it a row until it has what it `needs`.
+    """Store the last steps of a run that leaves memory, and have it wait for what it `needs`.
 
-    One that needs an answer to the calls that `asked` is queued instead, if one has been settled or
-    a steer interrupts it. A run keeps its place in the queue, unless it goes `to_back`.
+    `asked` are the calls whose questions it waits on. If one of those has been settled, or a steer
+    interrupts, it is queued instead. A run keeps its place in the queue, unless it goes `to_back`.
     """
 
     is_retried: ClassVar[bool] = True
@@ -166,9 +167,9 @@ class Leave(Operation[None], frozen=True, kw_only=True):
     def apply(self, tx: Transaction) -> None:
         moves.check_is_running(tx, self.steps.row)
         self.steps.store(tx)
-        self.make_row(tx)
+        self.start_waiting(tx)
 
-    def make_row(self, tx: Transaction) -> None:
+    def start_waiting(self, tx: Transaction) -> None:
         db, number, needs = tx.db, self.steps.row.number, self.needs
         steps.save_progress(tx, self.steps.row, self.progress, self.steps.elapsed)
         db.execute("UPDATE runs SET crashes = ? WHERE number = ?", (self.crashes, number))
@@ -185,11 +186,11 @@ class Leave(Operation[None], frozen=True, kw_only=True):
                 (row.lane.requester, name_of(row.lane), number),
             )
         if row.state == FOR_MODEL and self.progress.paced:
-            deadlines.judge(tx, row, None)
+            deadlines.end_if_overdue(tx, row, None)
 
 
 def put_back(tx: Transaction, row: RunRow, needs: Trigger, after_restart: bool) -> RunRow:
-    """Move a run that has lost its child. Only its host can start a lead again."""
+    """Queue a run whose child has gone, or have it wait. A lead always waits for its host."""
     needs = Trigger.NEEDS_HOST if row.spec.kind is Kind.LEAD else needs
     if needs is Trigger.NEEDS_SLOT or (needs is Trigger.NEEDS_MODEL and pauses.covers(tx, row)):
         row = moves.enqueue(tx, row, after_restart)
@@ -221,6 +222,6 @@ class Finish(Operation[None], frozen=True, gc=False):
         # A function that has returned is never called again, so its steer is reported instead.
         if ties.has_steers and self.ending.status is Status.SUCCESS and not row.spec.is_function:
             moves.check_is_running(tx, row)
-            Leave(steps=self.steps, progress=self.progress, crashes=self.crashes).make_row(tx)
+            Leave(steps=self.steps, progress=self.progress, crashes=self.crashes).start_waiting(tx)
         elif self.is_killed or not retries.start_again(tx, row, self.progress.tally, self.ending):
             endings.end(tx, row, self.progress, elapsed, self.ending, ties)

@@ -15,7 +15,7 @@ _RECEIPT_SECONDS = 24 * 3600
 
 
 class WithReceipt(Operation[T], frozen=True):
-    """An operation, and in the same commit the proof that it took effect. It can do so only once.
+    """Apply an operation and, if it took effect, store a receipt. A second one is refused.
 
     `run_id` is the run that the request is answered with, if any.
     """
@@ -32,9 +32,9 @@ class WithReceipt(Operation[T], frozen=True):
 
 
 class AddKillReceipt(Operation[None], frozen=True):
-    """It goes ahead of the run's ending, and counts only once the run has ended as killed.
+    """Store a kill's receipt before the run's ending. It counts only once the run is killed.
 
-    If a crash comes between the two, the repeat kills the run again, and finds this stored.
+    After a crash between the two commits, the repeated request kills the run again.
     """
 
     key: str
@@ -49,7 +49,7 @@ class AddKillReceipt(Operation[None], frozen=True):
 
 
 class FindReceipt(Operation[str | bool], frozen=True):
-    """Gives its run's id, or else whether there is such a receipt."""
+    """Gives the id of the receipt's run if it names one, or else whether the receipt exists."""
 
     key: str
 
@@ -64,7 +64,7 @@ def forget_old_receipts(db: Connection, now: float) -> None:
 
 
 class StoreAddress(Operation[None], frozen=True):
-    """Put the owner's server in the lease. It counts only while `holder` has that."""
+    """Store the owner's server with the lease. Clients ignore it once `holder` loses the lease."""
 
     holder: str
     url: str

@@ -1,6 +1,6 @@
 """Every stored deadline: a start, a question's expiry, a wait for a model, and its timeout.
 
-A run's `due_at` is never later than its next deadline. It may be earlier, which costs one look.
+A run's `due_at` is never later than its next deadline. An earlier one only costs an extra check.
 """
 
 import math
@@ -51,47 +51,45 @@ class PassDeadlines(Operation[float], frozen=True):
                 continue
             if row.lane and row.lane in self.holds:
                 lanes[row.lane] = None
-            judge(tx, row, self.holds.get(row.lane) if row.lane else None)
+            end_if_overdue(tx, row, self.holds.get(row.lane) if row.lane else None)
         for lane in lanes:
-            _judge_lane(tx, lane, self.holds[lane])
-        query = "SELECT min(due_at) FROM runs WHERE due_at IS NOT NULL"
-        (due_at,) = db.execute(query).fetchone()
-        return math.inf if due_at is None else float(due_at)
+            _end_overdue_in_lane(tx, lane, self.holds[lane])
+        due_at = moves.next_due(tx)
+        return math.inf if due_at is None else due_at
 
 
 def _start_on_time(tx: Transaction, row: RunRow) -> None:
     set_due(tx, row.number, math.inf)
-    query = "SELECT 1 FROM dependencies WHERE dependent = ? AND NOT met"
     if row.state == FOR_TIME:
         moves.enqueue(tx, row)
-    elif not tx.db.execute(query, (row.number,)).fetchall():
+    elif not tx.db.exists("dependencies WHERE dependent = ? AND NOT met", (row.number,)):
         pauses.restart_outage_clocks(tx, *pauses.members_of(tx, row))
         tx.report(GroupReleased(row.spec.run_id))
 
 
-def judge(tx: Transaction, row: RunRow, hold: ModelHold | None) -> bool:
-    """End a run that is overdue, and say so. Otherwise store when it could next be."""
+def end_if_overdue(tx: Transaction, row: RunRow, hold: ModelHold | None) -> bool:
+    """Gives whether it ended the run. If not, it stores the run's next deadline."""
     verdict = _ending_or_deadline(row, hold, tx.now)
     if isinstance(verdict, Ending):
         endings.end_row(tx, row.number, verdict)
         return True
     query = "SELECT min(expires_at) FROM questions WHERE session = ? AND run = ?"
-    (expiry,) = tx.db.execute(query, (row.session, row.number)).fetchone()
+    expiry = tx.db.scalar(query, (row.session, row.number))
     set_due(tx, row.number, verdict if expiry is None else min(verdict, expiry))
     return False
 
 
-def _judge_lane(tx: Transaction, lane: Lane, hold: ModelHold) -> None:
+def _end_overdue_in_lane(tx: Transaction, lane: Lane, hold: ModelHold) -> None:
     """Runs that have started each have their own deadline. The others fall due in queue order."""
     db, whose = tx.db, (lane.requester, name_of(lane))
     in_lane = "SELECT number FROM runs WHERE requester = ? AND lane = ? AND"
     for (number,) in db.execute(f"{in_lane} reason = 'model'", whose).fetchall():
-        judge(tx, run_numbered(db, number), hold)
+        end_if_overdue(tx, run_numbered(db, number), hold)
     query = f"{in_lane} reason IS NULL ORDER BY position LIMIT {_CHUNK}"
     for place, (number,) in enumerate(db.execute(query, whose).fetchall(), 1):
-        if place == _CHUNK:
+        if place == _CHUNK:  # the next commit goes on from here
             set_due(tx, number, tx.now)
-        elif not judge(tx, run_numbered(db, number), hold):
+        elif not end_if_overdue(tx, run_numbered(db, number), hold):
             return
 
 

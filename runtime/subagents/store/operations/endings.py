@@ -58,7 +58,7 @@ _NUMBER_ENDING = f"UPDATE runs SET ended_nth = {_LAST_NTH} WHERE number = :run"
 
 
 class Ties(Struct, frozen=True):
-    """What else a run's ending must see to. `group` is its group's number.
+    """What else must be updated when a run ends. `group` is its group's number.
 
     `group_goes_on` is only a guess, which saves a read if it is right.
     """
@@ -104,11 +104,11 @@ def end_row(tx: Transaction, number: int, ending: Ending, closes_worktree: bool 
         progress.tally.add(bill)
         steps.add(tx, row, (bill,), elapsed)
     if row.state == FOR_MODEL and row.queued_at:
-        delayed = max(0, tx.now - row.queued_at)
-        seconds_left = max(0, row.spec.timeout - elapsed) if row.spec.timeout else delayed
-        elapsed += min(delayed, seconds_left)
-        progress.idle += min(delayed, seconds_left)
-        progress.waited += 0 if progress.paced else delayed
+        waited = max(0, tx.now - row.queued_at)
+        counted = min(waited, max(0, row.spec.timeout - elapsed)) if row.spec.timeout else waited
+        elapsed += counted
+        progress.idle += counted
+        progress.waited += 0 if progress.paced else waited
     elapsed = round(elapsed, 3)
     if closes_worktree and retries.start_again(tx, row, progress.tally, ending):
         return
@@ -169,9 +169,8 @@ class StopGroup(Operation[bool], frozen=True):
 
 
 def follow_stopped_group(tx: Transaction, row: RunRow) -> None:
-    """A member that was running when its group was stopped ends as soon as it is only a row."""
-    group = row.spec.group and unfinished_with_id(tx.db, row.spec.group)
-    if group and (ending := groups.stopped_by(tx.db, group.number)):
+    """End a member that has just left memory, if its group was stopped while it was running."""
+    if ending := groups.member_stopped_by(tx.db, row.spec):
         tx.follow_ups.append(partial(EndRow(row.spec.run_id, ending).apply, tx))
 
 
@@ -192,8 +191,8 @@ def release_if_ready(tx: Transaction, number: int) -> None:
     if row.state == FOR_MEMBERS and ending:
         _stop_group(tx, number, ending)
     elif row.state == FOR_MEMBERS:
-        query = "SELECT 1 FROM runs WHERE number = ? AND due_at IS NULL"
-        if tx.db.execute(query, (number,)).fetchall():  # or else its `start_at` releases it
+        # A group that has a `due_at` is released later, at its `start_at`.
+        if tx.db.exists("runs WHERE number = ? AND due_at IS NULL", (number,)):
             tx.report(GroupReleased(row.spec.run_id))
     elif row.state == FOR_RUNS and ending:
         end_row(tx, number, ending)
@@ -269,7 +268,10 @@ def _close_or_stop_group(
 
 
 def _stop_group(tx: Transaction, number: int, ending: Ending) -> bool:
-    """A kill overrides a spent budget, which lets the calls in flight finish."""
+    """Gives False if the group is already stopped, unless this is the first kill.
+
+    A kill overrides an earlier stop, since one for a spent budget lets the calls in flight finish.
+    """
     earlier = groups.stopped_by(tx.db, number)
     if earlier and (earlier.status is Status.KILLED or ending.status is not Status.KILLED):
         return False
@@ -279,9 +281,9 @@ def _stop_group(tx: Transaction, number: int, ending: Ending) -> bool:
 
 
 def end_members(tx: Transaction, number: int, ending: Ending) -> None:
-    """End a stopped group's members that are only rows."""
+    """End a stopped group's members that aren't running."""
     db, group = tx.db, run_numbered(tx.db, number).spec
-    span = {"group": number, "size": groups.terms_of(db, number).size}
+    span = groups.span_of(db, number)
     query = f"SELECT lane, count(*) FROM runs WHERE {_NEVER_STARTED} GROUP BY lane"
     lanes = {lane_named(group.requester, name): size for name, size in db.execute(query, span)}
     ids = frozenset(

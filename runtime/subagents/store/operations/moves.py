@@ -87,7 +87,7 @@ def add_members(tx: Transaction, group: int, specs: Iterable[RunSpec]) -> dict[L
 
 
 def move(tx: Transaction, row: RunRow, trigger: Trigger, after_restart: bool = False) -> RunRow:
-    """Raises `Fenced` unless the run is still as `row` has it. Each start is a new attempt."""
+    """Raises `Fenced` if the stored phase or attempt isn't `row`'s. A start adds an attempt."""
     state = lifecycle.next_state(row.state, trigger)
     lane = _lane_for(row, state) if state in IN_QUEUE else None
     attempt, queued_at = row.attempt + (state == RUNNING), tx.now if lane else None
@@ -101,9 +101,9 @@ def move(tx: Transaction, row: RunRow, trigger: Trigger, after_restart: bool = F
 
 
 def end(tx: Transaction, row: RunRow, conclusion: Conclusion) -> None:
-    """As `move`, for the last one, which stores the outcome in the same statement."""
+    """As `move`, for a run's last move, which stores the outcome in the same statement."""
     state, outcome = lifecycle.next_state(row.state, Trigger.ENDS), conclusion.outcome
-    # One that is to be erased at once goes with its announce, and not by the sweep.
+    # A run that is to be erased at once is erased when its announce is acknowledged, not swept.
     erase_at = None if conclusion.erase_at == conclusion.ended_at else conclusion.erase_at
     times = (conclusion.ended_at, conclusion.archive_at, erase_at)
     brief = encode(replace(outcome, result="", output=None))
@@ -124,7 +124,7 @@ def is_early(tx: Transaction, spec: RunSpec) -> bool:
 
 
 def set_due_at_start(tx: Transaction, row: RunRow) -> None:
-    """A deadline may be acted on a little early, which a start must not be."""
+    """Deadlines are acted on up to `TOLERANCE` early, and a run must never start early."""
     set_due(tx, row.number, (row.spec.start_at or 0) + TOLERANCE)
 
 
@@ -133,6 +133,11 @@ def set_due(tx: Transaction, number: int, due_at: float) -> None:
     tx.db.execute("UPDATE runs SET due_at = ? WHERE number = ?", (stored, number))
     if stored is not None:
         tx.report(DeadlineSet(stored))
+
+
+def next_due(tx: Transaction) -> float | None:
+    due_at = tx.db.scalar("SELECT min(due_at) FROM runs WHERE due_at IS NOT NULL")
+    return None if due_at is None else float(due_at)
 
 
 def end_queued(tx: Transaction, where: str, also_set: str, values: dict[str, Any]) -> None:
@@ -159,10 +164,10 @@ def _lane_for(row: RunRow, state: State) -> Lane:
 
 
 def _report(tx: Transaction, before: RunRow | None, after: RunRow) -> None:
-    """The parked runs are counted, so that opening a store needn't read them."""
     tx.report(Moved(before, after))
     if after.state == FOR_TIME:
         set_due_at_start(tx, after)
+    # The parked runs are counted, so that opening a store needn't read them.
     if change := (after.state in PARKED) - (before is not None and before.state in PARKED):
         requester = after.spec.requester
         tx.db.execute(
@@ -178,15 +183,11 @@ def _report(tx: Transaction, before: RunRow | None, after: RunRow) -> None:
 def _columns(
     spec: RunSpec, number: int, session: int, group: int | None, state: State, lane: Lane | None
 ) -> tuple[Any, ...]:
-    starts = state == RUNNING
+    """A new run's values for `_INSERT`."""
+    starts, label = state == RUNNING, spec.label and casefold_label(spec.label)
     return (
         *(number, session, number, spec.run_id, spec.requester, spec.agent_id),
-        *(
-            spec.label and casefold_label(spec.label),
-            spec.idempotency_key,
-            spec.thread,
-            spec.cleanup,
-        ),
+        *(label, spec.idempotency_key, spec.thread, spec.cleanup),
         *(group, encode(spec), *state, int(starts), lane and name_of(lane)),
         *(spec.created_at if lane else None, spec.created_at if starts else None),
     )

@@ -109,7 +109,7 @@ def _copy_kept_results(tx: Transaction, copied: Copied, session: int) -> None:
 
 
 def _supersede(tx: Transaction, run_id: str) -> int | None:
-    """Gives the session that the run was the latest of."""
+    """Mark an ended run as followed by another. Gives its session, or None if it is too late."""
     row = tx.db.execute(
         "SELECT session FROM runs WHERE id = ? "
         "AND ended_at IS NOT NULL AND NOT superseded AND NOT erased",

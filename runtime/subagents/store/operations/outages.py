@@ -1,4 +1,4 @@
-"""The models that are cooling, kept so that a restart doesn't forget since when."""
+"""The models that are cooling down, stored so that a restart remembers when each outage began."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ _OUTAGES = Decoder(list[Outage])
 
 
 def load(db: Connection) -> list[Outage]:
-    (stored,) = db.execute("SELECT outages FROM host").fetchone()
+    stored = db.scalar("SELECT outages FROM host")
     return (stored and db.decode(_OUTAGES, stored, "the list of outages")) or []
 
 

@@ -17,7 +17,7 @@ _ANNOUNCE = Decoder(Announce)
 
 def insert(tx: Transaction, announce: Announce, erases: int | None = None) -> None:
     """`erases` is a session to erase once the announce is acknowledged."""
-    # `Acknowledge` must find that, so it isn't deferred.
+    # `Acknowledge` reads `erases`, perhaps in this same commit, so that write can't be deferred.
     write = tx.db.defer if erases is None else tx.db.execute
     values = (announce.id, recipient_of(announce), erases, encode(announce))
     write("INSERT INTO outbox VALUES (NULL, ?, ?, ?, ?)", values)
@@ -25,7 +25,7 @@ def insert(tx: Transaction, announce: Announce, erases: int | None = None) -> No
 
 
 def insert_pause(tx: Transaction, row: RunRow, why: str) -> None:
-    """Its id is new for each pause, as a host drops an id that it has seen."""
+    """Each pause's announce gets a new id, as a host drops an id that it has seen."""
     announce_id = f"{row.spec.run_id}-paused-{row.spec.revision}-{int(tx.now * 1000)}"
     insert(tx, announce_pause(row.spec, why, announce_id))
 

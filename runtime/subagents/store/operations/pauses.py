@@ -55,7 +55,7 @@ class PauseAtLimit(Operation[None], frozen=True):
 
 
 class Resume(Operation[bool | Forbidden], frozen=True):
-    """Lift the pause of a run's or a group's own. One at a limit that it still meets stays."""
+    """Resume a run or a group. If it was paused at a limit and is still there, it stays paused."""
 
     run_id: str
     by: PausedBy
@@ -89,19 +89,21 @@ class PauseScope(Operation[bool], frozen=True):
 
 
 def changeable(tx: Transaction, run_id: str) -> RunRow | None:
-    """None once its ending is stored."""
+    """A run's or a group's row, or None once its ending is stored."""
     row = unfinished_with_id(tx.db, run_id)
     return row if row and row.state != CLOSING else None
 
 
 def covers(tx: Transaction, row: RunRow) -> bool:
     """Whether any pause holds a run back."""
-    query = f"SELECT 1 FROM runs WHERE number = ? AND {IS_PAUSED}"
-    return bool(tx.db.execute(query, (row.number,)).fetchall())
+    return tx.db.exists(f"runs WHERE number = ? AND {IS_PAUSED}", (row.number,))
 
 
 def stays_at_limit(tx: Transaction, row: RunRow) -> bool:
-    """A daily budget isn't known here. A run that goes on and meets that again pauses again."""
+    """Whether a run or a group is paused at a limit that it still meets.
+
+    A daily budget isn't known here. A run that resumes and meets that one pauses again.
+    """
     if PausedBy.LIMIT not in row.paused:
         return False
     if row.state != FOR_MEMBERS:
@@ -111,7 +113,7 @@ def stays_at_limit(tx: Transaction, row: RunRow) -> bool:
 
 
 def mark(tx: Transaction, row: RunRow, paused: PausedBy) -> bool:
-    """Store who has paused a run or a group, and do what follows. Gives whether that is news."""
+    """Store who has paused a run or a group, and requeue it. Gives whether that is a change."""
     if paused == row.paused:
         return False
     tx.db.execute("UPDATE runs SET paused = ? WHERE number = ?", (int(paused), row.number))
@@ -137,14 +139,13 @@ def requeue(tx: Transaction, row: RunRow) -> RunRow:
             "UPDATE runs SET elapsed = ?, progress = ? WHERE number = ?",
             (row.elapsed, encode(progress), row.number),
         )
-    query = "SELECT after_restart FROM runs WHERE number = ?"
-    return moves.enqueue(tx, row, bool(tx.db.execute(query, (row.number,)).fetchone()[0]))
+    after_restart = tx.db.scalar("SELECT after_restart FROM runs WHERE number = ?", (row.number,))
+    return moves.enqueue(tx, row, bool(after_restart))
 
 
 def members_of(tx: Transaction, group: RunRow) -> tuple[str, dict[str, Any]]:
     """A condition for a group's members, and its values."""
-    size = groups.terms_of(tx.db, group.number).size
-    return groups.MEMBERS, {"group": group.number, "size": size}
+    return groups.MEMBERS, groups.span_of(tx.db, group.number)
 
 
 def restart_outage_clocks(tx: Transaction, where: str, values: dict[str, Any]) -> None:
@@ -155,7 +156,7 @@ def restart_outage_clocks(tx: Transaction, where: str, values: dict[str, Any]) -
 
 
 def _stop_outage_clocks(tx: Transaction, where: str, values: dict[str, Any]) -> None:
-    """Only a run that waits for a model has a timeout that goes on in the queue."""
+    """Requeue the runs that wait for a model, so that their timeouts stop during the pause."""
     query = f"SELECT number FROM runs INDEXED BY runs_for_model WHERE reason = 'model' AND {where}"
     for (number,) in sorted(tx.db.execute(query, values).fetchall()):
         requeue(tx, run_numbered(tx.db, number))

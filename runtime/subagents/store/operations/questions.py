@@ -65,7 +65,7 @@ class WithdrawQuestion(Operation[None], frozen=True):
 class SettleQuestion(Operation[bool | InvalidRequest], frozen=True):
     """Add an answer to its run's transcript, and wake the run. Gives False if it is too late.
 
-    With a `requester`, another's question is as good as unknown.
+    With a `requester`, the questions of other requesters are treated as unknown.
     """
 
     requester: str | None
@@ -75,10 +75,8 @@ class SettleQuestion(Operation[bool | InvalidRequest], frozen=True):
 
     def apply(self, tx: Transaction) -> bool | InvalidRequest:
         query = "SELECT number, requester, kind, expires_at FROM questions WHERE id = ?"
-        found, shown = (
-            tx.db.execute(query, (self.question_id,)).fetchone(),
-            one_line(self.question_id, 80),
-        )
+        found = tx.db.execute(query, (self.question_id,)).fetchone()
+        shown = one_line(self.question_id, 80)
         if found is None or self.requester not in (None, found[1]):
             return InvalidRequest(f'there is no question "{shown}"')
         number, _, kind, expires_at = found
@@ -122,8 +120,12 @@ def close_all(tx: Transaction, row: RunRow) -> bool:
 
 
 def free_call_ids(tx: Transaction, row: RunRow) -> None:
-    """Let the calls with open questions ask anew, as a function that resumes will."""
-    tx.db.execute(f"UPDATE questions SET call_id = id WHERE {_OF_RUN}", (row.session, row.number))
+    """Let the run's calls ask again. The old questions stay, so a late answer is told it is late.
+
+    A retried run and a resumed function both use their earlier call ids again.
+    """
+    update = "UPDATE questions SET call_id = id WHERE session = ? AND run = ?"
+    tx.db.execute(update, (row.session, row.number))
 
 
 def wake(tx: Transaction, row: RunRow) -> None:

@@ -30,23 +30,15 @@ class Sweep(Operation[float | None], frozen=True):
             f"AND NOT {HAS_PENDING_ANNOUNCE} LIMIT {_CHUNK}"
         )
         erased = db.execute(due.format("erase_at"), (now,)).fetchall()
-        for (session,) in erased:
-            _erase(db, session)
-        times = [
-            db.execute("SELECT min(erase_at) FROM runs WHERE erase_at > ?", (now,)).fetchone()[0]
-        ]
+        _erase(db, erased)
+        times = [db.scalar("SELECT min(erase_at) FROM runs WHERE erase_at > ?", (now,))]
         forgotten = []
         if retain_seconds:
             cutoff = now - retain_seconds
             forgotten = db.execute(due.format(f"{_MAY_GO} AND ended_at"), (cutoff,)).fetchall()
-            for (session,) in forgotten:
-                _erase(db, session)
-                metadata.erase(db, [(session,)])
-                db.execute("DELETE FROM wait_endings WHERE session = ?", (session,))
-                db.execute("DELETE FROM runs WHERE session = ?", (session,))
-                db.execute("DELETE FROM groups WHERE number = ?", (session,))
+            forget(db, forgotten)
             oldest = f"SELECT min(ended_at) + ? FROM runs WHERE {ON_ANY_SHELF} AND ended_at > ?"
-            times.append(db.execute(oldest, (retain_seconds, cutoff)).fetchone()[0])
+            times.append(db.scalar(oldest, (retain_seconds, cutoff)))
         if erased or forgotten:
             damaged.erase_orphans(db)
         shelved = db.execute(
@@ -56,26 +48,40 @@ class Sweep(Operation[float | None], frozen=True):
         ).rowcount
         db.execute("DELETE FROM spend WHERE day < ?", (day_of(now),))
         clients.forget_old_receipts(db, now)
-        # Forgetting a group frees its members.
+        # Once a group is forgotten its members may be too, so the sweep goes round again.
         if forgotten or _CHUNK in (len(erased), shelved):
             return now
         return min(filter(None, times), default=None)
 
 
 def erase_once_announced(db: Connection, session: int) -> None:
-    """Now, or by the sweep if an earlier run of the session has yet to be announced."""
+    """Erase a session now, or leave it to the sweep if one of its announces is still pending."""
     if not db.execute(
         "UPDATE runs SET erase_at = ended_at "
         f"WHERE session = ? AND NOT superseded AND {HAS_PENDING_ANNOUNCE}",
         (session,),
     ).rowcount:
-        _erase(db, session)
+        _erase(db, [(session,)])
         damaged.erase_orphans(db)
 
 
-def _erase(db: Connection, session: int) -> None:
-    attachments.erase(db, [(session,)])
-    request_parts.erase(db, [(session,)])
+def forget(db: Connection, sessions: list[tuple[int]]) -> None:
+    """Delete all that is stored of these sessions, their runs' rows included."""
+    _delete_contents(db, sessions)
+    metadata.erase(db, sessions)
+    db.executemany("DELETE FROM wait_endings WHERE session = ?", sessions)
+    db.executemany("DELETE FROM runs WHERE session = ?", sessions)
+    db.executemany("DELETE FROM groups WHERE number = ?", sessions)
+
+
+def _erase(db: Connection, sessions: list[tuple[int]]) -> None:
+    """Delete these sessions' transcripts and files, but keep their runs' outcomes."""
+    _delete_contents(db, sessions)
+    db.executemany("UPDATE runs SET erased = TRUE, erase_at = NULL WHERE session = ?", sessions)
+
+
+def _delete_contents(db: Connection, sessions: list[tuple[int]]) -> None:
+    attachments.erase(db, sessions)
+    request_parts.erase(db, sessions)
     for table in ("steps", "kept_results", "questions"):
-        db.execute(f"DELETE FROM {table} WHERE session = ?", (session,))
-    db.execute("UPDATE runs SET erased = TRUE, erase_at = NULL WHERE session = ?", (session,))
+        db.executemany(f"DELETE FROM {table} WHERE session = ?", sessions)

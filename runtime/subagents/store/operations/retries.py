@@ -12,7 +12,7 @@ from subagents.domain.verification import CHECK_ID
 from subagents.store import groups
 from subagents.store.operations import moves, questions, steps
 from subagents.store.records import Progress, RunRow
-from subagents.store.rows import ENTRY, run_numbered, unfinished_with_id
+from subagents.store.rows import entry_of, run_numbered
 from subagents.store.transaction import Transaction
 
 _FAILED_TRY = "An earlier try ended as "
@@ -29,12 +29,11 @@ def start_again(tx: Transaction, row: RunRow, tally: Tally, ending: Ending) -> b
         return False
     if row.is_damaged or row.state not in (RUNNING, FOR_ANSWER, *IN_QUEUE):
         return False
-    group = spec.group and unfinished_with_id(db, spec.group)
-    if group and groups.stopped_by(db, group.number):
+    if groups.member_stopped_by(db, spec):
         return False
     query = "SELECT number, entry FROM steps WHERE session = ? ORDER BY number"
     stored = db.execute(query, (row.session,)).fetchall()
-    entries = {n: entry for n, data in stored if (entry := db.decode(ENTRY, data, f"step {n}"))}
+    entries = {number: entry for number, data in stored if (entry := entry_of(db, number, data))}
     if len(entries) < len(stored) or not entries or _has_had_effect(spec, entries.values()):
         return False
 
@@ -48,8 +47,7 @@ def start_again(tx: Transaction, row: RunRow, tally: Tally, ending: Ending) -> b
     dropped = [(row.session, number) for number in later if number not in kept]
     db.executemany("DELETE FROM steps WHERE session = ? AND number = ?", dropped)
     questions.close_all(tx, row)
-    # The next try uses the same call ids. Questions stay, so that a late answer is told it is late.
-    db.execute("UPDATE questions SET call_id = id WHERE session = ?", (row.session,))
+    questions.free_call_ids(tx, row)
     db.execute("DELETE FROM kept_results WHERE session = ?", (row.session,))
     fresh = tally.for_next_try()
     for entry in (*kept.values(), note):
@@ -63,7 +61,7 @@ def start_again(tx: Transaction, row: RunRow, tally: Tally, ending: Ending) -> b
 
 
 def _outlasts_its_try(entry: Entry) -> bool:
-    """A steer is part of what the run was asked to do."""
+    """The notes of earlier tries are kept. So are steers, which are part of the task."""
     if isinstance(entry, Note):
         return entry.text.startswith(_FAILED_TRY)
     return isinstance(entry, UserTurn) and entry.steer is not None

@@ -1,4 +1,4 @@
-"""What one supervisor leaves for the next, and taking that up."""
+"""Opening a store: counting what is in it, and recovering from a crash or an absence."""
 
 import math
 from collections import Counter
@@ -53,7 +53,7 @@ class Opened(Struct, frozen=True):
 class Recover(Operation[Opened | StoreError], frozen=True):
     """Count what is stored, and put the runs that a crash caught back in the queue.
 
-    A command on a stopped store passes no `tenant_folders`. It is no host, so the absence goes on.
+    A command on a stopped store passes no `tenant_folders`. Its visit doesn't end the absence.
     """
 
     longest_absence: float
@@ -101,7 +101,7 @@ class ExcuseAbsence(Operation[None], frozen=True):
 
 
 def _seconds_away(tx: Transaction) -> float:
-    (last_seen,) = tx.db.execute("SELECT last_seen FROM host").fetchone()
+    last_seen = tx.db.scalar("SELECT last_seen FROM host")
     return max(0, tx.now - last_seen) if isinstance(last_seen, float) else 0
 
 
@@ -136,8 +136,7 @@ class SkipAbsence(Operation[None], frozen=True):
                 "NOT EXISTS (SELECT 1 FROM dependencies WHERE dependent = group_number AND NOT met)"
             )
         MarkSeen().apply(tx)
-        (due_at,) = db.execute("SELECT min(due_at) FROM runs WHERE due_at IS NOT NULL").fetchone()
-        if due_at is not None:
+        if (due_at := moves.next_due(tx)) is not None:
             tx.report(DeadlineSet(due_at))
 
 
@@ -157,10 +156,10 @@ def _recover_run(tx: Transaction, row: RunRow) -> None:
     if row.state == CLOSING:
         tx.report(Closing(row.spec, unfinished(tx.db, row.number).progress.tally.changed_files))
         return
-    crashes = row.crashes + (row.attempt >= tx.db.first_blamed_attempt)
     if row.is_damaged:
         endings.end_row(tx, row.number, interrupted(CORRUPT), closes_worktree=False)
         return
+    crashes = row.crashes + (row.attempt >= tx.db.first_blamed_attempt)
     tx.db.execute("UPDATE runs SET crashes = ? WHERE number = ?", (crashes, row.number))
     put_back(tx, replace(row, crashes=crashes), Trigger.NEEDS_SLOT, after_restart=True)
 
@@ -185,20 +184,21 @@ def _count(tx: Transaction, active: list[RunRow]) -> Opened:
         if not terms.counts_members:
             children[requester] += 1 - members
     closing = sum(row.state == CLOSING for row in active)
+    day = day_of(tx.now)
     return Opened(
-        last_number(db),
-        lanes,
-        +children,
-        parked,
-        len(active) - closing,
-        closing,
-        open_groups,
-        day_of(tx.now),
-        dict(db.execute("SELECT requester, usd FROM spend WHERE day = ?", (day_of(tx.now),))),
-        [row[0] for row in db.execute("SELECT name FROM models_that_answered")],
-        [],
-        None,
-        frozenset(row[0] for row in db.execute("SELECT scope FROM pauses")),
+        last_number=last_number(db),
+        lanes=lanes,
+        children=+children,
+        parked=parked,
+        running=len(active) - closing,
+        closing=closing,
+        groups=open_groups,
+        day=day,
+        spent_today=dict(db.execute("SELECT requester, usd FROM spend WHERE day = ?", (day,))),
+        models_that_answered=[n for (n,) in db.execute("SELECT name FROM models_that_answered")],
+        outages=[],
+        tenant_folders=None,
+        paused_scopes=frozenset(scope for (scope,) in db.execute("SELECT scope FROM pauses")),
     )
 
 
@@ -211,7 +211,8 @@ def _lanes(db: Connection) -> dict[Lane, int]:
         "ORDER BY first"
     ).fetchall():
         lane = lane_named(requester, name)
-        if stored_name != f"{requester}{name_of(lane)}".encode():  # a claim would never find it
+        # A name with a corrupt byte is stored again as it was read, or no claim would find it.
+        if stored_name != f"{requester}{name_of(lane)}".encode():
             db.execute(
                 "UPDATE runs SET requester = ?, lane = ? WHERE CAST(requester || lane AS BLOB) = ?",
                 (requester, name_of(lane), stored_name),

@@ -23,9 +23,7 @@ class AddSteer(Operation[bool | Forbidden], frozen=True):
         db, steer = tx.db, self.steer
         if (row := unfinished_with_id(db, self.run_id)) is None or row.state == CLOSING:
             return False
-        (unread,) = db.execute(
-            "SELECT count(*) FROM steers WHERE run = ?", (row.number,)
-        ).fetchone()
+        unread = db.scalar("SELECT count(*) FROM steers WHERE run = ?", (row.number,))
         if unread >= self.most_unread:
             problem = f"{unread} steers are still waiting to be applied, which is the limit"
             return Forbidden(f"{problem} (subagents.maxPendingSteers)")

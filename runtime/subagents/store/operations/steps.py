@@ -5,12 +5,23 @@ from collections.abc import Iterable
 from msgspec.json import encode
 from msgspec.structs import astuple
 
-from subagents.domain.transcript import AssistantTurn, Entry, Saved, Summary, UserTurn
+from subagents.domain.transcript import (
+    AssistantTurn,
+    Entry,
+    ModelReply,
+    Note,
+    Saved,
+    Spent,
+    Summary,
+    Usage,
+    UserTurn,
+)
 from subagents.store.changes import Charged
 from subagents.store.records import Progress, RunRow, day_of
 from subagents.store.transaction import Transaction
-from subagents.store.usage import billed_call
 
+_MAY_BE_BILLED = ModelReply | Note | Spent
+_NO_TOKENS = Usage()
 _TOTALS = ("calls", "unpriced_calls", "usd", "input", "output", "cache_read", "cache_write")
 _ADD_USAGE = (
     "INSERT INTO usage VALUES (?, ?, ?, 1, ?, ?, ?, ?, ?, ?) ON CONFLICT (tenant, day, model) "
@@ -50,7 +61,7 @@ def insert(tx: Transaction, row: RunRow, entries: Iterable[Entry], elapsed: floa
 
 
 def add(tx: Transaction, row: RunRow, entries: tuple[Entry, ...], elapsed: float) -> None:
-    """Store what a run has done. A steer among the entries leaves the unread ones."""
+    """Store what a run has done, and what that cost. A steer among the entries is now read."""
     insert(tx, row, entries, elapsed)
     db, spec = tx.db, row.spec
     for entry in entries:
@@ -59,11 +70,13 @@ def add(tx: Transaction, row: RunRow, entries: tuple[Entry, ...], elapsed: float
             db.defer_once(answered, (entry.model,))
         elif type(entry) is UserTurn and entry.steer is not None:
             db.execute("DELETE FROM steers WHERE number = ?", (entry.steer,))
-        if not (call := billed_call(entry)):
+        if not isinstance(entry, _MAY_BE_BILLED):
             continue
-        (model, usage, cost), day = call, day_of(tx.now)
-        totals = (int(cost is None), cost or 0.0, *astuple(usage))
-        db.defer(_ADD_USAGE, (spec.tenant or "", day, model, *totals))
+        if not (entry.usage or entry.model or isinstance(entry, Spent)):
+            continue  # it records no model call
+        cost, day = entry.cost, day_of(tx.now)
+        totals = (int(cost is None), cost or 0.0, *astuple(entry.usage or _NO_TOKENS))
+        db.defer(_ADD_USAGE, (spec.tenant or "", day, entry.model or "unknown", *totals))
         if cost:
             db.defer(_ADD_SPEND, (day, spec.billed_to, cost))
             if spec.group:

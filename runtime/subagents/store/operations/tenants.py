@@ -2,14 +2,12 @@
 
 import os
 
-from msgspec import Struct
-
 from subagents.config.settings import TenantFolder
 from subagents.domain.tenants import scoped_key
-from subagents.store import damaged, metadata
+from subagents.store import damaged
 from subagents.store.changes import SpendErased, Withdrawn
 from subagents.store.connection import Connection
-from subagents.store.operations import attachments, outages, request_parts
+from subagents.store.operations import outages, retention
 from subagents.store.operations.pauses import PauseScope
 from subagents.store.rows import OF_TENANT
 from subagents.store.transaction import Operation, Transaction
@@ -40,10 +38,13 @@ class KeepTenantFolders(Operation[tuple[TenantFolder, ...]], frozen=True):
 def recover_folders(
     tx: Transaction, configured: tuple[TenantFolder, ...]
 ) -> tuple[TenantFolder, ...] | None:
-    """A store with no tenants forgets the earlier folders, as nothing of its own is in them."""
+    """All the folders that tenants have had, or None if the store holds nothing of any tenant's.
+
+    In that case the earlier folders are forgotten, as there is nothing in them to hide.
+    """
     db = tx.db
     has_tenants = any(
-        db.execute(f"SELECT 1 FROM {rows} LIMIT 1").fetchall()
+        db.exists(rows)
         for rows in ("usage WHERE tenant > ''", "runs INDEXED BY runs_by_tenant WHERE tenant != ''")
     )
     if not has_tenants:
@@ -52,35 +53,20 @@ def recover_folders(
     return folders if has_tenants else None
 
 
-class TenantErased(Struct, frozen=True):
-    """The announces that were removed, and whether nothing of the tenant's is left."""
-
-    announces: tuple[str, ...]
-    is_done: bool
-
-
-class EraseTenant(Operation[TenantErased], frozen=True):
-    """Remove some of a tenant's rows, unless it has an unfinished run."""
+class EraseTenant(Operation[bool], frozen=True):
+    """Remove some of a tenant's rows, unless it has an unfinished run. Gives whether all went."""
 
     tenant: str
 
-    def apply(self, tx: Transaction) -> TenantErased:
+    def apply(self, tx: Transaction) -> bool:
         db, whose = tx.db, {"tenant": self.tenant}
-        query = (
-            f"SELECT 1 FROM runs WHERE {OF_TENANT} AND shelved = FALSE AND ended_at IS NULL LIMIT 1"
-        )
-        if db.execute(query, whose).fetchall():
-            return TenantErased((), is_done=False)
+        if db.exists(f"runs WHERE {OF_TENANT} AND shelved = FALSE AND ended_at IS NULL", whose):
+            return False
         announces = db.execute(f"SELECT id FROM outbox WHERE {OF_TENANT}", whose).fetchall()
         db.execute(f"DELETE FROM outbox WHERE {OF_TENANT}", whose)
         query = f"SELECT DISTINCT session FROM runs WHERE {OF_TENANT} LIMIT {_CHUNK}"
         sessions = db.execute(query, whose).fetchall()
-        db.executemany("DELETE FROM groups WHERE number = ?", sessions)
-        attachments.erase(db, sessions)
-        metadata.erase(db, sessions)
-        request_parts.erase(db, sessions)
-        for table in ("steps", "kept_results", "questions", "wait_endings", "runs"):
-            db.executemany(f"DELETE FROM {table} WHERE session = ?", sessions)
+        retention.forget(db, sessions)
         damaged.erase_orphans(db)
         if is_done := len(sessions) < _CHUNK:
             _erase_mentions(db, self.tenant)
@@ -90,8 +76,8 @@ class EraseTenant(Operation[TenantErased], frozen=True):
                 "DELETE FROM spend WHERE instr(requester, ?) = 1", (scoped_key(self.tenant, ""),)
             )
             tx.report(SpendErased(self.tenant))
-        tx.report(Withdrawn(withdrawn := tuple(row[0] for row in announces)))
-        return TenantErased(withdrawn, is_done)
+        tx.report(Withdrawn(tuple(row[0] for row in announces)))
+        return is_done
 
 
 class Scrub(Operation[None], frozen=True):
@@ -102,7 +88,7 @@ class Scrub(Operation[None], frozen=True):
 
 
 def _erase_mentions(db: Connection, tenant: str) -> None:
-    """What is kept for the whole host: its key's outages, and the models that it alone has used."""
+    """Remove from the host's own lists the tenant's outages, and the models that only it used."""
     others = [outage for outage in outages.load(db) if outage.credential != tenant]
     outages.save(db, others)
     db.execute(

@@ -31,7 +31,10 @@ _FIELD_OF = {
 
 
 class UpdateRun(Operation[bool | None], frozen=True):
-    """Change these `fields` of a run's spec. `steer` is a free number, in case it must be told."""
+    """Change these `fields` of a run's spec.
+
+    If the run was warned of a limit that this raises, it is told so by a steer numbered `steer`.
+    """
 
     run_id: str
     revision: int
@@ -67,9 +70,9 @@ class UpdateGroup(Operation[bool | None], frozen=True):
     terms: GroupTerms
 
     def apply(self, tx: Transaction) -> bool | None:
-        query = "SELECT 1 FROM groups WHERE number = ? AND stopped_by IS NULL"
+        unstopped = "groups WHERE number = ? AND stopped_by IS NULL"
         row = pauses.changeable(tx, self.group_id)
-        if row is None or not tx.db.execute(query, (row.number,)).fetchall():
+        if row is None or not tx.db.exists(unstopped, (row.number,)):
             return False
         if row.spec.revision != self.revision:
             return None

@@ -1,4 +1,4 @@
-"""Where a namespace is, and how to name it with no secret in the name."""
+"""A namespace's address, and a name for it that messages can show, as it has no password."""
 
 import os
 import re
@@ -40,7 +40,7 @@ class Address:
         self.name = f'namespace "{namespace}" of PostgreSQL at {place}'
 
     def connect(self, writes: bool) -> psycopg.Connection[Any]:
-        """One that `writes` passes over the replicas among the URL's hosts."""
+        """A connection that `writes` skips the replicas among the URL's hosts."""
         options = self._options
         if writes and "PGTARGETSESSIONATTRS" not in os.environ:
             options = {"target_session_attrs": "read-write"} | options

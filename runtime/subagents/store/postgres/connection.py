@@ -75,7 +75,7 @@ class PostgresConnection(Connection):
     def __init__(self, address: Address, wire: Wire, longest_pause: float) -> None:
         self.name, self.writable = address.name, True
         self.has_written = False
-        # While this is a list, `expect` doesn't wait, and adds what it said to be checked later.
+        # While this is a list, `expect` doesn't wait. It adds its guess here, to be checked later.
         self.guesses: list[tuple[QueuedRows, Row | None]] | None = None
         self._wire = wire
         self._statements: list[tuple[Statement, list[bytes | None]]] = []
@@ -99,7 +99,7 @@ class PostgresConnection(Connection):
     def begin(self) -> None:
         self.queue(b"BEGIN ISOLATION LEVEL READ COMMITTED")
         self.execute(self._set_up)
-        if self.writable:  # the next owner finds it by this, if it is left open
+        if self.writable:  # lets the next owner find this transaction, if it is left open
             self.execute(self._take_mark)
         self.has_written = False
 
@@ -167,7 +167,7 @@ class PostgresConnection(Connection):
 
     def flush(self) -> None:
         statements, waiting = self._statements, self._rows
-        self._statements, self._rows, self._queued_bytes = [], [], 0
+        self._forget()
         if statements:
             results = self._wire.execute_all(statements)
             for rows, result in zip(waiting, results, strict=True):

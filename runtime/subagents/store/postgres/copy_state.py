@@ -6,7 +6,7 @@ The original is marked just before the copy commits, so no failure leaves both a
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,7 @@ from subagents.store import copies
 from subagents.store.connection import Connection
 from subagents.store.postgres.address import Address
 from subagents.store.postgres.connection import PostgresConnection
-from subagents.store.postgres.database import open_database
-from subagents.store.postgres.lease import Lease, once_ready
+from subagents.store.postgres.database import open_for_command
 from subagents.store.postgres.wire import Failed
 from subagents.store.sqlite.connection import explained, open_for_writing
 from subagents.store.sqlite.database import has_database
@@ -104,15 +103,13 @@ def _require_original(db: Connection) -> None:
 
 @contextmanager
 def _transaction(address: Address, may_create: bool) -> Iterator[PostgresConnection]:
-    with closing(Lease(address, _LEASE_SECONDS)) as lease:
-        once_ready(lambda: lease.take(may_create))
-        with open_database(lease) as database:
-            try:
-                database.connection.begin()
-                yield database.connection
-                database.end_transaction()
-            except Failed as error:
-                raise StoreError(f"the copy failed at {address.name}: {error}") from None
+    with open_for_command(address, _LEASE_SECONDS, may_create) as database:
+        try:
+            database.connection.begin()
+            yield database.connection
+            database.end_transaction()
+        except Failed as error:
+            raise StoreError(f"the copy failed at {address.name}: {error}") from None
 
 
 def _tables(connection: sqlite3.Connection) -> dict[str, list[str]]:
@@ -141,9 +138,9 @@ def _as(kind: str, value: Any) -> Any:
 
 def _require_empty(db: Connection) -> None:
     for table in ("runs", "outbox", "usage"):
-        if db.execute(f"SELECT 1 FROM {table} LIMIT 1").fetchall():
+        if db.exists(table):
             raise StoreError(f"{db.name} already holds sub-agent state; copy to an empty one")
 
 
 def _count_runs(db: Connection) -> int:
-    return int(db.execute("SELECT count(*) FROM runs").fetchone()[0])
+    return int(db.scalar("SELECT count(*) FROM runs"))

@@ -1,4 +1,4 @@
-"""PostgreSQL as a `Database`: a batch of jobs as one transaction, applied exactly once."""
+"""PostgreSQL as a `Database`: a batch of operations as one transaction, applied exactly once."""
 
 import time
 from collections.abc import Iterator
@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from subagents.errors import describe
 from subagents.store.connection import Row
+from subagents.store.postgres.address import Address
 from subagents.store.postgres.connection import PostgresConnection, QueuedRows
-from subagents.store.postgres.lease import Lease
+from subagents.store.postgres.lease import Lease, once_ready
 from subagents.store.postgres.wire import Failed, Wire
 from subagents.store.store import Unavailable
 from subagents.store.transaction import Applied, Batch, Operation, refusal
@@ -73,13 +74,13 @@ class PostgresDatabase:
         except Failed as error:
             connection.close()
             if not self._has_committed():
-                # A number that went astray is no reason to give up, as the lease is now in step.
-                raise (Failed(str(error)) if error.is_a_jobs_fault else error) from None
+                # A wrong batch number has now been put right, so the commit may be tried again.
+                raise (Failed(str(error)) if error.is_operations_fault else error) from None
         else:
             lease.batch += 1
 
     def _has_committed(self) -> bool:
-        """Only the server knows. Any other answer could lose a run or repeat it, so this waits."""
+        """Ask the server until it answers, since a guess could lose a run or repeat it."""
         lease = self._lease
         while lease.loss is None:
             self._breaks = lease.breaks
@@ -96,9 +97,9 @@ class PostgresDatabase:
         return False
 
     def _transaction(self, batch: Batch) -> list[Applied]:
-        """Do the jobs on guesses, and again with none for the jobs whose guesses were wrong.
+        """Apply the operations with guesses, then again without those that were wrong.
 
-        Savepoints cost a round trip each, so they are used only once a job has failed.
+        Savepoints cost a round trip each, so they are used only once an operation has failed.
         """
         connection, careful = self.connection, set[int]()
         for _ in range(_PASSES_WITH_GUESSES):
@@ -106,12 +107,12 @@ class PostgresDatabase:
             guesses: dict[int, list[tuple[QueuedRows, Row | None]]] = {}
             results = []
             try:
-                for index, job in enumerate(batch.operations):
+                for index, operation in enumerate(batch.operations):
                     connection.guesses = None if index in careful else guesses.setdefault(index, [])
-                    results.append(batch.apply(job, connection))
+                    results.append(batch.apply(operation, connection))
                 connection.flush()
             except Exception as error:
-                _raise_unless_a_jobs_fault(error)
+                _raise_unless_operations_fault(error)
                 connection.roll_back()
                 break
             wrong = {
@@ -125,17 +126,17 @@ class PostgresDatabase:
             connection.roll_back()
         connection.guesses = None
         connection.begin()
-        return [self._do_alone(job, batch) for job in batch.operations]
+        return [self._do_alone(operation, batch) for operation in batch.operations]
 
-    def _do_alone(self, job: Operation[object], batch: Batch) -> Applied:
+    def _do_alone(self, operation: Operation[object], batch: Batch) -> Applied:
         connection = self.connection
         connection.queue(b"SAVEPOINT job")
         connection.flush()
         try:
-            result = batch.apply(job, connection)
+            result = batch.apply(operation, connection)
             connection.flush()
         except Exception as error:
-            _raise_unless_a_jobs_fault(error)
+            _raise_unless_operations_fault(error)
             connection.roll_back(b"job")
             reason = str(error) if isinstance(error, Failed) else describe(error)
             result = Applied(refusal(connection.name, error, reason))
@@ -156,8 +157,8 @@ class PostgresDatabase:
         return silence > _CLOSING_SILENCE_SECONDS
 
 
-def _raise_unless_a_jobs_fault(error: Exception) -> None:
-    if isinstance(error, Failed) and not error.is_a_jobs_fault:
+def _raise_unless_operations_fault(error: Exception) -> None:
+    if isinstance(error, Failed) and not error.is_operations_fault:
         raise error
 
 
@@ -167,4 +168,15 @@ def open_database(lease: Lease) -> Iterator[PostgresDatabase]:
     with lease.kept():
         database = PostgresDatabase(lease)
         with closing(database.connection):
+            yield database
+
+
+@contextmanager
+def open_for_command(
+    address: Address, lease_seconds: float, may_create: bool
+) -> Iterator[PostgresDatabase]:
+    """Take the lease for as long as a command needs it. It blocks, and raises `StoreError`."""
+    with closing(Lease(address, lease_seconds)) as lease:
+        once_ready(lambda: lease.take(may_create))
+        with open_database(lease) as database:
             yield database

@@ -3,7 +3,7 @@
 import re
 
 _REWRITES = [
-    # SQLite's hints to its planner. The last keeps an index from being used, here as well.
+    # SQLite's hints to its planner. A `+` rules out an index, and so does its rewrite.
     (r" INDEXED BY \w+", ""),
     (r"\bCROSS JOIN\b", "JOIN"),
     (r"\+(requester|tenant)\b", r"(\1 || '')"),

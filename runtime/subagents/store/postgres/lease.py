@@ -1,4 +1,4 @@
-"""Who owns a namespace: one row, on the database's clock.
+"""The lease that says who owns a namespace. It is one row, timed by the database's clock.
 
 Each use of the row is one message, so a frozen or cut-off owner never holds its lock.
 """
@@ -17,12 +17,13 @@ from subagents.store.postgres.address import Address
 from subagents.store.postgres.migrations import FORMAT, LEASE, MIGRATIONS
 from subagents.store.postgres.wire import Failed, Wire, rows_of
 
-# Shares of the lease's length. The last leaves the rest for the children to stop in.
+# Fractions of the lease's length. What is left after `_TRUSTED_FOR` is for the children to stop in.
 _RENEW_AFTER, _SILENCE_ALLOWED, _TRUSTED_FOR = 0.15, 0.3, 0.7
 _RETRY_SECONDS = 0.1
 _OPENING_SILENCE_SECONDS = 10
 _RELEASE_SECONDS = 1
 _OLDEST_SERVER = 13
+# SQLSTATEs for a schema or a table that already exists, and for one that doesn't.
 _MADE_MEANWHILE = ("23505", "42P06", "42P07", "42710")
 GONE = ("42P01", "3F000")
 
@@ -54,7 +55,7 @@ class Patience:
 
 
 def once_ready(attempt: Callable[[], T]) -> T:
-    """For a caller that may block."""
+    """Repeat `attempt` while the server is `NotReady`, for a limited time. It blocks."""
     patience = Patience()
     while True:
         try:
@@ -78,7 +79,7 @@ class Lease:
         self.has_waited = False
         # How many renewals have failed, and the last reason.
         self.breaks, self.trouble = 0, "the lease wasn't renewed in time"
-        # Why it is over for good.
+        # Why the lease has been lost for good, if it has.
         self.loss: str | None = None
         self.closing_since: float | None = None
         self.holder, self._format = uuid.uuid4().hex, 0
@@ -96,7 +97,7 @@ class Lease:
         self.closing_since = self.closing_since or time.monotonic()
 
     def close(self) -> None:
-        """For a lease that was never `kept`. One that was closes its own connection."""
+        """Close the connection, unless the lease was `kept`: then its thread does that."""
         if not self._stop.is_set():
             self._wire.close()
 
@@ -140,7 +141,7 @@ class Lease:
             thread.join(_RELEASE_SECONDS)
 
     def fence(self) -> bytes:
-        """SQL that counts the next batch. Unless this is still the owner, it breaks NOT NULL."""
+        """SQL that counts the next batch. It violates NOT NULL if the lease has been lost."""
         return (
             f"UPDATE {self._table} SET batch = CASE WHEN {self._is_mine} "
             f"AND batch = {self.batch} THEN batch + 1 END"
@@ -149,7 +150,7 @@ class Lease:
     def has_committed(self, wire: Wire) -> bool:
         """Whether the batch whose COMMIT got no answer was applied. If not, it never will be.
 
-        That COMMIT may still be on its way, so its number is passed over. Raises `Failed`.
+        That COMMIT may still be on its way, so its number is skipped. Raises `Failed`.
         """
         before, applied, void = self.batch, self.batch + 1, self.batch + 2
         rows = ask(

@@ -1,7 +1,7 @@
 """The stored format: the tables of `sqlite/migrations.py`, which says what their columns hold.
 
 Formats have the same numbers in both, and the first on PostgreSQL is 2. An index ends in `number`
-where SQLite's does so unasked. Text sorts by its bytes, as it does there.
+where SQLite's does so implicitly. Text sorts by its bytes, as it does there.
 """
 
 # All that a namespace has before its first owner migrates it.

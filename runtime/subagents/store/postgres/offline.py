@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from subagents.errors import StoreError
 from subagents.store.connection import Connection
@@ -11,8 +11,8 @@ from subagents.store.offline import Owner
 from subagents.store.postgres.address import Address
 from subagents.store.postgres.connection import PostgresConnection
 from subagents.store.postgres.copy_state import export
-from subagents.store.postgres.database import PostgresDatabase, open_database
-from subagents.store.postgres.lease import GONE, Lease, ask, check_format, once_ready, unusable
+from subagents.store.postgres.database import PostgresDatabase, open_for_command
+from subagents.store.postgres.lease import GONE, ask, check_format, once_ready, unusable
 from subagents.store.postgres.migrations import FORMAT, MIGRATIONS
 from subagents.store.postgres.wire import Failed, Wire
 from subagents.store.reader import Reader
@@ -54,12 +54,8 @@ class OfflineNamespace:
                 raise unusable(self._address, error) from None
             raise
 
-    @contextmanager
-    def open_database(self) -> Iterator[PostgresDatabase]:
-        with closing(Lease(self._address, _PATIENCE_SECONDS)) as lease:
-            once_ready(lambda: lease.take(may_create=False))
-            with open_database(lease) as database:
-                yield database
+    def open_database(self) -> AbstractContextManager[PostgresDatabase]:
+        return open_for_command(self._address, _PATIENCE_SECONDS, may_create=False)
 
     def close(self) -> None:
         self._connection.close()

@@ -16,11 +16,11 @@ from subagents.store.postgres.address import Address
 
 _TICK_MILLISECONDS = 50
 _READ_ONLY, _STARTING_UP, _BAD_VALUE = "25006", "57P03", "22"
-# By the start of an SQLSTATE.
+# These are matched against the start of an SQLSTATE.
 _PASSING = ("08", "40", "57P", "25P03", "53300", _READ_ONLY)
-_FAULTS_OF_A_JOB = ("21", "22", "23", "42", "54")
+_FAULTS_OF_AN_OPERATION = ("21", "22", "23", "42", "54")
 _ABOUT_THE_SCHEMA = ("42501", "42P01")  # a permission or a table has gone
-# A failure to connect comes with no SQLSTATE, so its words stand for one.
+# A failure to connect has no SQLSTATE, so one is chosen from its message.
 _REFUSALS = {
     "session is read-only": _READ_ONLY,
     "in hot standby mode": _READ_ONLY,
@@ -59,8 +59,8 @@ class Failed(Exception):
         return self.code in (_READ_ONLY, _STARTING_UP)
 
     @property
-    def is_a_jobs_fault(self) -> bool:
-        return self.code.startswith(_FAULTS_OF_A_JOB) and self.code not in _ABOUT_THE_SCHEMA
+    def is_operations_fault(self) -> bool:
+        return self.code.startswith(_FAULTS_OF_AN_OPERATION) and self.code not in _ABOUT_THE_SCHEMA
 
 
 class Wire:
@@ -95,7 +95,7 @@ class Wire:
         return self._checked(results)
 
     def execute_all(self, queue: Sequence[tuple[Statement, list[bytes | None]]]) -> list[PGresult]:
-        """Like `exchange`, with the values apart from the SQL, which a server logs and shows."""
+        """As `exchange`, but values are sent apart from the SQL, since a server may log that."""
         if self._is_pooled is None:  # a pooler makes up the id that it gives for its process
             ((backend,),) = rows_of(self.exchange(b"SELECT pg_backend_pid()")[0])
             self._is_pooled = backend != self._connected().backend_pid
@@ -155,7 +155,7 @@ class Wire:
     def _checked(self, results: list[PGresult]) -> list[PGresult]:
         for result in results:
             if result.status == pq.ExecStatus.FATAL_ERROR:
-                self._prepared.clear()  # what followed it was passed over
+                self._prepared.clear()  # the server skipped the statements after this one
                 raise self._refusal(result)
         return results
 

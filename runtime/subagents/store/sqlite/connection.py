@@ -79,7 +79,7 @@ class SqliteConnection(sqlite3.Connection, Connection):
         return likely
 
     def flush(self) -> None:
-        """Raises `WrongGuess` or `Fenced`. The guesses were about the rows before these writes."""
+        """Check the guesses, and then make the deferred writes. Raises `WrongGuess` or `Fenced`."""
         expected, deferred = self._expected, self._deferred
         self._forget()
         for lookup, guesses in expected.items():

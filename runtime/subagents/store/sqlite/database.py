@@ -1,4 +1,4 @@
-"""SQLite as a `Database`: a batch of jobs as one transaction, and what is done when that fails."""
+"""SQLite as a `Database`: a batch of operations as one transaction, and its failures."""
 
 import os
 import sqlite3
@@ -26,7 +26,7 @@ from subagents.store.store import Unavailable
 from subagents.store.transaction import Applied, Batch, Operation, refusal
 
 # These say that a statement or its values are wrong. Any other code is about the file or the disk.
-_FAULTS_OF_A_JOB = (
+_FAULTS_OF_AN_OPERATION = (
     0,
     sqlite3.SQLITE_ERROR,
     sqlite3.SQLITE_CONSTRAINT,
@@ -35,7 +35,7 @@ _FAULTS_OF_A_JOB = (
     sqlite3.SQLITE_RANGE,
 )
 _LARGE_GROUP = 1000
-# A wrong guess costs a second pass, and the work that caused one tends to go on.
+# A wrong guess costs a second pass, and more tend to follow it. So guessing stops for a while.
 _COMMITS_AFTER_A_WRONG_GUESS = 8
 
 
@@ -110,7 +110,7 @@ class SqliteDatabase:
             self._commits_without_guesses = _COMMITS_AFTER_A_WRONG_GUESS
             return self._all_at_once(batch, guessing=False)
         except Exception as error:
-            if primary_code(error) not in _FAULTS_OF_A_JOB:
+            if primary_code(error) not in _FAULTS_OF_AN_OPERATION:
                 raise
             connection.rollback()
             return None
@@ -139,7 +139,7 @@ class SqliteDatabase:
         try:
             applied = batch.apply(operation, self.connection)
         except Exception as error:
-            if primary_code(error) not in _FAULTS_OF_A_JOB:
+            if primary_code(error) not in _FAULTS_OF_AN_OPERATION:
                 raise
             self.connection.execute("ROLLBACK TO job")
             applied = self._own_failure(error)
@@ -157,7 +157,7 @@ class SqliteDatabase:
 
     def _own_failure(self, error: Exception) -> Applied:
         name = self.connection.name
-        if isinstance(error, sqlite3.Error) and primary_code(error) not in _FAULTS_OF_A_JOB:
+        if isinstance(error, sqlite3.Error) and primary_code(error) not in _FAULTS_OF_AN_OPERATION:
             return Applied(StoreError(explain(name, error)))
         return Applied(refusal(name, error, describe(error)))
 

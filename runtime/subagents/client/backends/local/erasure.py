@@ -11,7 +11,7 @@ from subagents.domain.views import RunSearch
 from subagents.policy.tenants import configured_folders, shared_folders
 from subagents.protocol.requests import MarkErasing
 from subagents.runloop import open_plain_nursery, run_blocking
-from subagents.store.operations import EraseTenant, KeepTenantFolders, Scrub, TenantErased
+from subagents.store.operations import EraseTenant, KeepTenantFolders, Scrub
 from subagents.workplaces.scratch import remove_tree
 
 _KILLS_AT_ONCE = 500
@@ -27,9 +27,7 @@ async def erase_tenant(owner: Owner, tenant: str) -> None:
                 await _kill(owner, [row.spec for row in reversed(rows)])
                 await trio.sleep(_PAUSE_SECONDS)  # a killed run may still be closing its worktree
             await _discard_worktrees(owner, tenant)
-            erased: TenantErased = await owner.services.store.write(EraseTenant(tenant))
-            owner.services.outbox.withdraw(erased.announces)
-            is_erased = erased.is_done
+            is_erased = await owner.services.store.write(EraseTenant(tenant))
         owner.tool_memory.forget_tenant(tenant)
         await run_blocking(_remove_folders, shared_folders(owner.config), tenant)
         await owner.services.store.write(
