@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 
 _SURROGATES = re.compile("[\ud800-\udfff]")
 _CONTROLS = re.compile("[\x00-\x08\x0e-\x1f\x7f-\x84\x86-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -41,6 +42,12 @@ def one_line(text: str, limit: int) -> str:
         return " ".join(text.split())
     line = " ".join(printable(storable(text[: limit * 4])).split())
     return line if len(line) <= limit and len(text) <= limit * 4 else line[: limit - 1] + "…"
+
+
+def first_few(names: Sequence[str], limit: int) -> str:
+    """The first three, each on one line of at most `limit` characters, and how many more."""
+    shown = ", ".join(one_line(name, limit) for name in names[:3])
+    return f"{shown} and {len(names) - 3} more" if len(names) > 3 else shown
 
 
 def fenced(text: str) -> str:

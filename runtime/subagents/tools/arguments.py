@@ -42,7 +42,7 @@ class Reading(NamedTuple):
 
 @attrs.frozen
 class ArgumentReader:
-    """Reads the calls of one tool. `aliases` and `foreign` have folded names as their keys.
+    """Reads the calls of one tool. The keys of `aliases` and `foreign` are normalised names.
 
     `converts_scalars` turns "5" and "true" into what they spell. It is off where Python types come
     next, as those have their own rules. With `takes_shorthand`, a list may be one item or
@@ -69,7 +69,7 @@ class ArgumentReader:
         return arguments
 
     def read_checked(self, given: Mapping[Any, Any]) -> dict[str, Any]:
-        """As `read_names`, and each must be there and of its type, to be fit to show a guard."""
+        """As `read_names`, but it also checks presence and types, as an approval relies on them."""
         arguments, problems = self.read(given)
         shape = self._closest_shape(arguments, alternatives(self.schema, self.schema))
         for name in as_list(shape.get("required")):
@@ -133,7 +133,7 @@ class ArgumentReader:
         others = _schema_of_others(shape)
         read: dict[str, Any] = {}
         for written, value in given.items():
-            # Where any name is welcome, a similar one may be meant as it is.
+            # If the object takes any name, one that resembles a listed name isn't corrected.
             is_exact = written in properties or others is not None
             name = written if is_exact else self._name_meant(written, properties, not path)
             if name is None:
@@ -208,7 +208,7 @@ class ArgumentReader:
         """A choice in another case, or JSON sent as text."""
         spelt = text.strip().lower()
         choices = [choice for option in options for choice in as_list(option.get("enum"))]
-        # Not `fold`: in choices such as -1 or "-", a dash can be all that differs.
+        # Unlike in a name, a dash counts here: it is all that tells the choice -1 from 1.
         if len(alike := [choice for choice in choices if str(choice).lower() == spelt]) == 1:
             return alike[0]
         try:

@@ -49,9 +49,9 @@ class _Held:
 class AttemptScope:
     """Holds things, such as processes, that outlast a tool call and must end with the attempt.
 
-    Each is in a task of its own, so it ends even if the driver resists a kill. `private_tmp` is
-    a sandbox's `/tmp`. `changed_files` are those that file tools changed since the last step.
-    `notes` are for the outcome, from what was held, as it ends.
+    Each is held by a task of its own, so it ends even if the driver resists a kill. `private_tmp`
+    is a sandbox's `/tmp`. `changed_files` are those that file tools changed since the last step.
+    What is held may add `notes` for the outcome as it ends.
     """
 
     _nursery: trio.Nursery
@@ -82,7 +82,7 @@ class AttemptScope:
         self._link.record(Note(text))
 
     def keep_in_memory(self) -> AbstractContextManager[None]:
-        """Meanwhile, the run waits for a model or an answer in memory, and the attempt goes on."""
+        """Inside this, a run that waits for a model or an answer doesn't end its attempt."""
         return self._link.keep_in_memory()
 
     def cancel(self) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -20,13 +20,14 @@ from subagents.errors import ToolError
 from subagents.tools.arguments import ArgumentReader, Foreign
 
 REQUIRED = ...
+Natural = Annotated[int, msgspec.Meta(ge=0)]
 
 _BLANKS: tuple[object, ...] = (None, "", [], {})
 _encode = msgspec.json.Encoder().encode
 
 
 class Parameter:
-    """One that a model fills in, under its `name`. Raises `TypeError` if a model couldn't."""
+    """A parameter that a model fills in by its `name`. Raises `TypeError` if no model could."""
 
     # Whether its default is a Pydantic `Field`'s, which the function can't supply itself.
     makes_default = False
@@ -63,7 +64,7 @@ class Parameter:
         return self._type.read(_encode(own), skipped_levels=1).value
 
     def _declare_as_field(self, kind: Any, default: Any) -> Schema:
-        """As the one field of a model, where every option of `Field` has its usual meaning."""
+        """Make it the one field of a Pydantic model, where `Field`'s options work as usual."""
         check_fit_for_pydantic(kind, default)
         try:
             from pydantic import create_model
@@ -107,8 +108,8 @@ class Signature:
         for schema in properties.values():
             if definitions := schema.pop("$defs", None):  # references start from the root
                 self.schema["$defs"] = self.schema.get("$defs", {}) | definitions
-        folded = {normalise_argument_name(alias): name for alias, name in aliases.items()}
-        self._reader = ArgumentReader(self.schema, folded, foreign, converts_scalars=False)
+        others = {normalise_argument_name(alias): name for alias, name in aliases.items()}
+        self._reader = ArgumentReader(self.schema, others, foreign, converts_scalars=False)
 
     def parse(self, given: dict[str, Any]) -> dict[str, Any]:
         """The keywords to call with. Raises `ToolError`."""

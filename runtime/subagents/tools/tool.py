@@ -55,6 +55,12 @@ def attempt_of(context: ToolContext) -> AttemptScope:
     return context._attempt
 
 
+def result_room(context: ToolContext) -> int:
+    """How much a tool can return, with a closing note, and not have its middle cut out."""
+    limit = context.max_result_chars
+    return max(limit - 200, limit // 2, 4)
+
+
 @attrs.frozen
 class ToolOutput:
     """A result that is more than text. With `is_error`, the model is told that the call failed."""

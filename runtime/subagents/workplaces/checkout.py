@@ -23,7 +23,8 @@ from subagents.workplaces.private_repository import WorkingRepository
 from subagents.workplaces.scratch import remove_tree
 from subagents.workplaces.trees import SUBMODULE_MODE, IndexEntry
 
-# For each: its name, the files in a Git directory, and the commits in such a file.
+# Where Git holds commits that no ref has. Each has a name for the place, a pattern for its files in
+# a Git directory, and a pattern for the commits in such a file.
 _PLACES_OUTSIDE_REFS = (
     ("stash", r"logs/refs/stash", r"^\w+ (\w+) "),
     ("stash", r"MERGE_AUTOSTASH|rebase-\w+/autostash", r"^\w+$"),
@@ -261,14 +262,17 @@ class Checkout:
         return parent
 
     def _head_is_result(self, git: Git, head: str, tip: str, known: list[str]) -> bool:
-        """A child that has left its branch may only be looking at another commit."""
+        """Whether HEAD is the work to merge. A child off its branch may only be looking around."""
         if head == tip or git("symbolic-ref", "-q", "HEAD", may_lack=True) == self.ref:
             return True
         adds_work = bool(git.commits([head], [tip, *known]))
         return adds_work and (tip == self.spec.base or not git.commits([tip], [head]))
 
     def _send(self, repository: WorkingRepository, tips: list[str], record: _Record) -> None:
-        """Unpacking names each object by its content, so a child can't forge one."""
+        """Copy the work's objects to the user's repository, and record the first tip as ours.
+
+        Unpacking names each object by its content, so a child can't forge one.
+        """
         if set(tips) != {record.start}:
             given = "".join(f"{tip}\n" for tip in (*tips, f"^{self.spec.base}"))
             prefix = repository.git_dir / "work"

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import attrs
 
+from subagents.domain.git_config import escaped
 from subagents.domain.runs import WorktreeSpec
 from subagents.errors import Forbidden
-from subagents.workplaces.git import Git, GitError, escaped
+from subagents.workplaces.git import Git, GitError
 
 _STEPS = ("clean", "smudge", "process")
 _ATTRIBUTE_RULE = re.compile(r'\s*(?:"((?:[^"\\]|\\.)+)"|([^\s#]\S*))\s(.*)')
@@ -40,7 +41,7 @@ def trusted_filters(spec: WorktreeSpec, is_writable: Callable[[Path], bool]) -> 
 def settings_for_child(user: Git, spec: WorktreeSpec) -> dict[str, str]:
     """Has the child's own Git run the filters against the user's repository, where keys are.
 
-    LFS needs none. It finds the user's files as Git finds the objects, and keeps new ones apart.
+    LFS needs no key. It finds the user's files as Git finds the objects, and keeps new ones apart.
     """
     settings: dict[str, str] = {}
     for name in spec.filters or ():
@@ -186,7 +187,7 @@ def _unfetched_attribute_files(user: Git, spec: WorktreeSpec) -> list[Path]:
 
 
 def _config_files(user: Git) -> list[Path]:
-    """All of them, as a filter may read any key. LFS runs programs that some keys name."""
+    """Every config file in force, as a filter may read any key. LFS runs what some keys name."""
     origins = dict.fromkeys(user.names("config", "-z", "--list", "--show-origin")[::2])
     return [Path(user.folder, o.removeprefix("file:")) for o in origins if o.startswith("file:")]
 

@@ -11,6 +11,7 @@ from typing import IO
 
 import attrs
 
+from subagents.domain.git_config import FALLBACK_IDENTITY, parse_setting
 from subagents.domain.text import one_line
 
 _SECONDS = 600
@@ -35,7 +36,6 @@ _VARIABLES = {
     "LC_ALL": "C",
 }
 _FILTER_OFF = ("clean=", "smudge=", "process=", "required=false")
-_IDENTITY = {"user.name": "Sub-agent", "user.email": "subagent@localhost"}
 # Git's other variables say where a repository is, or how to read a path.
 _KEPT_VARIABLES = ("GIT_CONFIG_", "GIT_AUTHOR_", "GIT_COMMITTER_", "GIT_EXEC_", "GIT_CEILING_")
 _SKIPPED_FILES = re.compile(rb"^(Ignoring path|warning: could not open directory) ", re.MULTILINE)
@@ -61,11 +61,13 @@ class Git:
     @classmethod
     def of(cls, git_dir: str | Path, work_tree: str | Path | None = None) -> "Git":
         """Naming the Git directory keeps a `.git` that a child wrote from being read."""
-        places = [f"--git-dir={git_dir}", *[f"--work-tree={work_tree}"] * bool(work_tree)]
+        places = [f"--git-dir={git_dir}"]
+        if work_tree:
+            places.append(f"--work-tree={work_tree}")
         git = cls(work_tree or git_dir, tuple(places))
-        rows = (row.partition("\n") for row in git.names("config", "-z", "--list"))
-        config = {key: value if has_value else "true" for key, has_value, value in rows}
-        git = attrs.evolve(git, config=config)
+        git = attrs.evolve(
+            git, config=dict(map(parse_setting, git.names("config", "-z", "--list")))
+        )
         return git.setting(f"hook.{name}.enabled=false" for name in git.sections("hook"))
 
     def __call__(
@@ -124,13 +126,14 @@ class Git:
 
     def with_identity(self) -> "Git":
         """The same, with our own name wherever the user has none that Git accepts."""
-        git = self.setting(f"{k}={v}" for k, v in _IDENTITY.items() if k not in self.config)
+        missing = (key for key in FALLBACK_IDENTITY if key not in self.config)
+        git = self.setting(f"{key}={FALLBACK_IDENTITY[key]}" for key in missing)
         variables = dict(self.variables)
         for role in ("AUTHOR", "COMMITTER"):
             try:
                 git("var", f"GIT_{role}_IDENT")
             except GitError:
-                variables[f"GIT_{role}_NAME"] = _IDENTITY["user.name"]
+                variables[f"GIT_{role}_NAME"] = FALLBACK_IDENTITY["user.name"]
         return attrs.evolve(git, variables=variables)
 
     def names(self, *arguments: str, given: Iterable[str] = (), may_skip: bool = True) -> list[str]:
@@ -151,11 +154,6 @@ class Git:
         """The commits in the history of `tips` that aren't in that of `without`."""
         given = "".join([*(f"{tip}\n" for tip in tips), *(f"^{tip}\n" for tip in without)])
         return set(self("rev-list", "--ignore-missing", "--stdin", given=given).split())
-
-
-def escaped(text: str) -> str:
-    """As Git reads it between double quotes."""
-    return text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n")
 
 
 def _as_input(given: str | Path, opened: ExitStack) -> IO[bytes] | int:

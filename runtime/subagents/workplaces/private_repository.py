@@ -16,9 +16,10 @@ from pathlib import Path
 
 import attrs
 
+from subagents.domain.git_config import config_text
 from subagents.domain.runs import WorktreeSpec
 from subagents.workplaces.filters import Filters, rules_for_child, settings_for_child
-from subagents.workplaces.git import Git, escaped
+from subagents.workplaces.git import Git
 
 # What the user's config says of files and of the user. None of these names a program.
 _INHERITED_KEYS = re.compile(
@@ -115,7 +116,7 @@ def _create(
     config = {**settings, **config, "core.bare": "false", "core.logallrefupdates": "true"}
     files = {
         "HEAD": f"ref: refs/heads/{branch}\n",
-        "config": "".join(_config_entry(key, value) for key, value in config.items()),
+        "config": config_text(config.items()),
         "objects/info/alternates": f"{spec.git_dir}/objects\n",
         "packed-refs": "".join(f"{commit} {ref}\n" for ref, commit in refs.items()),
     }
@@ -125,9 +126,3 @@ def _create(
     for name, source in (copied | {"info/sparse-checkout": spec.checkout_git_dir}).items():
         with suppress(FileNotFoundError):
             shutil.copyfile(Path(source, name), git_dir / name)
-
-
-def _config_entry(key: str, value: str) -> str:
-    section, *subsection, name = key.split(".")
-    header = f'{section} "{escaped(".".join(subsection))}"' if subsection else section
-    return f'[{header}]\n\t{name} = "{escaped(value)}"\n'

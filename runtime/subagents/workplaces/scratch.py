@@ -22,7 +22,7 @@ def private_tmp(scratch: Path, run_id: str) -> Path:
 
 
 def worktree(scratch: Path, first_run_id: str) -> Path:
-    """A session keeps one path, as its transcript has it."""
+    """All of a session's runs get the same path, since its transcript mentions it."""
     return scratch / f"worktree-{uuid.UUID(first_run_id).hex[:12]}"
 
 

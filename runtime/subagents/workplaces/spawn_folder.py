@@ -62,13 +62,16 @@ def locate(
                 f"worktree needs a Git repository, and {folder} can't be used as one ({error}). "
                 "Name one with cwd, or leave worktree out"
             ) from None
-        return Location(cwd, worktree, (_UNCOMMITTED,) * is_behind)
+        return Location(cwd, worktree, (_UNCOMMITTED,) if is_behind else ())
     except Refused as refusal:
         return refusal
 
 
 def filters_of_stored_run(config: Config, spec: RunSpec) -> tuple[str, ...]:
-    """With none, a change to a file that needs one is refused, and its worktree is kept."""
+    """The trusted filters of a run that release 0.2.0 stored, or none if they can't be found.
+
+    With none, a change to a file that needs one is refused, and its worktree is kept.
+    """
     assert spec.worktree is not None
     try:
         agent = tenants.confined(config, config.agent(spec.agent_id), spec.tenant, spec.workspace)

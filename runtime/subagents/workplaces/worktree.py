@@ -14,7 +14,7 @@ import attrs
 from msgspec.structs import replace
 
 from subagents.domain.runs import WorktreeSpec
-from subagents.domain.text import one_line, storable
+from subagents.domain.text import first_few, storable
 from subagents.domain.transcript import Entry, Note, WorktreeClosed
 from subagents.forks import exclusive_lock
 from subagents.workplaces import scratch
@@ -22,8 +22,6 @@ from subagents.workplaces.checkout import Checkout
 from subagents.workplaces.git import GitError
 from subagents.workplaces.private_repository import plain_files
 from subagents.workplaces.scratch import remove_tree
-
-_NAMES_SHOWN = 3
 
 
 @attrs.frozen(slots=False)
@@ -35,10 +33,10 @@ class Worktree:
     branch: str
 
     def open(self, last: WorktreeClosed | None, was_open: bool) -> bool:
-        """Have the files there. `last` is the latest closing that left the session's work.
+        """Check the files out, unless they are there. Raises `GitError` or `OSError`.
 
-        Gives whether work may be missing: it `was_open` and is gone, or that work is.
-        Raises `GitError` or `OSError`.
+        `last` is the latest closing that saved work. Gives whether work may be missing, because
+        the worktree `was_open` and has gone, or because that closing's commit has.
         """
         with _locked(self.root):
             if self._holds_work:
@@ -145,7 +143,7 @@ class Worktree:
         return branch, []
 
     def _written(self, names: Sequence[str]) -> list[Path]:
-        """With those of the session's earlier runs, whose worktree may have been kept."""
+        """These files, and those written by earlier runs of the session in a kept worktree."""
         with (self._checkout.records / "written").open("a+b") as listed:
             listed.writelines(b"\0" + os.fsencode(name) for name in names)
             listed.seek(0)
@@ -154,7 +152,7 @@ class Worktree:
         return [self.root / name for name in (*names, *restored)]
 
     def _keep_ignored(self, path: Path) -> None:
-        """It isn't committed, as a merge would then publish a secret, or replace the user's own."""
+        """Move an ignored file aside. A commit could publish a secret, or replace the user's."""
         self._ignored_files.mkdir(mode=0o700, exist_ok=True)
         for file in [each for _, each in plain_files(path)] if path.is_dir() else [path]:
             kept = self._ignored_files / file.relative_to(self.root)
@@ -171,7 +169,7 @@ class Worktree:
             self._unlink()
 
     def _unlink(self) -> None:
-        """Only this worktree's entry. `git worktree prune` would take the user's too."""
+        """Remove Git's record of a linked worktree. `git worktree prune` would take others too."""
         (self._linked_git_dir / "HEAD").unlink(missing_ok=True)
         remove_tree(self._linked_git_dir)
 
@@ -223,5 +221,4 @@ def _locked(folder: str | Path) -> Iterator[None]:
 
 
 def _some(names: Sequence[str]) -> str:
-    shown = ", ".join(one_line(storable(name), 340) for name in names[:_NAMES_SHOWN])
-    return f"{shown} and {len(names) - _NAMES_SHOWN} more" if names[_NAMES_SHOWN:] else shown
+    return first_few(names, 340)

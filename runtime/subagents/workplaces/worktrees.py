@@ -48,7 +48,7 @@ class Worktrees:
         self._config, self._root, self._is_durable = config, root, is_durable
         self._threads = current_env().threads(_THREADS, "subagents-git")
         self._latest_job: dict[str, futures.Future[object]] = {}
-        # The runs whose worktrees are open, if no later supervisor will know of them.
+        # Without a durable store, the runs whose worktrees are open. `aclose` saves their work.
         self._open: dict[str, RunSpec] = {}
 
     async def open(self, spec: RunSpec, history: Sequence[Entry]) -> tuple[Path, bool]:

@@ -11,9 +11,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from subagents.config.files import user_path
+from subagents.domain.git_config import Setting, config_text, parse_setting
 from subagents.tools.files.credential_files import start_of
-
-Setting = tuple[str, str]
 
 CONFIGS = ("config", "config.worktree")
 _INCLUDE = re.compile(r"include\.path|includeif\..*\.path")
@@ -82,17 +81,14 @@ def settings_of(config: Path) -> tuple[Setting, ...]:
     return _read_settings(config, (status.st_ino, status.st_size, status.st_ctime_ns))
 
 
-def config_of(settings: Iterable[Setting]) -> bytes:
-    return os.fsencode("".join(_config_lines(*each) for each in settings))
-
-
 def without_credentials(config: Path) -> bytes:
     """A config with no user or password in any URL, and no header for its requests."""
-    return config_of(
+    kept = (
         (_URLS_USER.sub("", key), _URLS_USER.sub("", value))
         for key, value in settings_of(config)
         if not key.endswith(".extraheader")
     )
+    return os.fsencode(config_text(kept))
 
 
 def git_output(*arguments: str, folder: Path = Path("/")) -> list[str]:
@@ -113,24 +109,12 @@ def git_output(*arguments: str, folder: Path = Path("/")) -> list[str]:
     return os.fsdecode(printed).split("\0")[:-1]
 
 
-def _config_lines(key: str, value: str) -> str:
-    section, _, rest = key.partition(".")
-    subsection, _, name = rest.rpartition(".")
-    header = f"{section} {_quoted(subsection)}" if subsection else section
-    return f"[{header}]\n\t{name} = {_quoted(value)}\n"
-
-
-def _quoted(text: str) -> str:
-    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
-
-
 @lru_cache(maxsize=1024)
 def _read_settings(config: Path, _version: object) -> tuple[Setting, ...]:
     if not config.is_file():
         return ()
     listed = git_output("config", "--file", str(config), "--no-includes", "--null", "--list")
-    entries = (entry.partition("\n") for entry in listed)
-    return tuple((key, value if has_value else "true") for key, has_value, value in entries)
+    return tuple(map(parse_setting, listed))
 
 
 def _users_configs() -> list[Path]:

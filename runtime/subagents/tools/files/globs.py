@@ -11,7 +11,7 @@ from typing import NamedTuple
 import attrs
 from trio.from_thread import check_cancelled
 
-from subagents.domain.text import one_line
+from subagents.domain.text import first_few
 from subagents.errors import ToolError
 from subagents.tools.files.gitignore import IgnoreRules
 from subagents.tools.files.workspace import Workspace, open_folder
@@ -45,21 +45,14 @@ class Skipped:
 
     def notes(self, found_any: bool, codec: str) -> list[str]:
         """Dependencies' folders and binary files matter only when nothing else was found."""
+        ignored = self.ignored if found_any else self.ignored + self.folders
         kinds = (
-            (
-                self.ignored + self.folders * (not found_any),
-                "Ignored: {}. To search there, set include_ignored",
-            ),
+            (ignored, "Ignored: {}. To search there, set include_ignored"),
             (self.undecodable, f"Not {codec.upper()}, so not fully searched: {{}}. Set encoding"),
             (self.unreadable, "Skipped, as they can't be read: {}"),
-            (self.binary * (not found_any), "Skipped as binary: {}"),
+            ([] if found_any else self.binary, "Skipped as binary: {}"),
         )
-        return [f"[{note.format(_some(paths))}.]" for paths, note in kinds if paths]
-
-
-def _some(paths: list[str]) -> str:
-    named = ", ".join(one_line(path, 60) for path in paths[:3])
-    return named + f" and {len(paths) - 3} more" * (len(paths) > 3)
+        return [f"[{note.format(first_few(paths, 60))}.]" for paths, note in kinds if paths]
 
 
 def glob_patterns(pattern: str) -> set[Rest]:

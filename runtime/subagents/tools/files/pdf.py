@@ -22,6 +22,7 @@ from trio.from_thread import check_cancelled
 
 from subagents.config.schema import MIB
 from subagents.domain.text import break_before, one_line, storable
+from subagents.tools.shell.processes import host_python
 
 MAX_PDF_BYTES = 64 * MIB
 MAX_SECONDS = 10.0
@@ -136,12 +137,12 @@ def _reader_slot() -> Iterator[None]:
 
 def _run_worker(file: IO[bytes], *wanted: int) -> tuple[bytes, str | None]:
     """What it printed, and why it was stopped, if it was."""
-    library = find_spec("pypdfium2")
-    if not (library and library.origin and Path(sys.executable or "").name.startswith("py")):
+    library, python = find_spec("pypdfium2"), host_python()
+    if not (library and library.origin and python):
         raise OSError("reading a PDF needs a Python program with pypdfium2 installed")
     arguments = Path(library.origin).parents[1], math.ceil(2 * MAX_SECONDS), 2 * MAX_MEMORY, *wanted
     with subprocess.Popen(
-        [sys.executable, "-I", _WORKER, *map(str, arguments)],
+        [python, "-I", _WORKER, *map(str, arguments)],
         stdin=file,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

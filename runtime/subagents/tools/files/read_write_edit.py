@@ -5,10 +5,9 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import BinaryIO
 
 import attrs
-import msgspec
 from trio.from_thread import check_cancelled
 
 from subagents.config.schema import MIB
@@ -33,11 +32,10 @@ from subagents.tools.files.workspace import (
     open_folder,
     replace_file,
 )
-from subagents.tools.tool import Tool, ToolContext, ToolOutput, attempt_of
+from subagents.tools.parameters import Natural
+from subagents.tools.tool import Tool, ToolContext, ToolOutput, attempt_of, result_room
 
 MAX_IMAGE_BYTES = 3 * MIB  # as base64, it stays under every provider's limit
-
-Natural = Annotated[int, msgspec.Meta(ge=0)]
 
 # Arguments of other products' file tools that ask for less than ours would do.
 _REPLACES = "It replaces the whole file. For a part, use edit"
@@ -61,12 +59,6 @@ _ALIASES = {
 }
 # Children share a workspace, and two edits of one file must not lose each other's change.
 _LOCKS = tuple(threading.Lock() for _ in range(64))
-
-
-def result_room(context: ToolContext) -> int:
-    """How much a tool can return, with a closing note, and not have its middle cut out."""
-    limit = context.max_result_chars
-    return max(limit - 200, limit // 2, 4)
 
 
 @attrs.frozen
@@ -127,7 +119,7 @@ class Files:
             text_files.require_text(page.text, codec, first_bytes, start.line)
         session.add_page(real, version, codec, page)
         session.latest_read = context.call_id, real
-        return page.render(bool(numbered), f', encoding="{codec}"' * (codec != UTF8))
+        return page.render(bool(numbered), "" if codec == UTF8 else f', encoding="{codec}"')
 
     def write(
         self,

@@ -19,9 +19,9 @@ from subagents.tools.files import text_files
 from subagents.tools.files.globs import Found, Skipped, glob_patterns, walk_matching
 from subagents.tools.files.line_matcher import compile_pattern, matching_lines
 from subagents.tools.files.lookalikes import refuse_lookalike
-from subagents.tools.files.read_write_edit import Natural, result_room
 from subagents.tools.files.workspace import Workspace, explained, open_file, open_folder
-from subagents.tools.tool import Tool, ToolContext
+from subagents.tools.parameters import Natural
+from subagents.tools.tool import Tool, ToolContext, result_room
 
 _ALIASES = {
     "query": "pattern",
@@ -116,7 +116,8 @@ class Search:
                     return
                 if text_files.UNDECODABLE in block:
                     block = block.replace(text_files.UNDECODABLE, "\ufffd")
-                    skipped.undecodable += [name] * (not is_noted)
+                    if not is_noted:
+                        skipped.undecodable.append(name)
                     is_noted = True
                 is_first = False
                 yield display.show(block).encode()
@@ -141,8 +142,9 @@ class Search:
             for found in walk_matching(workspace, top, patterns, bool(include_ignored), skipped):
                 try:
                     yield from search(found)
-                except OSError as error:  # with no number, it is a folder, a link or a pipe
-                    skipped.unreadable += [workspace.show(found.path)] * bool(error.errno)
+                except OSError as error:
+                    if error.errno:  # otherwise it is a folder, a link or a pipe
+                        skipped.unreadable.append(workspace.show(found.path))
 
         with explained("search", path or "."), closing(lines()) as found_lines:
             refuse_lookalike(workspace, top)

@@ -44,11 +44,12 @@ class Seen:
 
 @attrs.define
 class SessionFiles:
-    """`files` is what this process saw the session do, and `earlier` what its transcript tells.
+    """What one session has seen.
 
-    That maps each path, as the model wrote it, to digests of the texts that it read or wrote there.
-    `withheld` are the files of which a hook showed it something else, and `latest_read` is the
-    latest call to `read`, with its file.
+    `files` is what it has read or written in this process. `earlier` comes from its transcript, and
+    maps each path, as the model wrote it, to the digests of the texts read or written there.
+    `withheld` are the files whose text a hook changed before the model saw it. `latest_read` is the
+    id of the latest call to `read`, with its file.
     """
 
     files: dict[Path, Seen] = attrs.Factory(dict)

@@ -27,7 +27,7 @@ SHORTEST_REAL_SECRET = 16
 _MARK_ERRORS = "subagents.undecodable"
 _NOT_FOR_FILES = ("idna", "punycode", "unicode-escape", "raw-unicode-escape", "undefined", "utf-7")
 _LINE = re.compile(r"[^\n]*\n|[^\n]+")
-# A CR before it would make what is shown look like a CRLF, so that ending is shown as it is.
+# A CRLF after another CR is shown as it is. Shortened, it would look like a plain CRLF.
 _CRLF = re.compile(r"\r\n(?<!\r\r\n)")
 
 codecs.register_error(_MARK_ERRORS, lambda error: (UNDECODABLE, getattr(error, "end", 0)))
@@ -81,7 +81,7 @@ def is_binary(text: str) -> bool:
 
 
 def require_text(text: str, codec: str, start: bytes, first_line: int = 1) -> None:
-    """Raises `OSError`, saying what to do, unless `text` is all that its bytes said."""
+    """Raises `OSError`, saying what to do, if the file is binary or didn't decode."""
     if (declared := wide_encoding(start)) and codec == UTF8:
         raise OSError(f'it is not UTF-8. Call again with encoding="{declared}"')
     if is_binary(text) and first_line == 1:

@@ -32,10 +32,11 @@ _NEARBY_FOLDERS = 500
 
 @attrs.frozen
 class Workspace:
-    """All paths are real. `hidden` are the protected paths that the child must be kept from.
+    """What one child may read and write. Its paths are real, with no link in them.
 
-    `read_paths` can be read and never changed, even inside `root`. `enclosing` are the protected
-    folders that hold `root`, of which all else is hidden.
+    `hidden` are the protected paths that the child must be kept from. `read_paths` can be read and
+    never changed, even inside `root`. `enclosing` are the protected folders that hold `root`, in
+    which everything but `root` is hidden.
     """
 
     root: Path
@@ -67,7 +68,7 @@ class Workspace:
 
     @cached_property
     def _nearby(self) -> Survey:
-        """It finds what a path alone doesn't show: other names for a guarded file."""
+        """A look through the nearest folders, to find the links to guarded files."""
         return survey((self.root, *self.read_paths), self.hidden, _NEARBY_FOLDERS)
 
     @property

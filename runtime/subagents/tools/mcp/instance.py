@@ -46,7 +46,11 @@ class Listing:
 
 @attrs.define(eq=False)
 class _Life:
-    """One start of the server. Once `settled`, it has a connection or has failed."""
+    """One start of the server.
+
+    It is `settled` once it has a connection or has failed, `over` once it is of no more use, and
+    `gone` once its processes have ended.
+    """
 
     scope: trio.CancelScope = attrs.Factory(trio.CancelScope)
     settled: trio.Event = attrs.Factory(trio.Event)
@@ -142,7 +146,7 @@ class McpInstance:
         logger.warning("mcp.servers.%s: %s", self._name, problem)
 
     def _shown(self, problem: str, length: int) -> str:
-        """With no secret, and with the proxy that the server is reached through."""
+        """A problem without any secret, and with the proxy that the server is reached through."""
         problem, via = self._config.redact(problem), ""
         if (url := self._settings.url) and not self._settings.command:
             with suppress(ValueError):  # the URL is malformed
@@ -163,7 +167,8 @@ class McpInstance:
         from subagents.tools.mcp.client import connect
 
         def on_lost() -> None:
-            if life.connection and not life.over.is_set():  # else a start fails, or we stop it
+            # A start that fails is not a loss, and nor is a server that we stop.
+            if life.connection and not life.over.is_set():
                 life.was_lost = True
                 life.over.set()
 

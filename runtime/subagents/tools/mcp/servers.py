@@ -117,9 +117,9 @@ class McpSource:
         # Where calls change the server's state, as in a browser, reading it has an order too.
         ordered = not all(each.read_only for each in listed)
         tools: dict[str, Tool] = {}
-        for each in sorted(
-            listed, key=lambda each: (_as_tool_name(each.name) != each.name, each.name)
-        ):
+        # The tools whose names are valid as they are come first, so they keep those names.
+        listed.sort(key=lambda each: (_as_tool_name(each.name) != each.name, each.name))
+        for each in listed:
             name = self.prefix + _as_tool_name(each.name)
             if len(name) > _MAX_NAME or name in tools:
                 name = f"{name[: _MAX_NAME - 9]}_{zlib.crc32(each.name.encode()):08x}"

@@ -17,8 +17,8 @@ from subagents.policy.tools import tool_policy
 from subagents.runloop import import_off_loop, in_thread
 from subagents.tools.decorator import builtin_tool
 from subagents.tools.files.lookalikes import refuse_lookalike
-from subagents.tools.files.read_write_edit import Natural, result_room
 from subagents.tools.files.workspace import Workspace, explained, open_folder
+from subagents.tools.parameters import Natural
 from subagents.tools.shell.background import Background, BackgroundCommand, open_background
 from subagents.tools.shell.environment import host_environment
 from subagents.tools.shell.processes import Command, Output, run_command
@@ -27,7 +27,14 @@ from subagents.tools.shell.sandbox.guard import Sandboxes
 from subagents.tools.shell.sandbox.limits import open_limiter
 from subagents.tools.shell.sandbox.network import using_proxy
 from subagents.tools.shell.sandbox.support import unenforceable
-from subagents.tools.tool import MAX_KEPT_BYTES, StillWaiting, Tool, ToolContext, attempt_of
+from subagents.tools.tool import (
+    MAX_KEPT_BYTES,
+    StillWaiting,
+    Tool,
+    ToolContext,
+    attempt_of,
+    result_room,
+)
 
 Seconds = Annotated[float, msgspec.Meta(ge=0)]
 
@@ -182,7 +189,7 @@ class Shell:
         return (await attempt.hold("proxy", opener)).port
 
     def _config_in_force(self) -> Config:
-        """What a run holds outlasts this `Shell`, which a reload replaces."""
+        """A run's limiter and proxy outlast this `Shell`, which a reload replaces."""
         return self.sandboxes.config or self.config
 
     def _command(

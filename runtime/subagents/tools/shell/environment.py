@@ -7,14 +7,14 @@ from subagents.config.settings import Config
 from subagents.tools.files.text_files import SHORTEST_REAL_SECRET
 
 # Nobody is at a terminal, so a program that opened an editor or a pager would wait for ever.
-# Git goes on with the message that it has, and aborts if that is empty. Others see a failure.
+# Git's editor does nothing, so Git uses the message that it has. Every other editor fails.
 UNATTENDED = {
     **dict.fromkeys(("GIT_EDITOR", "GIT_SEQUENCE_EDITOR"), "true"),
     **dict.fromkeys(("EDITOR", "VISUAL", "HGEDITOR", "SVN_EDITOR", "KUBE_EDITOR"), "false"),
     **dict.fromkeys(("GH_EDITOR", "JJ_EDITOR", "SUDO_EDITOR", "SYSTEMD_EDITOR"), "false"),
     **dict.fromkeys(("PAGER", "GIT_PAGER", "MANPAGER", "GH_PAGER", "PSQL_PAGER"), "cat"),
     **dict.fromkeys(("AWS_PAGER", "SYSTEMD_PAGER", "BAT_PAGER"), "cat"),
-    # Vim, even when named outright, waits on at the end of its input. Its -c and -es still work.
+    # A command may run Vim itself, which would wait even with no input. Its -c and -es still work.
     "VIMINIT": "autocmd VimEnter * cquit",
     "GIT_TERMINAL_PROMPT": "0",
     "TERM": "dumb",

@@ -1,4 +1,4 @@
-"""Which addresses `web_fetch` may connect to."""
+"""Which addresses `web_fetch` and a sandbox's proxy may connect to."""
 
 from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network

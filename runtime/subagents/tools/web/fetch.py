@@ -18,9 +18,9 @@ from subagents.models.transport.network_settings import tls_context
 from subagents.runloop import in_thread
 from subagents.tools.decorator import builtin_tool
 from subagents.tools.files import pdf
-from subagents.tools.files.read_write_edit import Natural, result_room
 from subagents.tools.files.text_files import SHORTEST_REAL_SECRET
-from subagents.tools.tool import Tool, ToolContext
+from subagents.tools.parameters import Natural
+from subagents.tools.tool import Tool, ToolContext, result_room
 from subagents.tools.web import addresses
 
 if TYPE_CHECKING:

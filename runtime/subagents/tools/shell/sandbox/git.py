@@ -1,4 +1,4 @@
-"""Files that make Git in a sandbox commit what the user's own Git would.
+"""Files and variables that make Git in a sandbox commit what the user's own Git would.
 
 A sandbox has no home folder, so it lacks the user's identity, ignore rules and filters. It also
 has masks in place of credential files, which Git would take for changes.
@@ -6,19 +6,15 @@ has masks in place of credential files, which Git would take for changes.
 
 import os
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from subagents.config.files import user_path
+from subagents.domain.git_config import FALLBACK_IDENTITY, Setting, config_text, parse_setting
 from subagents.policy.tenants import TENANTS_FOLDER
-from subagents.tools.files.git_controls import (
-    Setting,
-    config_of,
-    git_directories,
-    git_output,
-    settings_of,
-)
+from subagents.tools.files.git_controls import git_directories, git_output, settings_of
 from subagents.tools.files.workspace import Workspace, open_file, open_folder
 from subagents.tools.shell.sandbox.bubblewrap import GIT_CONFIG
 
@@ -40,14 +36,25 @@ _AS_IN_INDEX = (
     'git cat-file blob "$(git config "hidden.blob$(tr -dc 0-9)")"; fi'
 )
 _DEFAULTS = (
-    ("user.name", "Sub-agent"),
-    ("user.email", "subagent@localhost"),
+    *FALLBACK_IDENTITY.items(),
     ("core.excludesfile", str(_IGNORE_FILE)),
     ("core.attributesfile", str(_ATTRIBUTES_FILE)),
     ("filter.hidden.clean", _AS_IN_INDEX),
     ("filter.hidden.smudge", "cat"),
     ("filter.hidden.required", "true"),
 )
+# A sandbox has no key to sign with, and its end would cut short a repack in the background.
+_OVERRIDES = {
+    "commit.gpgsign": "false",
+    "tag.gpgsign": "false",
+    "gc.auto": "0",
+    "maintenance.auto": "false",
+}
+COMMIT_VARIABLES = {
+    "GIT_CONFIG_COUNT": str(len(_OVERRIDES)),
+    **{f"GIT_CONFIG_KEY_{index}": key for index, key in enumerate(_OVERRIDES)},
+    **{f"GIT_CONFIG_VALUE_{index}": value for index, value in enumerate(_OVERRIDES.values())},
+}
 
 
 def files_for_git(
@@ -67,13 +74,28 @@ def files_for_git(
     for checkout in repositories:
         with suppress(OSError):  # the plain masks stay, which Git refuses to stage
             files |= _stand_ins(workspace, checkout, masked, settings)
-    # A stand-in moves with its folder, away from the rule for its path.
+    # A stand-in whose folder is moved no longer matches the rule for its path, so its name has one.
     moving = (f"{_pattern(path.name)} filter=hidden\n" for path in masked if path in files)
     return {
         **files,
-        GIT_CONFIG: config_of(settings),
+        GIT_CONFIG: os.fsencode(config_text(settings)),
         _ATTRIBUTES_FILE: os.fsencode("".join(moving)),
     }
+
+
+def assuming_unchanged(
+    masked: Sequence[Path], worktree: Path, argv: Sequence[str]
+) -> Sequence[str]:
+    """Runs `argv` after telling Git that the tracked files under these masks are unchanged.
+
+    Otherwise `git commit -a` would fail on a protected file, and delete those of a masked folder.
+    """
+    if not masked:
+        return argv
+    git = f"git --literal-pathspecs -C {shlex.quote(str(worktree))}"
+    listing = f"{git} ls-files -z -- {shlex.join(map(str, masked))}"
+    marking = f"{git} update-index -z --assume-unchanged --stdin"
+    return ["/bin/sh", "-c", f'({listing} | {marking}) >/dev/null 2>&1; exec "$@"', "sh", *argv]
 
 
 def _settings(folder: Path) -> tuple[list[Setting], list[Setting]]:
@@ -82,9 +104,7 @@ def _settings(folder: Path) -> tuple[list[Setting], list[Setting]]:
     personal: list[Setting] = []
     local: list[Setting] = []
     for scope, entry in zip(words[::2], words[1::2], strict=False):
-        key, has_value, value = entry.partition("\n")
-        settings = personal if scope in ("system", "global") else local
-        settings.append((key, value if has_value else "true"))
+        (personal if scope in ("system", "global") else local).append(parse_setting(entry))
     return personal, local
 
 

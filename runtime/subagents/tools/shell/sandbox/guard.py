@@ -16,12 +16,13 @@ from subagents.tools.files import git_controls
 from subagents.tools.files.credential_files import may_hold_credentials
 from subagents.tools.files.survey import other_names, survey
 from subagents.tools.files.workspace import Workspace, open_folder
-from subagents.tools.shell.git_guard import GitGuard
-from subagents.tools.shell.git_guard_standby import standing_by
 from subagents.tools.shell.processes import Command, Process
-from subagents.tools.shell.sandbox import bubblewrap, commits
-from subagents.tools.shell.sandbox.git import files_for_git
+from subagents.tools.shell.sandbox import bubblewrap
+from subagents.tools.shell.sandbox.git import COMMIT_VARIABLES, assuming_unchanged, files_for_git
+from subagents.tools.shell.sandbox.git_guard import GitGuard
+from subagents.tools.shell.sandbox.git_guard_standby import standing_by
 from subagents.tools.shell.sandbox.mount_sources import MountSources
+from subagents.tools.shell.sandbox.mounts import Guarded
 
 
 class Sandboxes:
@@ -32,7 +33,7 @@ class Sandboxes:
         self.config: Config | None = None
 
     def reconfigure(self, config: Config) -> None:
-        """Kill those that can see a folder which is now a tenant's: no mask can be added."""
+        """Kill the commands that can see a new tenant's folder, as it is too late to mask it."""
         self.config = config
         for watch, process in self._running.items():
             watch.kill_if_outdated(config, process)
@@ -49,7 +50,9 @@ class Sandboxes:
     ) -> Command:
         """The command that runs `argv` in the sandbox. It reads the disk, so use a thread."""
         _reserve_tenants_folders(config, workspace, shared)
-        tops = [*workspace.read_paths, *[workspace.root] * (workspace.access != "none")]
+        tops = list(workspace.read_paths)
+        if workspace.access != "none":
+            tops.append(workspace.root)
         if worktree := workspace.worktree:
             tops += [worktree.root, *worktree.git_dirs]
         found = survey(tops, {*workspace.hidden, *workspace.enclosing})
@@ -70,17 +73,15 @@ class Sandboxes:
         files = {path: bubblewrap.unnamed_file(data) for path, data in shown.items()}
         replaced = {path: file.fileno() for path, file in files.items()}
         modes, sources = bubblewrap.filter_for(workspace), MountSources()
-        guarded = bubblewrap.Guarded(
-            masked, read_only, [*read_only, *pinned], replaced, modes.fileno(), sources
-        )
+        guarded = Guarded(masked, read_only, [*read_only, *pinned], replaced)
         variables = bubblewrap.ENVIRONMENT
         if worktree and git:
             without_stand_in = [p for p in (*masked, *workspace.hidden) if p not in shown]
             argv = _with_masks_assumed_unchanged(argv, worktree.root, without_stand_in, shared)
-            variables = variables | commits.GIT_VARIABLES
+            variables = variables | COMMIT_VARIABLES
         inherited: list[IO[bytes] | MountSources] = [*files.values(), modes, sources]
         try:
-            command = bubblewrap.sandboxed(argv, workspace, cwd, shared, guarded)
+            command = bubblewrap.sandboxed(argv, workspace, cwd, shared, guarded, modes, sources)
         except BaseException:
             for file in inherited:
                 file.close()
@@ -99,6 +100,8 @@ class Sandboxes:
 
 @attrs.frozen(eq=False)
 class _Watch:
+    """Follows one command: it closes the files that it inherited, and runs the Git check after."""
+
     _sandboxes: Sandboxes
     _config: Config
     _workspace: Workspace
@@ -133,7 +136,7 @@ def _with_masks_assumed_unchanged(
     inside = {path for path in masked if worktree in path.parents and path.exists()}
     new = sorted(inside - shared.unchanged_for_git)
     shared.unchanged_for_git.update(new)
-    return commits.assuming_unchanged(new, worktree, argv)
+    return assuming_unchanged(new, worktree, argv)
 
 
 def _is_git_config(path: Path) -> bool:
@@ -159,7 +162,7 @@ def _reserve_tenants_folders(
 
 @contextmanager
 def _reserved(path: Path) -> Iterator[None]:
-    """The folder exists meanwhile. If no tenant came, the last run to need it removes it.
+    """Keep the folder in existence. If it is still empty, the last run to need it removes it.
 
     Removing it sooner would lift other sandboxes' masks, so each run holds a shared lock on it.
     """

@@ -31,7 +31,7 @@ from subagents.tools.shell.sandbox.usage import BUBBLEWRAPS_PROCESSES, Usage, ma
 _DEFAULT_TMP_MB = 10_240
 _MOST_PROCESSES = 4_000_000  # Linux has no more ids
 _SHARE_FOR_ALL_RUNS = 0.75
-# About as fast as a runaway grows in a second, which says how soon it could reach a limit.
+# About how fast a runaway command grows, from which we judge how soon it could reach a limit.
 _BYTES_A_SECOND, _PROCESSES_A_SECOND = 2048 * MIB, 10_000
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.25
 _LONGEST_PAUSE_FOR_MANY_FILES = 5
@@ -192,7 +192,7 @@ class Limiter:
         return 0
 
     def _memory_left(self, limits: Limits, usages: dict["_Limited", Usage]) -> float:
-        """The run that uses most also answers for what all the runs use together."""
+        """The run that uses most is also held to the limit on all runs together."""
         used, limit = sum(usage.memory for usage in usages.values()), limits.memory_mb * MIB
         _memory_in_use[self] = used
         of_all = list(_memory_in_use.values())

@@ -43,7 +43,9 @@ async def listen_inside(shared: bubblewrap.Shared) -> socket.socket:
     with ours, theirs:
         argv = [str(python_program()), "-I", "-S", "-c", _MAKE_LISTENER, str(theirs.fileno())]
         descriptors = (*shared.namespaces.values(), theirs.fileno())
-        command = Command([*bubblewrap.entering(shared), *argv], "/", {}, True, descriptors)
+        command = Command(
+            [*bubblewrap.entering(shared), *argv], "/", {}, contained=True, descriptors=descriptors
+        )
         if await run_command(command, math.inf, output := Output(1000)) != 0:
             raise OSError(f"the sandbox's proxy can't start: {output.text().strip()}")
         _, [listener], _, _ = socket.recv_fds(ours, 1, 1)
@@ -65,7 +67,7 @@ def using_proxy(command: Command, port: int, hosts: Sequence[str], tmp: Path | N
 
 
 def _share_authorities(tmp: Path) -> bool:
-    """Commands trust what the host does. Its files may hold keys too, which stay behind."""
+    """Give commands the certificates that the host trusts, without any keys from those files."""
     with suppress(OSError), open_folder(tmp) as folder:
         if os.path.lexists(tmp / _AUTHORITIES):
             return True

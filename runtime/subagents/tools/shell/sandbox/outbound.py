@@ -126,7 +126,7 @@ async def _ask_socks(
         await stream.send_all(connection.data_to_send())
         return await _receive_exactly(stream, size)
 
-    offered = [methods.NO_AUTH_REQUIRED, *[methods.USERNAME_PASSWORD] * bool(user)]
+    offered = [methods.NO_AUTH_REQUIRED, *([methods.USERNAME_PASSWORD] if user else [])]
     connection.send(socks5.SOCKS5AuthMethodsRequest(offered))
     chosen = connection.receive_data(await answer(2))
     if chosen == socks5.SOCKS5AuthReply(methods.USERNAME_PASSWORD):

@@ -48,7 +48,10 @@ class _NotServed(Exception):
 
 @attrs.define
 class Proxy:
-    """`config` gives the one in force. `note` adds to the Notes. `told` is for the child."""
+    """`config` gives the config in force. `note` adds to the run's Notes.
+
+    The lines in `told` are shown to the child with its command's result.
+    """
 
     port: int
     _config: Callable[[], Config]
@@ -182,7 +185,7 @@ class Proxy:
 
 
 def _read_target(request: h11.Request) -> tuple[Destination, str, str]:
-    """Where the request is for, that as it was written, and the path."""
+    """The request's destination, its host and port as they were written, and its path."""
     target = request.target.decode("latin-1")
     with suppress(ValueError):
         if request.method == b"CONNECT":
@@ -238,11 +241,9 @@ async def _forward(
 def _passed_on(message: h11.Request | h11.Response) -> list[Header]:
     """A chunked body's stated length is dropped, as two servers could disagree on which counts."""
     is_chunked = any(name == b"transfer-encoding" for name, _ in message.headers)
-    dropped = (*_FOR_ONE_HOP, *[b"content-length"] * is_chunked)
-    return [
-        *(each for each in message.headers.raw_items() if each[0].lower() not in dropped),
-        _CLOSE,
-    ]
+    dropped = (*_FOR_ONE_HOP, b"content-length") if is_chunked else _FOR_ONE_HOP
+    kept = [each for each in message.headers.raw_items() if each[0].lower() not in dropped]
+    return [*kept, _CLOSE]
 
 
 async def _answer(
@@ -251,7 +252,9 @@ async def _answer(
     body, status = f"{refusal}.\n".encode(errors="replace"), refusal.status
     headers = [(b"Content-Type", b"text/plain"), (b"Content-Length", b"%d" % len(body)), _CLOSE]
     head = h11.Response(status_code=int(status), reason=status.phrase, headers=headers)
-    await send_events(client, stream, head, *[h11.Data(body)] * (request.method != b"HEAD"))
+    await send_events(
+        client, stream, head, *([] if request.method == b"HEAD" else [h11.Data(body)])
+    )
     await stream.send_eof()
     # Closing with some of the request unread would reset the connection, and lose the answer.
     with trio.move_on_after(1):

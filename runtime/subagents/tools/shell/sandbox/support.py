@@ -13,7 +13,7 @@ _NO_WAY_TO_LIMIT = "no cgroup is delegated to us, and /proc doesn't list a proce
 
 
 def unenforceable(settings: Sandbox) -> str | None:
-    """Why this machine can't do what these settings ask for. A default is not asked for."""
+    """Why this machine can't do what these settings ask for. Default limits don't count."""
     asked = {"memoryMb": settings.limits.memory_mb, "processes": settings.limits.processes}
     if (key := next((key for key in asked if asked[key]), None)) and not _can_limit():
         return f"sandbox.limits.{key} can't be enforced here: {_NO_WAY_TO_LIMIT}"

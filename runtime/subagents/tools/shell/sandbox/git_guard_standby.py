@@ -13,9 +13,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from subagents.forks import keep_from_forks
-from subagents.tools.shell.git_guard import GitGuard
 from subagents.tools.shell.processes import host_python
+from subagents.tools.shell.sandbox.git_guard import GitGuard
 
+_FOLDER_OF_PACKAGE = Path(__file__).parents[4]
 _PROGRAM = """
 import pickle, sys
 sys.path += sys.argv[2:]
@@ -36,15 +37,7 @@ def standing_by(guard: GitGuard, workspace: Path) -> Iterator[None]:
         state.seek(0)
         check = [python, "-I", "-c", _PROGRAM, str(state.fileno())]
         waiter = subprocess.Popen(
-            [
-                "/bin/sh",
-                "-c",
-                'read _ || exec "$@"',
-                "-",
-                *check,
-                Path(__file__).parents[3],
-                *folders,
-            ],
+            ["/bin/sh", "-c", 'read _ || exec "$@"', "-", *check, _FOLDER_OF_PACKAGE, *folders],
             cwd="/",
             env={"PATH": os.environ.get("PATH", os.defpath)},
             stdin=subprocess.PIPE,

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import attrs
 
+from subagents.domain.git_config import config_text
 from subagents.tools.files import git_controls, other_vcs
 from subagents.tools.files.survey import Survey, survey
 from subagents.tools.files.workspace import Workspace, open_folder
@@ -110,7 +111,7 @@ class GitGuard:
                     yield from (p for p in parts if os.path.lexists(p) and not _is_harmless(p))
 
     def _survey(self) -> Survey:
-        """A command could hide a repository in a folder that can be entered but not listed."""
+        """Open up the folders that the command made unlistable, as one could hide a repository."""
         workspace, tried = self._workspace, set(self._unlistable)
         while closed := (found := survey([workspace.root], workspace.hidden)).unlistable - tried:
             tried |= closed
@@ -121,7 +122,7 @@ class GitGuard:
 
 
 def _is_used(directory: Path) -> bool:
-    """A pointer may name any folder, but Git obeys only one that has its files."""
+    """A `.git` file may point to any folder, but Git uses only one with `refs` or `commondir`."""
     return any(os.path.lexists(directory / name) for name in ("refs", "commondir"))
 
 
@@ -150,7 +151,7 @@ def _set_aside(path: Path, link_target: Path | None) -> str:
         elif harmless := [each for each in settings if _RUNS_NOTHING.fullmatch(each[0])]:
             made = os.open(path.name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder)
             with os.fdopen(made, "wb") as file:
-                file.write(git_controls.config_of(harmless))
+                file.write(os.fsencode(config_text(harmless)))
     return kept
 
 
