@@ -28,7 +28,7 @@ from subagents.domain.runs import (
 )
 from subagents.domain.tally import Tally
 from subagents.domain.transcript import Entry, Note
-from subagents.domain.views import PAUSED_AT_LIMIT, StoredSteer
+from subagents.domain.views import PAUSED, PAUSED_AT_LIMIT, PAUSED_WITH_ITS, StoredSteer
 
 CORRUPT = "its stored record is corrupt, and was set aside in the store's `damaged` table"
 
@@ -64,8 +64,8 @@ def lane_of(spec: RunSpec, crashes: int = 0) -> Lane:
 
 def describe_pause(own: PausedBy, paused_with: str | None) -> str | None:
     if own:
-        return PAUSED_AT_LIMIT if PausedBy.LIMIT in own else "paused"
-    return paused_with and f"paused with its {paused_with}"
+        return PAUSED_AT_LIMIT if PausedBy.LIMIT in own else PAUSED
+    return paused_with and PAUSED_WITH_ITS[paused_with]
 
 
 class Progress(Struct, omit_defaults=True, gc=False):
