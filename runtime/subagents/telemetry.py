@@ -31,7 +31,7 @@ from subagents.errors import ConfigError
 
 _MAX_NAME = 200
 
-# The presets that OpenTelemetry's conventions call otherwise than we do.
+# OpenTelemetry's names for providers, where they differ from our presets'.
 _PROVIDER_NAMES = {
     "azure": "azure.ai.openai",
     "bedrock": "aws.bedrock",
@@ -125,7 +125,7 @@ class SpanRecorder:
             **({"subagents.tenant": run.tenant} if run.tenant else {}),
             **(_model(run.model) if run.model else {}),
         }
-        # A root: the current span is whichever the host was in when it opened the supervisor.
+        # This is a root span, since the current one is wherever the host opened the supervisor.
         name = f"invoke_agent {run.agent_id}"
         links = [_link_to(spec.span)] if spec and spec.span else []
         return self._tracer.start_span(name, Context(), SpanKind.INTERNAL, attributes, links)

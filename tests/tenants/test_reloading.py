@@ -3,7 +3,10 @@
 import pytest
 
 from subagents import Forbidden
+from subagents.config.presets import PRESETS
+from subagents.testing import ScriptedModel
 from tests.child.acp.test_acp import ASKS, DONE, config_for, hosting, ran, until
+from tests.support.host import host
 from tests.support.provider import Provider, Reply
 
 SHARED_KEYS = {"tenants": {"defaults": {"sharedKeys": True}}}
@@ -78,3 +81,11 @@ async def test_a_new_restriction_binds_an_acp_agents_approved_call(tmp_path, cha
         outcome = await run.wait()
     assert (outcome.status, ran(tmp_path)) == (status, "cat;")
     assert status == "success" or outcome.error.startswith("it can't go on under the new config")
+
+
+async def test_a_hosts_model_is_priced_once_a_reload_adds_its_provider():
+    async with host(config={}, models={"lab/gpt-4o": ScriptedModel()}) as h:
+        assert (await (await h.me.spawn("before")).wait()).cost is None
+        lab = {"baseUrl": PRESETS["openai"].url, "api": "openai-completions"}
+        await h.supervisor.reload({"models": {"providers": {"lab": lab}}})
+        assert (await (await h.me.spawn("after", model="lab/gpt-4o")).wait()).cost > 0

@@ -1,4 +1,4 @@
-"""A service where people read: a long text becomes several messages, in order, each once."""
+"""A chat service. A long text is posted as several messages, in order, and each only once."""
 
 from abc import abstractmethod
 from typing import ClassVar
@@ -6,13 +6,14 @@ from weakref import WeakValueDictionary
 
 import trio
 
+from subagents.bounded_cache import BoundedCache
 from subagents.channels.parts import split
 from subagents.channels.protocol import Route
 from subagents.channels.service import Service
 from subagents.config.settings import Config
 from subagents.domain.announce import Announce
 
-# An announce that the host acknowledges itself is never finished here.
+# The host may acknowledge a half-posted announce itself, so the record of those is bounded.
 _MAX_UNFINISHED = 10_000
 
 
@@ -24,7 +25,7 @@ class Chat(Service):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         self._locks: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
-        self._parts_posted: dict[str, int] = {}
+        self._parts_posted = BoundedCache[str, int](_MAX_UNFINISHED)
 
     async def post(self, announce: Announce, text: str) -> None:
         parts, posted = split(text, self.max_message, self._escape), self._parts_posted
@@ -32,12 +33,10 @@ class Chat(Service):
             for index in range(posted.get(announce.id, 0), len(parts)):
                 await self._post_part(announce.route, parts[index], f"{announce.id}:{index}")
                 posted[announce.id] = index + 1
-                if len(posted) > _MAX_UNFINISHED:
-                    del posted[next(iter(posted))]
         posted.pop(announce.id, None)
 
     def _lock_for(self, place: str) -> trio.Lock:
-        """One post at a time, so that parts don't interleave and a limit is seen coming."""
+        """One post at a time, so that parts don't interleave and each sees the last rate limit."""
         return self._locks.setdefault(place, trio.Lock())
 
     @abstractmethod

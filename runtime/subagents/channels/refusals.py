@@ -9,7 +9,7 @@ from subagents.backoff import Backoff
 from subagents.bounded_cache import BoundedCache
 
 _DELAY = Backoff(first=1, longest=60)
-# One or two may fail by their own fault, which mustn't hold up the others.
+# One or two requests may fail by their own fault, and that mustn't hold up the others.
 _REQUESTS_TO_BLAME_THE_SERVICE = 3
 
 
@@ -38,7 +38,7 @@ class Refusals:
     def failed(
         self, place: str, request_id: str, cause: str, *, is_certain: bool, seconds: float = 0
     ) -> None:
-        """`is_certain` says that the failure isn't the request's own. `seconds` were asked for."""
+        """With `is_certain`, the fault is the service's. `seconds` is the wait it asked for."""
         now = trio.current_time()
         streak = self._streaks[place] = self._streaks.get(place) or _Streak()
         if len(streak.requests) < _REQUESTS_TO_BLAME_THE_SERVICE:

@@ -109,7 +109,7 @@ class Service(ABC):
     ) -> dict[str, Any]:
         """The service's JSON reply. A rate limit on `place` is waited out, if there is time.
 
-        While the service or the place is backed off from, it raises without sending.
+        While we are backing off from the service or the place, this raises without sending.
         """
         while True:
             await self._wait_for_turn(place)
@@ -130,7 +130,7 @@ class Service(ABC):
     async def _send_once(
         self, place: str, request_id: str, url: str, headers: Mapping[str, str], body: bytes
     ) -> dict[str, Any] | None:
-        """None after a rate limit."""
+        """The service's JSON reply, or None if it was rate limited."""
         try:
             response = await self._exchange(url, headers, body)
         except Exception as error:
@@ -142,7 +142,7 @@ class Service(ABC):
             return None
         try:
             reply = msgspec.json.decode(response.body, type=dict[str, Any])
-        except (ValueError, msgspec.DecodeError):
+        except ValueError:
             reply = {}
         if status >= 300:
             said = reply.get("message") or reply.get("error") or responses.get(status, "")
@@ -202,7 +202,7 @@ class Service(ABC):
         return max(0, until - trio.current_time())
 
     async def _exchange(self, url: str, headers: Mapping[str, str], body: bytes) -> Response:
-        """It follows no redirect, which could carry a token or a result elsewhere."""
+        """No redirect is followed, as one could carry a token or a result elsewhere."""
         await import_off_loop("subagents.models.transport.curl")
         from subagents.models.transport.curl import CurlTransport
 
@@ -210,7 +210,7 @@ class Service(ABC):
         self._transport = self._transport or CurlTransport(self._network)
         response = Response()
         with trio.fail_after(_REQUEST_SECONDS):
-            await self._transport.post(
-                url, {**_HEADERS, **headers}, body, response.take_head, response.take_body
+            await self._transport.request(
+                "POST", url, {**_HEADERS, **headers}, body, response.take_head, response.take_body
             )
         return response

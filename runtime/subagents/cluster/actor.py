@@ -46,8 +46,8 @@ class WorkerActor:
         self._outbox = _Outbox()
         self._loop = _Loop(self._outbox.post)
 
-    def start(self, parcel: bytes, folder_name: str, log_level: int) -> wire.Hello:
-        """The parcel holds keys. It comes here because Ray stores a constructor's arguments."""
+    def start(self, payload: bytes, folder_name: str, log_level: int) -> wire.Hello:
+        """The payload holds keys, and Ray would store it if the constructor took it."""
         name = f"{socket.gethostname()}:{os.getpid()}"
         logger = logging.getLogger("subagents")
         logger.setLevel(log_level)
@@ -55,7 +55,7 @@ class WorkerActor:
         scratch = Path(tempfile.gettempdir()).resolve() / folder_name / uuid.uuid4().hex
         try:
             leave_reaper(scratch)
-            worker = self._loop.start(unpack(parcel, scratch))
+            worker = self._loop.start(unpack(payload, scratch))
         except Exception as error:
             return wire.Hello(name, describe(error))
         self._replied_at = time.monotonic()
@@ -77,15 +77,15 @@ class WorkerActor:
         self._loop.stop()
 
     def _renew_lease(self) -> None:
-        # Counted from our last reply, which a new call shows to have arrived. The supervisor counts
-        # from that arrival, so this end always lapses first, however long the calls take.
+        # A new call proves that our last reply arrived. We count from sending that reply and the
+        # supervisor from getting it, so the lease always ends here first.
         self._lease_ends = self._replied_at + self._lease_seconds
 
     def _exit_when_lease_ends(self) -> None:
         while (left := self._lease_ends - time.monotonic()) > 0:
             time.sleep(left)
         self.stop()
-        os._exit(1)  # nothing less stops a tool that runs in a thread
+        os._exit(1)  # only an exit stops a tool that runs in a thread
 
 
 class _Loop:
@@ -151,18 +151,18 @@ class _Outbox(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self._lines: deque[bytes] = deque()
-        self._has_mail = threading.Condition()
+        self._has_lines = threading.Condition()
 
     def emit(self, record: logging.LogRecord) -> None:
         self.post(wire.Logged(record.name, record.levelno, storable(self.format(record))))
 
     def post(self, message: FromChild | wire.Logged) -> None:
         line = wire.encode(message)
-        with self._has_mail:
+        with self._has_lines:
             self._lines.append(line)
-            self._has_mail.notify()
+            self._has_lines.notify()
 
-    def take(self, patience: float) -> bytes:
-        with self._has_mail:
-            self._has_mail.wait_for(lambda: self._lines, patience)
+    def take(self, seconds: float) -> bytes:
+        with self._has_lines:
+            self._has_lines.wait_for(lambda: self._lines, seconds)
             return wire.take_batch(self._lines)

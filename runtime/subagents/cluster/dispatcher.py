@@ -35,10 +35,12 @@ log = logging.getLogger("subagents.cluster")
 
 @attrs.define
 class _Waiting:
+    """A child that no worker can take yet, and the messages that have come for it."""
+
     start: Start
     # Its deadline is the run's timeout, and it is cancelled when the wait ends.
     scope: trio.CancelScope
-    mail: list[ToChild] = attrs.Factory(list)
+    messages: list[ToChild] = attrs.Factory(list)
 
 
 class Dispatcher:
@@ -48,7 +50,7 @@ class Dispatcher:
         self._nursery, self._post = nursery, post
         # The workers that take new children, and how many each has.
         self.loads: dict[RemoteWorker, int] = {}
-        self._homes: dict[_Child, RemoteWorker] = {}
+        self._worker_of: dict[_Child, RemoteWorker] = {}
         self._waiting: dict[_Child, _Waiting] = {}
         self._watch = WatchText(False)
         self._paused = PauseScopes(frozenset())
@@ -75,12 +77,12 @@ class Dispatcher:
         if isinstance(message, Start):
             if not self._place(message):
                 self._hold(message)
-        elif home := self._homes.get(child):
-            home.send(message)
+        elif owner := self._worker_of.get(child):
+            owner.send(message)
         elif isinstance(message, Stop):
             self._end_wait(child, None)
         elif waiting := self._waiting.get(child):
-            waiting.mail.append(message)
+            waiting.messages.append(message)
 
     def reconfigure(self, config: Config) -> None:
         self._new_config = NewConfig(pickle.dumps(config))
@@ -89,7 +91,7 @@ class Dispatcher:
 
     def receive(self, message: FromChild) -> None:
         if isinstance(message, Exited):
-            worker = self._homes.pop((message.run_id, message.attempt))
+            worker = self._worker_of.pop((message.run_id, message.attempt))
             self.loads[worker] -= 1
         self._post(message)
 
@@ -97,13 +99,13 @@ class Dispatcher:
         self.loads[worker] = 0
         worker.send(self._watch)
         worker.send(self._paused)
-        if self._new_config:  # it started with the first one
+        if self._new_config:  # a new worker starts with the config from before any reload
             worker.send(self._new_config)
         for child, waiting in list(self._waiting.items()):
             left = max(0, waiting.scope.deadline - trio.current_time())
             if self._place(replace(waiting.start, seconds_left=None if left == math.inf else left)):
                 self._waiting.pop(child).scope.cancel()
-                for message in waiting.mail:
+                for message in waiting.messages:
                     self.send(message)
 
     def withdraw(self, worker: RemoteWorker) -> int:
@@ -112,15 +114,15 @@ class Dispatcher:
 
     def give_up(self, worker: RemoteWorker) -> None:
         """Hand a withdrawn worker's runs back to the supervisor."""
-        for child in [child for child, home in self._homes.items() if home is worker]:
-            del self._homes[child]
+        for child in [child for child, owner in self._worker_of.items() if owner is worker]:
+            del self._worker_of[child]
             self._post(Lost(*child))
 
     def _place(self, start: Start) -> bool:
         able = (w for w in self.loads if not (start.spec.sandbox and w.sandbox_problem))
         if (worker := min(able, key=self.loads.__getitem__, default=None)) is None:
             return False
-        self._homes[start.run_id, start.attempt] = worker
+        self._worker_of[start.run_id, start.attempt] = worker
         self.loads[worker] += 1
         worker.send(start)
         return True

@@ -20,7 +20,7 @@ from subagents.domain.text import head_and_tail
 from subagents.errors import ConfigError, describe
 from subagents.runloop import in_thread, open_plain_nursery
 
-# Runs never move, so opening on the first worker alone would give it the whole first burst.
+# How long to wait for the other workers. Runs never move, so the first would keep a whole burst.
 _STRAGGLER_SECONDS = 10
 _LONGEST_RETRY_SECONDS = 30
 
@@ -28,16 +28,18 @@ log = logging.getLogger("subagents.cluster")
 
 
 class Fleet:
+    """Starts the workers, and replaces each one that is lost."""
+
     def __init__(
         self,
         settings: Ray,
         create: Callable[[], Any],
-        parcel: bytes,
+        payload: bytes,
         dispatcher: Dispatcher,
         nursery: trio.Nursery,
         config: Config,
     ) -> None:
-        self._settings, self._create, self._parcel = settings, create, parcel
+        self._settings, self._create, self._payload = settings, create, payload
         self._dispatcher, self._nursery, self._config = dispatcher, nursery, config
         self._folder_name = f"subagents-{uuid.uuid4().hex}"
         self._opening: trio.CancelScope | None = None
@@ -85,7 +87,7 @@ class Fleet:
 
     async def _start(self, worker: RemoteWorker) -> bool:
         try:
-            await worker.start(self._create, self._parcel, self._folder_name)
+            await worker.start(self._create, self._payload, self._folder_name)
         except Exception as error:
             problem = f"a worker could not start: {self._explain(error)}"
             if self._opening:
@@ -116,12 +118,12 @@ async def open_fleet(
     resources: ResourceSpec, settings: Ray, deadline: float, dispatcher: Dispatcher
 ) -> AsyncIterator[None]:
     """Raises `ConfigError` by `deadline`. Leaving ends the workers, even when cancelled."""
-    parcel = await in_thread(pack, resources)
+    payload = await in_thread(pack, resources)
     async with connect(settings, deadline) as runtime_env, open_plain_nursery() as nursery:
         try:
             create = await in_thread(actor_factory, settings, runtime_env)
         except (ValueError, TypeError) as error:
             raise ConfigError(f"Ray refuses these settings: {error}") from None
-        await Fleet(settings, create, parcel, dispatcher, nursery, resources.config).open(deadline)
+        await Fleet(settings, create, payload, dispatcher, nursery, resources.config).open(deadline)
         yield
         nursery.cancel_scope.cancel()

@@ -27,7 +27,7 @@ _CANT_UNPACK = (
 
 
 class _Pickler(CloudPickler):
-    """Mends what goes wrong between msgspec and classes that can't be imported, so are copied."""
+    """Cloudpickle copies a class that can't be imported. This makes the copy work with msgspec."""
 
     def reducer_override(self, obj: Any) -> Any:
         if obj is dataclasses.MISSING:  # A copy of it would count as each field's default.
@@ -42,10 +42,10 @@ class _Pickler(CloudPickler):
 
 
 def pack(resources: ResourceSpec) -> bytes:
-    """Raises `ConfigError`."""
-    parcel = io.BytesIO()
+    """Each part is pickled separately, so that a `ConfigError` can name the one that fails."""
+    payload = io.BytesIO()
     # One pickler for all the parts, so that an object which they share is still shared.
-    pickler: pickle.Pickler = _Pickler(parcel)  # type: ignore[no-untyped-call]
+    pickler: pickle.Pickler = _Pickler(payload)  # type: ignore[no-untyped-call]
     pickler.dump(
         (
             resources.config,
@@ -67,15 +67,15 @@ def pack(resources: ResourceSpec) -> bytes:
             pickler.dump(function)
     with _naming_failure(_HOOKS, _CANT_PACK):
         pickler.dump(resources.hooks)
-    return parcel.getvalue()
+    return payload.getvalue()
 
 
-def unpack(parcel: bytes, scratch: Path) -> ResourceSpec:
+def unpack(payload: bytes, scratch: Path) -> ResourceSpec:
     """The resources for one worker. Its siblings' scratch folders, beside its own, are protected.
 
     Raises `ConfigError`.
     """
-    load = pickle.Unpickler(io.BytesIO(parcel)).load
+    load = pickle.Unpickler(io.BytesIO(payload)).load
     config, protected, tool_names, model_names, function_names = load()
     session_tools, tools, models, functions = load(), [], {}, {}
     for name in tool_names:

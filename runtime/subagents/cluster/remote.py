@@ -52,12 +52,12 @@ class RemoteWorker:
         self._outbox: deque[bytes] = deque()
         self._idle = trio.lowlevel.ParkingLot()
 
-    async def start(self, create: Callable[[], Any], parcel: bytes, folder_name: str) -> None:
+    async def start(self, create: Callable[[], Any], payload: bytes, folder_name: str) -> None:
         """Waits for as long as the cluster has no room. Call `stop` however this ends."""
         # Ray ends an actor whose handle is dropped, as this one is if we are cancelled.
         self._actor = await _use_ray(create)
         level = logging.getLogger("subagents").getEffectiveLevel()
-        hello: wire.Hello = await self._call("start", parcel, folder_name, level)
+        hello: wire.Hello = await self._call("start", payload, folder_name, level)
         if hello.problem:
             raise ConfigError(hello.problem)
         self.name, self.sandbox_problem = hello.name, hello.sandbox_problem

@@ -1,6 +1,6 @@
 """Sends a request to its model: one of the host's, a provider's, or the embedded engine's."""
 
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import lru_cache
 from importlib.util import find_spec
@@ -51,22 +51,33 @@ class Backends:
         self._http: HttpModels | None = None
         self._local: LocalEngines | None = None
 
-    async def complete(
+    def complete(
         self,
         request: ModelRequest,
         on_text: Callable[[str], None],
         key: str | None = None,
         meter: Meter | None = None,
-    ) -> AssistantTurn:
+    ) -> Awaitable[AssistantTurn]:
         """Make one attempt. Cancelling it closes its connection. `key` replaces the config's.
 
         Raises `ModelError`, free of secrets. What a host's own model raises passes through.
         """
-        if (model := self._host_models.get(request.model)) is not None:
-            if self._has_address(request.model):
-                await self.prices.load()  # it is named for a provider, so the table may price it
-            return await model.complete(request, on_text)
-        meter = meter or Meter()
+        # This isn't async, so that a run holds one coroutine fewer while it waits for its model.
+        if (model := self._host_models.get(request.model)) is None:
+            return self._call_provider(request, on_text, key, meter or Meter())
+        if self._has_address(request.model):  # it is named for a provider, whose prices apply
+            return self._call_after_loading_prices(model, request, on_text)
+        return model.complete(request, on_text)
+
+    async def _call_after_loading_prices(
+        self, model: Model, request: ModelRequest, on_text: Callable[[str], None]
+    ) -> AssistantTurn:
+        await self.prices.load()
+        return await model.complete(request, on_text)
+
+    async def _call_provider(
+        self, request: ModelRequest, on_text: Callable[[str], None], key: str | None, meter: Meter
+    ) -> AssistantTurn:
         try:
             backend: LocalEngines | HttpModels
             if is_local(self._config, request.model):
@@ -100,6 +111,7 @@ class Backends:
     def reconfigure(self, config: Config) -> None:
         self._config = config
         self._targets.clear()
+        self._has_address.cache_clear()
         self.prices.reconfigure(config)
         if self._http:
             self._http.reconfigure(config)
@@ -112,7 +124,7 @@ class Backends:
         return quirks is None or quirks.supports_tools
 
     async def context_window(self, name: str, may_load: bool) -> int | None:
-        """With `may_load`, the price table is loaded for it if need be, which is slow."""
+        """None if it is unknown. `may_load` allows loading the price table, which is slow."""
         window = self.prices.context_window(name)
         if self._http and (served := self._served_window(name, window)):
             return served[0]
@@ -123,15 +135,15 @@ class Backends:
         return self.window_and_source(name)[0]
 
     def window_and_source(self, name: str) -> tuple[int | None, str]:
-        """By the config, or else by the price table, unless the server has said it has less."""
+        """The window in the config or the price table, unless the server reports a smaller one."""
         listed = self.prices.context_window(name)
         source = "the config" if self._config.model(name).context_window else "the price table"
         return self._served_window(name, listed) or (listed, source)
 
     def _served_window(self, name: str, listed: int | None) -> tuple[int, str] | None:
         if served := self._http and self._http.windows:
-            if (told := served.told.get(name)) and not (listed and listed < told):
-                return told, "the server"
+            if (window := served.reported.get(name)) and not (listed and listed < window):
+                return window, "the server"
             if not listed and name in served.assumed:
                 return served.assumed[name], "Ollama's default, as the server didn't say"
         return None
@@ -140,7 +152,7 @@ class Backends:
         return bool(base_url(self._config, name.partition("/")[0]))
 
     def output_cap(self, name: str, window: int) -> int | None:
-        """A cap that leaves most of the window for the request. None if none need be sent."""
+        """An output cap that leaves most of the window for the request, if one must be sent."""
         info = self._config.model(name)
         if info.max_tokens:
             return min(info.max_tokens, window // 2)
@@ -150,7 +162,7 @@ class Backends:
         return min(quirks.default_max_tokens, window // (4 if window < 100_000 else 3))
 
     def needs_its_reasoning(self, name: str) -> bool:
-        """Whether a model can't think in a tool loop whose earlier thoughts it isn't sent."""
+        """Whether a model stops thinking if the turns of its tool loop lose their reasoning."""
         quirks = self._config.model(name).api == MESSAGES and self._quirks(name)
         return bool(quirks and quirks.thinking_format != "adaptive")
 

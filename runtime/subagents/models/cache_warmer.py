@@ -26,14 +26,16 @@ class _Prefix:
 
 
 class CacheWarmer:
+    """Holds requests back, for a few seconds at most, until the first like them gets a reply."""
+
     def __init__(self) -> None:
         self._prefixes = BoundedCache[tuple[str, str], _Prefix]()
 
     @asynccontextmanager
-    async def in_turn(
+    async def after_first_reply(
         self, request: ModelRequest, on_text: Callable[[str], None]
     ) -> AsyncIterator[Callable[[str], None]]:
-        """Enter when the request may be sent. Its reply's text goes to the callback given."""
+        """Wait until the request may be sent. Gives the `on_text` to use for its reply."""
         key, now = (request.model, request.cache_key), trio.current_time()
         prefix = self._prefixes.get(key)
         if prefix is None or now - prefix.last_sent_at > _KEPT_SECONDS:

@@ -15,8 +15,7 @@ from subagents.config.schema import Provider
 from subagents.domain.failures import Failure
 from subagents.models.classify import classify, error_body
 from subagents.models.protocol import ModelError
-from subagents.models.transport.curl import CurlTransport
-from subagents.models.transport.interface import TransportError
+from subagents.models.transport.curl import CurlTransport, TransportError
 from subagents.models.transport.network_settings import network_settings
 from subagents.models.wire.reply import Reply
 
@@ -61,7 +60,7 @@ class Endpoint:
         self._vendor, self._preset = vendor, preset.id if preset else ""
         self._hostname, self._has_login = parts.hostname, bool(user)
         self._key = str(provider.api_key or "")
-        # The variables are meant for the provider of the vendor's name, and no other may see them.
+        # A vendor's environment variables go only to the provider that has the vendor's name.
         self._defaults = _COMMON_HEADERS | (_environment_headers(vendor) if name == vendor else {})
         if vendor == "anthropic":
             self._defaults["anthropic-version"] = _ANTHROPIC_VERSION
@@ -79,14 +78,16 @@ class Endpoint:
         response = _Response(reply)
         try:
             with response.reading:
-                await self._transport.post(url, headers, body, response.on_head, response.on_body)
+                await self._transport.request(
+                    "POST", url, headers, body, response.on_head, response.on_body
+                )
         except TransportError as error:
             if not response.status:
                 message = f"no answer from {self._shown} ({error})"
                 raise ModelError(message, Failure.UNAVAILABLE) from None
             with suppress(ModelError):  # a server may end its last event only by hanging up
                 reply.feed(b"\n\n")
-            if response.is_success and not reply.whole:
+            if response.is_success and not reply.is_whole:
                 message = f"the connection to {self._shown} broke mid-reply ({error})"
                 is_final = response.headers.get("x-should-retry") == "false"
                 kind = Failure.REJECTED if is_final else Failure.UNAVAILABLE
@@ -100,11 +101,13 @@ class Endpoint:
                 refusal.args = (f"{self._shown}: {refusal}",)
             raise refusal
         reply.feed(b"\n\n")
-        if reply.start is not None:
-            raise self._no_events(reply.start, response.headers.get("content-type", "no type"))
+        if reply.first_bytes is not None:
+            raise self._no_events(
+                reply.first_bytes, response.headers.get("content-type", "no type")
+            )
 
     async def look_up(self, path: str, key: str | None) -> bytes:
-        """A short document at a path beside `/v1`, or nothing if it isn't to be had at once."""
+        """Get a short document from a path outside `/v1`. Empty if that fails or is slow."""
         url, body = self._base.removesuffix("/v1") + path + self._query, bytearray()
 
         def on_body(chunk: bytes) -> None:
@@ -113,7 +116,9 @@ class Endpoint:
                 raise _ReadEnough
 
         with trio.move_on_after(_LOOK_UP_SECONDS), suppress(TransportError, OSError, _ReadEnough):
-            await self._transport.get(url, self._headers(key), lambda *_: None, on_body)
+            await self._transport.request(
+                "GET", url, self._headers(key), b"", lambda *_: None, on_body
+            )
             return bytes(body)
         return b""
 
@@ -122,7 +127,7 @@ class Endpoint:
 
     def _headers(self, key: str | None) -> dict[str, str]:
         headers, configured = self._defaults.copy(), self._configured
-        if key is not None:  # nothing of the config's account may go with another's key
+        if key is not None:  # a lent key must not be sent with the config's account headers
             own = (*KEY_HEADERS, *_OPENAI_VARIABLES)
             headers = {name: value for name, value in headers.items() if name not in own}
             headers |= {name: key for name in KEY_HEADERS[1:] if key and name in configured}
@@ -181,9 +186,9 @@ class _Response:
             self.error += chunk[: _ERROR_BODY_BYTES - len(self.error)]
             if len(self.error) == _ERROR_BODY_BYTES:
                 raise _ReadEnough
-        elif not (reply := self._reply).over:
+        elif not (reply := self._reply).is_over:
             reply.feed(chunk)
-            if reply.over:
+            if reply.is_over:
                 # Reading to the end frees the connection for reuse, but isn't worth a wait.
                 self.reading.deadline = trio.current_time() + _DRAIN_SECONDS
 

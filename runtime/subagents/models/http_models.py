@@ -10,7 +10,7 @@ import trio
 from msgspec.structs import replace
 
 from subagents.bounded_cache import BoundedCache
-from subagents.config.clouds import VERTEX_CLAUDE_PATH
+from subagents.config.clouds import CHAT, MESSAGES, RESPONSES, VERTEX_CLAUDE_PATH
 from subagents.config.settings import Config
 from subagents.domain.transcript import AssistantTurn, Usage
 from subagents.models.cache_warmer import CacheWarmer
@@ -26,7 +26,7 @@ from subagents.models.wire.encoded_history import Encoded, EncodedHistories, Enc
 from subagents.models.wire.images import ImageFitter, has_images
 from subagents.models.wire.output_format import blames_format, may_be_due_to_format, output_format
 from subagents.models.wire.refused_options import without_refused_option
-from subagents.models.wire.replay import Json, keep, kept
+from subagents.models.wire.replay import Json, pack_reasoning, unpack_reasoning
 from subagents.models.wire.reply import Reply, signs_of_life
 from subagents.runloop import open_plain_nursery
 
@@ -48,17 +48,17 @@ class _Protocol:
 
 
 _PROTOCOLS = {
-    chat.API: _Protocol(
+    CHAT: _Protocol(
         "openai", "/chat/completions", chat.build_body, chat.encode_messages, ChatReply
     ),
-    responses.API: _Protocol(
+    RESPONSES: _Protocol(
         "openai",
         "/responses",
         responses.build_body,
         responses.encode_messages,
         responses.ResponsesReply,
     ),
-    messages.API: _Protocol(
+    MESSAGES: _Protocol(
         "anthropic",
         "/v1/messages",
         messages.build_body,
@@ -68,7 +68,7 @@ _PROTOCOLS = {
 }
 # Vertex follows OpenAI's conventions for headers, whichever protocol it speaks.
 _CLAUDE_ON_VERTEX = attrs.evolve(
-    _PROTOCOLS[messages.API],
+    _PROTOCOLS[MESSAGES],
     vendor="openai",
     path="/{model}:streamRawPredict",
     version_in_body="vertex-2023-10-16",
@@ -82,14 +82,14 @@ class HttpModels:
         self._config = config
         self._prices = prices
         self._endpoints: dict[tuple[str, str, Vendor], Endpoint] = {}
-        # Those of earlier configs, which calls in flight may still be using.
+        # The endpoints of earlier configs, which calls in flight may still be using.
         self._replaced: list[Endpoint] = []
         self._images = ImageFitter()
         self._histories = EncodedHistories()
         self.windows = ServedWindows()
-        # By model and tenant, the refusals after which a request that asked for less was answered.
+        # By model and tenant, the errors that were cured by leaving an option out.
         self._refusals = BoundedCache[tuple[str, str | None], tuple[ModelError, ...]]()
-        # By model, tenant and output schema, whether only the prompt can give that schema.
+        # By model, tenant and output schema, whether the server refuses that schema as a format.
         self._refuses_schema = BoundedCache[tuple[str, str | None, str | None], bool]()
         self._warmer = CacheWarmer()
 
@@ -147,10 +147,10 @@ class HttpModels:
         if request.output_schema and self._refuses_schema.get(schema_key):
             request = replace(request, output_schema=None)
         while True:
-            sent = refused_history.acceptable(request, address, marks)
+            sent = refused_history.without_refused_parts(request, address, marks)
             try:
                 if request.cache_key:
-                    async with self._warmer.in_turn(request, on_text) as on_reply:
+                    async with self._warmer.after_first_reply(request, on_text) as on_reply:
                         turn = await self._exchange(sent, target, on_reply, meter)
                 else:
                     turn = await self._exchange(sent, target, on_text, meter)
@@ -179,7 +179,7 @@ class HttpModels:
         protocol = _PROTOCOLS.get(info.api)
         if protocol is None or info.provider not in self._config.providers:
             raise ModelError("it has no configured provider with a supported api")
-        if info.api == messages.API and VERTEX_CLAUDE_PATH in info.url:
+        if info.api == MESSAGES and VERTEX_CLAUDE_PATH in info.url:
             protocol = _CLAUDE_ON_VERTEX
         endpoint = self._endpoint(info.provider, info.url, protocol.vendor)
         path = protocol.path.format(model=quote(info.id, "@"))
@@ -194,7 +194,7 @@ class HttpModels:
             reply.preset = target.quirks.preset
             meter.reply, meter.earlier = reply, so_far.usage
             try:
-                reply.count(so_far.text)
+                reply.count_bytes(so_far.text)
                 await endpoint.stream(path, content, reply, target.key)
                 await self.windows.check(asked, target, endpoint, reply)
                 turn = reply.finish()
@@ -202,7 +202,7 @@ class HttpModels:
                 error.usage = _sum(so_far.usage, reply.usage)
                 raise
             so_far = turn if asked is request else _joined(so_far, turn)
-            if not reply.paused or so_far.calls:
+            if not reply.is_paused or so_far.calls:
                 return so_far
             paused = replace(so_far, model=request.model)
             asked = replace(request, messages=(*request.messages, paused))
@@ -238,9 +238,9 @@ def _sum(first: Usage | None, second: Usage | None) -> Usage | None:
 def _joined(first: AssistantTurn, rest: AssistantTurn) -> AssistantTurn:
     """A paused turn and its continuation, as one. Only Anthropic's protocol pauses."""
     said = [{"type": "text", "text": rest.text}] if rest.text.strip() else []
-    blocks = kept(messages.API, first) + (kept(messages.API, rest) or said)
+    blocks = unpack_reasoning(MESSAGES, first) + (unpack_reasoning(MESSAGES, rest) or said)
     usage = _sum(first.usage, rest.usage)
     cost = None if first.cost is None or rest.cost is None else first.cost + rest.cost
     return AssistantTurn(
-        first.text + rest.text, rest.calls, usage, cost, reasoning=keep(messages.API, blocks)
+        first.text + rest.text, rest.calls, usage, cost, reasoning=pack_reasoning(MESSAGES, blocks)
     )

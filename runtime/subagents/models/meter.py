@@ -11,7 +11,7 @@ from subagents.models.wire.reply import Reply
 
 @attrs.define
 class Meter:
-    """The reply that a call is reading, and the usage of its earlier requests if it has paused.
+    """The reply that a call is reading, and the usage of earlier requests if the model paused.
 
     A host's own model has no `reply`. All that is known of it is the text that it has streamed.
     """
@@ -22,7 +22,7 @@ class Meter:
     @property
     def has_begun(self) -> bool:
         """Whether the provider has shown that it took up the request."""
-        return bool(self.earlier or (self.reply and self.reply.start is None))
+        return bool(self.earlier or (self.reply and self.reply.first_bytes is None))
 
     @property
     def has_unreported_output(self) -> bool:
@@ -49,7 +49,7 @@ class Meter:
 
 
 def _has_final_usage(reply: Reply) -> bool:
-    return bool(reply.usage and (reply.whole or reply.failure))
+    return bool(reply.usage and (reply.is_whole or reply.failure))
 
 
 def _cached(request: ModelRequest) -> int:

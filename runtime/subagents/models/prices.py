@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, ModelPrice
 
 _TABLE_KEYS = ("input_mtok", "output_mtok", "cache_read_mtok", "cache_write_mtok")
-_RENTED_MACHINES = ("modal",)  # its addresses are also those of people's own servers
+_RENTED_MACHINES = ("modal",)  # people run their own servers there, so its prices don't apply
 # The table has global prices. OpenAI and Vertex charge a tenth more for newer models in one region.
 _REGIONAL_HOST = re.compile(
     r"https://([a-z]{2}\.api\.openai\.|[\w-]+-aiplatform\.|aiplatform\.\w+\.rep\.)"

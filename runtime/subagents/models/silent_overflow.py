@@ -1,6 +1,6 @@
 """Some servers cut a request down to their window, and answer as if they had read all of it.
 
-The oldest messages go first, so the task is lost. Only the count of tokens read gives that away.
+The oldest messages go first, so the task is lost. Only the count of tokens read shows it.
 """
 
 from collections.abc import Iterable, Sequence
@@ -36,7 +36,7 @@ class ServedWindows:
     """Checks each reply, and keeps what it learns of Ollama's windows, by model."""
 
     def __init__(self) -> None:
-        self.told: dict[str, int] = {}
+        self.reported: dict[str, int] = {}
         self.assumed: dict[str, int] = {}
 
     async def check(
@@ -50,10 +50,10 @@ class ServedWindows:
             listing = await endpoint.look_up("/api/ps", target.key)
             is_cloud = info.id.endswith("cloud") or "//ollama.com" in info.url
             if window := _ollama_window(listing, info.id):
-                self.told[request.model] = window
+                self.reported[request.model] = window
             elif preset and not is_cloud and read <= _OLLAMA_DEFAULT_WINDOW:
                 self.assumed[request.model] = _OLLAMA_DEFAULT_WINDOW
-            _check_ollama(request, read, self.told.get(request.model))
+            _check_ollama(request, read, self.reported.get(request.model))
         elif not preset and info.api != MESSAGES:
             _check_unknown_server(request, read)
 
@@ -74,7 +74,8 @@ def _check_ollama(request: ModelRequest, read: int, window: int | None) -> None:
     texts = [request.system, *_texts(request.messages)]
     is_cut = _LEAST_REAL_COUNT <= read < 0.9 * _least_tokens(texts)
     if window:
-        # What is left after a small cut nearly fills the window. Few tokens exceed 5 characters.
+        # After a small cut, the request nearly fills the window. A large one shows in its length,
+        # as few tokens have more than 5 characters.
         is_cut |= read > window * 15 // 16 or sum(map(len, texts)) // 5 > window
     if is_cut:
         advice = "Raise it with OLLAMA_CONTEXT_LENGTH on the server, or with the model's num_ctx"
@@ -82,7 +83,7 @@ def _check_ollama(request: ModelRequest, read: int, window: int | None) -> None:
 
 
 def _check_unknown_server(request: ModelRequest, read: int) -> None:
-    """Such a server may leave its cache out of the count."""
+    """An unknown server may not count what it had cached, so only a very low count is a cut."""
     messages = request.messages
     # Counting words is slow, so skip it if the length alone shows that nothing was cut.
     if read < _SMALLEST_WINDOW // 2 or read * 6 > sum(map(len, _texts(messages))):

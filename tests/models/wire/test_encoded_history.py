@@ -8,13 +8,14 @@ import msgspec
 import pytest
 import trio
 
+from subagents.config.clouds import CHAT, MESSAGES, RESPONSES
 from subagents.config.loading import load_config
 from subagents.domain.transcript import AssistantTurn, Image, ToolCall, ToolResult, UserTurn
 from subagents.models.protocol import ModelRequest
 from subagents.models.quirks import find_target
 from subagents.models.wire import chat, messages, responses
 from subagents.models.wire.encoded_history import EncodedHistories
-from subagents.models.wire.replay import keep
+from subagents.models.wire.replay import pack_reasoning
 from tests.support.provider import Reply
 from tests.support.provider_calls import run_task
 
@@ -23,7 +24,8 @@ QUIRKS = {
     "marked": {"cacheControlFormat": "anthropic", "requiresAssistantAfterToolResult": True},
     "plain": {"supportsTools": False, "supportsImages": False},
 }
-THOUGHT = keep(messages.API, [{"type": "redacted_thinking", "data": "x"}])
+APIS = {chat: CHAT, messages: MESSAGES, responses: RESPONSES}
+THOUGHT = pack_reasoning(MESSAGES, [{"type": "redacted_thinking", "data": "x"}])
 
 
 def targets(api):
@@ -46,7 +48,7 @@ def next_messages(dice, number):
 @pytest.mark.slow
 @pytest.mark.parametrize("protocol", [chat, responses, messages])
 async def test_a_history_may_grow_or_be_rewritten_between_requests(protocol):
-    dice, models = random.Random(0), targets(protocol.API)
+    dice, models = random.Random(0), targets(APIS[protocol])
     histories, history, model, reused = EncodedHistories(), [UserTurn("Go")], "lab/big", 0
     for number in range(1500):
         at, luck = dice.randrange(len(history)), dice.random()
@@ -80,7 +82,7 @@ async def test_the_work_of_a_long_run_is_in_step_with_its_turns(server, monkeypa
 async def test_nothing_outlasts_its_task():
     histories, kept = EncodedHistories(), []
     history = (UserTurn("Go"), AssistantTurn("Yes")) * 5
-    request, target = ModelRequest("lab/big", "Hi", history), targets(chat.API)["lab/big"]
+    request, target = ModelRequest("lab/big", "Hi", history), targets(CHAT)["lab/big"]
 
     async def encode():
         kept.append(weakref.ref(histories.start_of(request, target.quirks, chat.encode_messages)))

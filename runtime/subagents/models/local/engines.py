@@ -134,7 +134,7 @@ class _Worker:
                 await stream.send_all(msgspec.json.encode(body) + b"\n")
                 async for chunk in stream:
                     reply.feed(bytes(chunk))
-            if not reply.whole:
+            if not reply.is_whole:
                 raise self._stopped()
             turn = reply.finish()
             # The engine may stream a call's opening tag as text, before it sees what follows.

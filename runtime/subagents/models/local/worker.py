@@ -73,7 +73,7 @@ class Engine:
 
             which: Any = Which.Plain(model_id=folder)
             return Runner(which=which, token_source="none")
-        except BaseException as error:  # a panic in the engine is no Exception
+        except BaseException as error:  # a panic in the engine isn't an Exception
             raise RuntimeError(f"the embedded engine can't load {self._model}: {error}") from None
 
     def _find_folder(self) -> str:

@@ -13,8 +13,12 @@ import trio
 
 from subagents.forks import keep_from_forks
 from subagents.models.transport.curl_multi import CurlMulti
-from subagents.models.transport.interface import OnBody, OnHead, TransportError
 from subagents.models.transport.network_settings import NetworkSettings, bundle_of
+
+# Takes a response's status and headers, whose names are in lower case.
+OnHead = Callable[[int, Mapping[str, str]], None]
+# Takes the next bytes of the body, decompressed.
+OnBody = Callable[[bytes], None]
 
 _FIXED_OPTIONS: dict[int, object] = {
     pycurl.PROTOCOLS: pycurl.PROTO_HTTP | pycurl.PROTO_HTTPS,
@@ -38,6 +42,10 @@ _TRUST_HINT = "if your network has its own authority, name its file in CURL_CA_B
 _FILES_TO_CONNECT = 4
 
 
+class TransportError(Exception):
+    """The connection couldn't be made, or it broke. The text holds no header and no password."""
+
+
 class CurlTransport:
     """Sends requests to one server, for many tasks at once, and reuses its connections.
 
@@ -54,23 +62,7 @@ class CurlTransport:
                 raise _lack_of_files() or TransportError(str(error)) from None
             self._files = files.pop_all()
 
-    async def post(
-        self, url: str, headers: Mapping[str, str], body: bytes, on_head: OnHead, on_body: OnBody
-    ) -> None:
-        """Return when the response has ended. No redirect is followed, and no cookie is kept.
-
-        Raises `TransportError`, `OSError` if no more files can be opened, or whatever one of the
-        two functions raised. They run in another task and must not block. Any exception, and
-        cancellation, closes the connection at once.
-        """
-        await self._request("POST", url, headers, body, on_head, on_body)
-
-    async def get(
-        self, url: str, headers: Mapping[str, str], on_head: OnHead, on_body: OnBody
-    ) -> None:
-        await self._request("GET", url, headers, b"", on_head, on_body)
-
-    async def _request(
+    async def request(
         self,
         method: str,
         url: str,
@@ -79,6 +71,12 @@ class CurlTransport:
         on_head: OnHead,
         on_body: OnBody,
     ) -> None:
+        """Return when the response has ended. No redirect is followed, and no cookie is kept.
+
+        Raises `TransportError`, `OSError` if no more files can be opened, or whatever one of the
+        two functions raised. They run in another task and must not block. Any exception, and
+        cancellation, closes the connection at once.
+        """
         ended = trio.Event()
         with self.sending(method, url, headers, body, on_head, on_body, ended.set) as transfer:
             await ended.wait()
@@ -202,7 +200,7 @@ def _take_new_socket(descriptor: int, _purpose: int) -> int:
 
 
 def _lack_of_files() -> OSError | None:
-    """libcurl reports this as a failure of whatever needed the file, so we try for ourselves."""
+    """The error if no more files can be opened. libcurl hides that cause, so we test for it."""
     with ExitStack() as opened:
         try:
             for _ in range(_FILES_TO_CONNECT):

@@ -28,7 +28,7 @@ _READY = {
 # tick, which delays an event by no more than its length.
 _MANY_TRANSFERS = 16
 _TICK_SECONDS = 0.01
-# A burst of TLS handshakes would otherwise hold up the host's tasks.
+# Yield this often, or a burst of TLS handshakes would hold up the host's tasks.
 _TURN_SECONDS = 0.002
 _KEPT_CONNECTIONS = 10_000
 _CLOSING_SECONDS = 0.25
@@ -95,7 +95,7 @@ class CurlMulti:
                 self._act(pycurl.SOCKET_TIMEOUT, 0)
 
     async def _serve_sockets(self) -> bool:
-        """Give libcurl each socket that is ready. True if there was some reading, and no more."""
+        """Give libcurl each socket that is ready. True if some were readable and none writable."""
         ready, seen = self._selector.select(0), 0
         turn_ends = time.perf_counter() + _TURN_SECONDS
         for key, events in ready:
@@ -114,7 +114,7 @@ class CurlMulti:
         try:
             if self._multi.socket_action(socket, events)[1] < len(self._transfers):
                 self._report_endings()
-        except pycurl.error as error:  # which would end the host's whole `trio.run` from here
+        except pycurl.error as error:  # from a system task, it would end the host's `trio.run`
             self._fail_all(error)
 
     def _report_endings(self) -> None:

@@ -15,7 +15,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 import attrs
 
-# Each is one program's, and may hold only a company's own authority, so these add to the rest.
+# These may name only a company's own authority, so they add to the system's and don't replace them.
 _EXTRA_AUTHORITIES = ("CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")
 _PROXIES = ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "NO_PROXY")
 _VARIABLES = (
@@ -30,7 +30,7 @@ _VARIABLES = (
 _THIS_MACHINE = ("localhost", "127.0.0.0/8", "::1", "0.0.0.0", "::")
 # OpenSSL looks in a folder only for names made from a certificate's hash.
 _HASHED_NAME = f"{'[0-9a-f]' * 8}.[0-9]*"
-# Anything shorter, such as the path `/mcp` or the `hooks` in a longer one, is a word and no key.
+# A shorter part of a URL, such as `/mcp`, or piece of a part, such as `hooks`, is not a secret.
 _SHORTEST_PART, _SHORTEST_PIECE = 5, 8
 
 log = logging.getLogger("subagents.network")
@@ -100,7 +100,7 @@ def bundle_of(authorities: Iterable[str]) -> bytes:
 
 
 def environment_for_python(folder: Path) -> dict[str, str]:
-    """The host's, with all our authorities in the one file that httpx reads, put in `folder`."""
+    """The environment for a Python process. httpx reads one bundle, which is made in `folder`."""
     if len(authorities := authority_files()) < 2:
         return dict(os.environ)
     (bundle := folder / "authorities.pem").write_bytes(bundle_of(authorities))
@@ -120,7 +120,7 @@ def tls_context() -> ssl.SSLContext:
 
 
 def _chosen_authorities() -> list[str]:
-    """The places that OpenSSL's own variables put in the stead of the system's."""
+    """The places that OpenSSL's own variables name, to replace the system's."""
     folders = os.environ.get("SSL_CERT_DIR", "").split(os.pathsep)
     file = os.environ.get("SSL_CERT_FILE")
     return [*filter(None, [file]), *(f"{folder}/" for folder in folders if folder)]

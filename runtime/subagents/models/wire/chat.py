@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from subagents.config.clouds import CHAT
 from subagents.config.schema import Thinking
 from subagents.domain.transcript import AssistantTurn, Image, UserTurn
 from subagents.models.protocol import ModelRequest
@@ -14,13 +15,11 @@ from subagents.models.wire.replay import (
     Json,
     common_and_own,
     data_url,
-    kept,
     result_text,
     sendable,
+    unpack_reasoning,
 )
 from subagents.models.wire.tool_schemas import tool_declarations
-
-API = "openai-completions"
 
 
 def build_body(request: ModelRequest, target: Target, earlier: Encoded = NOTHING) -> Json:
@@ -72,7 +71,7 @@ def _mark_for_caching(sent: list[Json]) -> None:
 def encode_messages(request: ModelRequest, quirks: Quirks) -> list[Json]:
     sent: list[Json] = []
     # Many chat templates insist that roles alternate, and a tool message can't hold an image.
-    # So what the user and the tools' images have to say waits, and goes as one message.
+    # So user turns and tools' images are collected, and sent as one message.
     texts: list[str] = []
     images: list[Image] = []
     common: list[Json] = []
@@ -95,7 +94,7 @@ def encode_messages(request: ModelRequest, quirks: Quirks) -> list[Json]:
             sent.append(_assistant(message, quirks))
             continue
         halves = common_and_own(message) if isinstance(message, UserTurn) and not texts else None
-        # Not every server takes a list of parts, and plain text shares its start as it is.
+        # Not every server takes a list of parts, so a turn is split only for a mark or images.
         if halves and ((mark := _cache_mark(quirks)) or message.images):
             common += _parts(halves[0].text, halves[0].images)
             common[-1] |= mark
@@ -125,7 +124,7 @@ def _cache_mark(quirks: Quirks) -> Json:
 
 
 def _assistant(turn: AssistantTurn, quirks: Quirks) -> Json:
-    own_fields, *own_call_fields = kept(API, turn) or [{}] * (1 + len(turn.calls))
+    own_fields, *own_call_fields = unpack_reasoning(CHAT, turn) or [{}] * (1 + len(turn.calls))
     message = {"role": "assistant", "content": turn.text or None}
     sent: Json = message | quirks.extra_assistant_fields | own_fields
     if turn.calls:

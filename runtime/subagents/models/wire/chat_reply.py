@@ -7,14 +7,14 @@ import attrs
 import msgspec
 from msgspec import Struct
 
-from subagents.domain.transcript import AssistantTurn, ToolCall, Usage
+from subagents.config.clouds import CHAT
+from subagents.domain.transcript import AssistantTurn, ToolCall
 from subagents.models.classify import classify
 from subagents.models.protocol import ModelError
-from subagents.models.wire.billed import Billed
-from subagents.models.wire.chat import API
 from subagents.models.wire.inline_reasoning import InlineReasoning, answer_in
-from subagents.models.wire.replay import Json, is_json_object, keep
+from subagents.models.wire.replay import Json, is_json_object, pack_reasoning
 from subagents.models.wire.reply import REFUSED, Reply
+from subagents.models.wire.usage import NO_DETAILS, Billed, TokenDetails, openai_usage
 
 # The field that grows, in each type of OpenRouter's `reasoning_details` that comes in fragments.
 _GROWING_FIELD = {"reasoning.text": "text", "reasoning.summary": "summary"}
@@ -48,15 +48,6 @@ class _Delta(Struct, gc=False):
     function_call: _Function | None = None  # the form that came before `tool_calls`
 
 
-class TokenDetails(Struct, gc=False):
-    """The breakdown of an input or an output count, in either of OpenAI's protocols."""
-
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
-    cache_creation_input_tokens: int | None = None  # Alibaba's name for the writes
-    reasoning_tokens: int | None = None
-
-
 class _Usage(Billed, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
@@ -72,7 +63,7 @@ class _Usage(Billed, gc=False):
 
     @property
     def cache(self) -> TokenDetails:
-        details = self.prompt_tokens_details or self.prompt_token_details or _NO_DETAILS
+        details = self.prompt_tokens_details or self.prompt_token_details or NO_DETAILS
         return TokenDetails(
             details.cached_tokens
             or self.cached_tokens
@@ -112,30 +103,6 @@ class _Chunk(Struct, gc=False):
 
 # Not strict, as some servers write a count as 5.0.
 _decode_chunk = msgspec.json.Decoder(_Chunk, strict=False).decode
-_NO_DETAILS = TokenDetails()
-
-
-def openai_usage(
-    read: int | None,
-    written: int | None,
-    total: int | None,
-    of_input: TokenDetails | None,
-    of_output: TokenDetails | None,
-) -> Usage | None:
-    """xAI and Gemini count reasoning beside the output, not in it. The total gives that away."""
-    if read is None or (written is None and not total):
-        return None
-    written, cache = written or 0, of_input or _NO_DETAILS
-    cache_read, cache_write = cache.cached_tokens or 0, cache.cache_write_tokens or 0
-    reasoning = (of_output or _NO_DETAILS).reasoning_tokens or 0
-    apart = total - read - written if total else 0
-    if apart <= 0:
-        written += reasoning if reasoning > written and not total else 0
-    elif apart == cache_read + cache_write != reasoning:
-        read += apart  # a gateway that counts the cache as Anthropic does
-    else:
-        written += apart
-    return Usage(read, written, cache_read, cache_write)
 
 
 @attrs.define
@@ -190,13 +157,13 @@ class ChatReply(Reply):
             if choice.finish_reason:
                 if choice.message and not (self._calls or self.text):
                     self._read_delta(choice.message)
-                self.whole = True
+                self.is_whole = True
                 self.judge_stop(str(choice.native_finish_reason))
                 self.judge_stop(choice.finish_reason, _filtered(choice.content_filter_results))
 
     def read_done(self) -> None:
-        if not self.whole and (self._calls or self._refusal or self.text.strip()):
-            self.whole = all(call.has_whole_arguments for call in self._calls)
+        if not self.is_whole and (self._calls or self._refusal or self.text.strip()):
+            self.is_whole = all(call.has_whole_arguments for call in self._calls)
 
     def _read_usage(self, given: _Usage) -> None:
         usage = openai_usage(
@@ -219,12 +186,12 @@ class ChatReply(Reply):
         if (thought := delta.reasoning_content or delta.reasoning) and isinstance(thought, str):
             field = "reasoning_content" if delta.reasoning_content else "reasoning"
             self._reasoning.setdefault(field, []).append(thought)
-            self.add_other(thought)
+            self.add_hidden(thought)
         for detail in delta.reasoning_details or ():
             self._read_detail(detail)
         if delta.refusal:
             self._refusal.append(delta.refusal)
-            self.add_other(delta.refusal)
+            self.add_hidden(delta.refusal)
         for piece in delta.tool_calls or ():
             self._read_call(piece)
         if delta.function_call and not delta.tool_calls:
@@ -238,7 +205,7 @@ class ChatReply(Reply):
                 if isinstance(thought, list):
                     thought = "".join(inner.text or "" for inner in thought)
                 self._thinking_parts.append(thought)
-                self.add_other(thought)
+                self.add_hidden(thought)
 
     def _read_detail(self, detail: Json) -> None:
         """A block's signature covers its whole text, so its fragments must go back as one."""
@@ -255,7 +222,7 @@ class ChatReply(Reply):
             pieces.append(piece)
         else:
             self._details.append((detail, [piece]))
-        self.add_other(piece + str(detail or ""))
+        self.add_hidden(piece + str(detail or ""))
 
     def _read_call(self, piece: _CallDelta) -> None:
         function, call_id = piece.function or _Function(), str(piece.id or "")
@@ -280,21 +247,21 @@ class ChatReply(Reply):
                 name, call = name or call.name, None
         if call is None or _starts_another(call, piece.index, call_id, name, arguments):
             self._calls.append(call := _Call())
-            self.add_other(repr(call))  # an empty call takes room too
+            self.add_hidden(repr(call))  # an empty call takes room too
         self._call_at[piece.index] = self._call_at[None] = call
         if call_id and not call.id:
             call.id = call_id
             self._call_with_id[call_id] = call
-            self.add_other(call_id)
+            self.add_hidden(call_id)
         if name and name != call.name:
             call.name += name
-            self.add_other(name)
+            self.add_hidden(name)
         if piece.extra_content:
             call.fields["extra_content"] = piece.extra_content
-            self.add_other(str(piece.extra_content))
+            self.add_hidden(str(piece.extra_content))
         if arguments:
             call.arguments.append(arguments)
-            self.add_other(arguments)
+            self.add_hidden(arguments)
 
     def assemble(self) -> AssistantTurn:
         if self._refusal:
@@ -316,7 +283,7 @@ class ChatReply(Reply):
         calls = tuple(ToolCall(c.id, c.name, "".join(c.arguments) or "{}") for c in self._calls)
         own = [fields, *(call.fields for call in self._calls)]
         return AssistantTurn(
-            text or "", calls, self.usage, reasoning=keep(API, own if any(own) else [])
+            text or "", calls, self.usage, reasoning=pack_reasoning(CHAT, own if any(own) else [])
         )
 
 

@@ -16,7 +16,7 @@ from subagents.models.wire.replay import Json, is_sent
 
 EncodeMessages = Callable[[ModelRequest, Quirks], list[Json]]
 
-# The marks that ask a provider to cache are within this many replies of the end, and they move.
+# The last replies are encoded anew for each request, as the cache marks among them move.
 _OPEN_REPLIES = 3
 
 
@@ -64,7 +64,7 @@ class EncodedHistories:
 
 def _settled_length(request: ModelRequest) -> int:
     if not request.system:
-        return 0  # the first message then has a mark of its own
+        return 0  # the first message then takes the system prompt's cache mark
     replies = 0
     for length in range(len(request.messages) - 1, 0, -1):
         replies += _can_cut(request.messages, length)
@@ -74,7 +74,7 @@ def _settled_length(request: ModelRequest) -> int:
 
 
 def _can_cut(messages: tuple[Message, ...], length: int) -> bool:
-    """Protocols merge neighbours of one role, but never a reply with what answers it."""
+    """True just after a reply. Elsewhere, a protocol may merge two messages into one."""
     before, after = messages[length - 1], messages[length]
     is_reply = isinstance(before, AssistantTurn) and is_sent(before)
     return is_reply and not isinstance(after, AssistantTurn)

@@ -7,11 +7,11 @@ import attrs
 import msgspec
 from msgspec import Raw, Struct
 
+from subagents.config.clouds import MESSAGES
 from subagents.domain.transcript import AssistantTurn, Image, Message, ToolCall, Usage, UserTurn
 from subagents.models.classify import classify
 from subagents.models.protocol import ModelRequest
 from subagents.models.quirks import Quirks, Target
-from subagents.models.wire.billed import Billed
 from subagents.models.wire.encoded_history import NOTHING, Encoded
 from subagents.models.wire.output_format import output_format
 from subagents.models.wire.replay import (
@@ -20,17 +20,16 @@ from subagents.models.wire.replay import (
     as_base64,
     common_and_own,
     is_sent,
-    keep,
-    kept,
+    pack_reasoning,
     result_text,
     sendable,
+    unpack_reasoning,
     valid_arguments,
     with_calls,
 )
 from subagents.models.wire.reply import Reply
 from subagents.models.wire.tool_schemas import tool_declarations
-
-API = "anthropic-messages"
+from subagents.models.wire.usage import Billed
 
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16_384, "xhigh": 24_576}
 _LEAST_BUDGET = 1024
@@ -45,8 +44,8 @@ def build_body(request: ModelRequest, target: Target, earlier: Encoded = NOTHING
     max_tokens = target.info.max_tokens or quirks.default_max_tokens
     body: Json = {"max_tokens": max_tokens, "messages": [*earlier.pieces, *messages]}
     cache = CACHE_HERE if quirks.supports_cache_control else {}
-    # One mark covers what runs share. Two more cover this request and the one before it, which
-    # a large batch of calls would otherwise put beyond the provider's search for a cached prefix.
+    # Cache marks go on the system prompt, the end of this request and the end of the one before.
+    # The provider looks back only a few blocks from a mark, and a batch of calls may be longer.
     if request.system:
         body["system"] = [{"type": "text", "text": request.system, **cache}]
     for sent in [m for m in messages[-4:] if m["role"] == "user"]:
@@ -96,7 +95,7 @@ def _thinking(request: ModelRequest, target: Target, max_tokens: int) -> Json:
 
 
 def _began_without_thinking(request: ModelRequest, quirks: Quirks) -> bool:
-    """Whether a tool loop is under way that another model opened. A budget can't start there."""
+    """Whether the current tool loop began with no thinking. It can't be turned on mid-loop."""
     opening: tuple[Message, ...] = ()
     in_loop = True
     for message in reversed(request.messages):
@@ -119,9 +118,9 @@ def _blocks(message: Message) -> list[Json]:
             for c in message.calls
         ]
         said = _content(message.text, ()) if message.text else []
-        return with_calls(kept(API, message) or said, calls)
+        return with_calls(unpack_reasoning(MESSAGES, message) or said, calls)
     result: Json = {"type": "tool_result", "tool_use_id": message.call_id, "content": message.text}
-    if message.images:  # the API refuses an image in a result that has `is_error`
+    if message.images:  # the MESSAGES refuses an image in a result that has `is_error`
         return [result | {"content": _content(result_text(message), message.images)}]
     return [result | {"is_error": True} if message.is_error else result]
 
@@ -230,7 +229,7 @@ class MessagesReply(Reply):
                 self._read_usage(_decode_usage(event.usage))
                 self._read_stop(_decode_delta(event.delta))
             case "message_stop":
-                self.whole = self.over = True
+                self.is_whole = self.is_over = True
             case _ if event.type == "error" or event.error:
                 raise classify(msgspec.json.decode(data))
 
@@ -242,9 +241,9 @@ class MessagesReply(Reply):
         if start.text:
             self._read_delta(index, _Delta(text=start.text))
         elif start.type != "text":
-            self.add_other(str(raw, "utf-8"))
+            self.add_hidden(str(raw, "utf-8"))
         else:
-            self.count(start.type)
+            self.count_bytes(start.type)
 
     def _read_delta(self, index: int, delta: _Delta) -> None:
         block = self._block_at.get(index)
@@ -255,10 +254,10 @@ class MessagesReply(Reply):
             self.add_text(delta.text)
         elif piece := delta.thinking or delta.partial_json:
             block.pieces.append(piece)
-            self.add_other(piece)
+            self.add_hidden(piece)
         elif delta.signature:
             block.signature += delta.signature
-            self.add_other(delta.signature)
+            self.add_hidden(delta.signature)
 
     def _read_usage(self, usage: _Usage | None) -> None:
         if usage is None:
@@ -279,7 +278,7 @@ class MessagesReply(Reply):
 
     def _read_stop(self, ending: _Start | _Delta) -> None:
         if reason := ending.stop_reason:
-            self.paused = reason == "pause_turn"
+            self.is_paused = reason == "pause_turn"
             details = ending.stop_details if isinstance(ending.stop_details, dict) else {}
             told = (details.get("category"), details.get("explanation"))
             self.judge_stop(reason, ". ".join(str(part) for part in told if part))
@@ -287,7 +286,7 @@ class MessagesReply(Reply):
     def assemble(self) -> AssistantTurn:
         calls: list[ToolCall] = []
         own: list[Json] = []
-        needed = self.paused or any(b.start.type in _THOUGHTS for b in self._blocks)
+        needed = self.is_paused or any(b.start.type in _THOUGHTS for b in self._blocks)
         for block in self._blocks:
             start, streamed = block.start, "".join(block.pieces)
             if start.type == "tool_use":
@@ -296,5 +295,5 @@ class MessagesReply(Reply):
                 own.append({"type": "tool_use"})
             elif needed and (start.type != "text" or streamed.strip()):
                 own.append(block.as_sent())
-        reasoning = keep(API, own if needed else [])
+        reasoning = pack_reasoning(MESSAGES, own if needed else [])
         return AssistantTurn(self.text, tuple(calls), self.usage, reasoning=reasoning)

@@ -29,7 +29,7 @@ _BLAMES_FORMAT = re.compile(
 
 
 class OutputFormat(NamedTuple):
-    """It `is_strict`, in OpenAI's sense, if each property is required."""
+    """A schema to send. It `is_strict`, in OpenAI's sense, if every property is required."""
 
     schema: Json
     is_strict: bool
@@ -40,7 +40,7 @@ class OutputFormat(NamedTuple):
 
 
 class _Inexpressible(Exception):
-    pass
+    """The schema uses something that providers' formats lack."""
 
 
 def output_format(request: ModelRequest, quirks: Quirks) -> OutputFormat | None:
@@ -59,7 +59,7 @@ def blames_format(error: ModelError) -> bool:
 
 
 def may_be_due_to_format(error: ModelError) -> bool:
-    """A server that doesn't know the field may not say so."""
+    """Any bad request may be, since a server that doesn't know the field may not name it."""
     is_unexplained = error.kind is Failure.REJECTED and _BAD_REQUEST.search(str(error))
     return bool(is_unexplained) or blames_format(error)
 

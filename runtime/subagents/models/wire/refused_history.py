@@ -4,8 +4,8 @@ That part would fail every later request of the session. So the request goes aga
 its reply is marked. Later requests leave out the same part before the mark and nothing after it,
 which keeps their prefix as it was cached and signed, on any host and after a restart.
 
-A mark is an item of a turn's `reasoning`, in the form that `replay.keep` writes. Another kind says
-at which address the reasoning was written, since no other server can be trusted to read it.
+A mark is an item of a turn's `reasoning`, in the form that `pack_reasoning` writes. Another kind
+says at which address the reasoning was written, since no other server can be trusted to read it.
 """
 
 import re
@@ -24,7 +24,7 @@ M = TypeVar("M", bound=Message)
 
 _REFUSAL = '{"earlier '
 _REASONING_REFUSED = '{"earlier reasoning was refused":[]}'
-# It may go on to say how many of the latest were kept.
+# This mark may go on to say how many of the latest images were kept.
 _IMAGES_REFUSED = '{"earlier images were refused'
 _WRITTEN_AT = '{"written at '
 _BLAMES_REASONING = re.compile(
@@ -37,12 +37,14 @@ _BLAMES_IMAGES = re.compile(r"(?<![a-z])images?(?![a-z])|too much media", re.IGN
 
 
 def address_mark(url: str) -> str:
-    """It leaves out a login and a query, which can change while the server stays the same."""
+    """The mark for a server. It ignores the login and the query, which can change."""
     place = re.sub(r"^.*?//([^/]*@)?|/*(\?.*)?$", "", url)
     return f'{_WRITTEN_AT}{zlib.crc32(place.encode()):08x}":[]}}'
 
 
-def acceptable(request: ModelRequest, address: str, new_marks: Sequence[str]) -> ModelRequest:
+def without_refused_parts(
+    request: ModelRequest, address: str, new_marks: Sequence[str]
+) -> ModelRequest:
     """The request without what this model has refused, and without other servers' reasoning."""
     messages = list(request.messages)
     marks: list[tuple[int, str]] = []

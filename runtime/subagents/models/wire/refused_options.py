@@ -1,4 +1,4 @@
-"""What we ask for without knowing whether a server or an account offers it."""
+"""Drops an optional part of a request once a server or an account has refused it."""
 
 import re
 

@@ -45,7 +45,7 @@ def sendable(request: ModelRequest, quirks: Quirks) -> Iterator[Message]:
 
 
 def common_and_own(turn: UserTurn) -> tuple[UserTurn, UserTurn] | None:
-    """A turn in two, if it begins with what its group has in common."""
+    """Split a turn into what its group has in common and the rest, if it has both."""
     chars, images = turn.common or (0, 0)
     if not (turn.text[:chars].strip() and turn.text[chars:].strip()):
         return None
@@ -54,22 +54,22 @@ def common_and_own(turn: UserTurn) -> tuple[UserTurn, UserTurn] | None:
 
 
 def is_sent(turn: AssistantTurn) -> bool:
-    """Servers refuse an empty turn."""
+    """False for an empty turn, which servers refuse."""
     return bool(turn.calls or turn.text.strip())
 
 
-def keep(api: str, items: list[Json]) -> tuple[str, ...]:
-    """Pack what only its author can read, as the `reasoning` of a turn."""
+def pack_reasoning(api: str, items: list[Json]) -> tuple[str, ...]:
+    """A turn's `reasoning`: items that only the model that wrote them can read."""
     return (msgspec.json.encode({api: items}).decode(),) if items else ()
 
 
-def kept(api: str, turn: AssistantTurn) -> list[Json]:
-    """What `keep` packed, unless the model has since been configured with another protocol."""
+def unpack_reasoning(api: str, turn: AssistantTurn) -> list[Json]:
+    """The packed items, or none if the model has since been configured with another protocol."""
     return _decode_kept(turn.reasoning[0]).get(api, []) if turn.reasoning else []
 
 
 def with_calls(items: list[Json], calls: list[Json]) -> list[Json]:
-    """Put each call where its stub stands among the kept items: signatures cover their order."""
+    """Put each call in its stub's place among the packed items, as signatures cover the order."""
     if not calls:
         return items
     kind, rest = calls[0]["type"], iter(calls)

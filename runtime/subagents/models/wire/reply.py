@@ -53,7 +53,7 @@ _PULSE_SECONDS = 0.1
 
 @asynccontextmanager
 async def signs_of_life(on_text: Callable[[str], None]) -> AsyncIterator[None]:
-    """Keep a wait that is ours, such as an import or a download, from counting as a stall."""
+    """Keep a wait on our side, such as an import or a download, from counting as a stall."""
 
     async def pulse() -> None:
         while True:
@@ -70,18 +70,18 @@ async def signs_of_life(on_text: Callable[[str], None]) -> AsyncIterator[None]:
 class Reply(ABC):
     """One reply as it streams in.
 
-    `whole` is set by the protocol's proper end, and `over` when nothing more is to come. `paused`
-    means that the model wants the turn sent back, to carry on with it. `failure` is raised only
-    at the end, so that the usage which follows a bad stop is still counted.
+    `is_whole` is set by the protocol's proper end, and `is_over` when nothing more is to come.
+    `is_paused` means that the model wants the turn sent back, to carry on with it. `failure` is
+    raised only at the end, so that the usage which follows a bad stop is still counted.
     """
 
     def __init__(self, on_text: Callable[[str], None], limit: int) -> None:
+        # Whose server is answering, if that is known.
         self.preset = ""
-        """Whose server is answering, if that is known."""
         self.usage: Usage | None = None
+        # The USD that the server says it has billed.
         self.cost: float | None = None
-        """The USD that the server says it has billed."""
-        self.whole = self.over = self.paused = False
+        self.is_whole = self.is_over = self.is_paused = False
         self.failure: ModelError | None = None
         self._text: list[str] = []
         self._on_text = on_text
@@ -90,8 +90,8 @@ class Reply(ABC):
         self._event_limit = 6 * limit + 4 * MIB
         self._events = EventDecoder()
         self._has_stand_ins = self._stopped_for_calls = False
-        self.start: bytes | None = b""
-        """The first bytes, while no event has come: it may be no event stream at all."""
+        # The body so far, in case it isn't an event stream. None once an event has come.
+        self.first_bytes: bytes | None = b""
 
     @abstractmethod
     def read_event(self, name: bytes, data: bytes) -> None: ...
@@ -104,15 +104,15 @@ class Reply(ABC):
 
     def feed(self, chunk: bytes) -> None:
         """Take the next bytes of a stream of server-sent events."""
-        if self.start is not None and len(self.start) < _START_BYTES:
-            self.start += chunk[:_START_BYTES]
+        if self.first_bytes is not None and len(self.first_bytes) < _START_BYTES:
+            self.first_bytes += chunk[:_START_BYTES]
         if self._events.pending_bytes + len(chunk) > self._event_limit:
             raise self._too_long()
         for name, data in self._events.feed(chunk):
-            if self.over:
+            if self.is_over:
                 return
-            self.start = None
-            # This loop is most of what a stream costs, so an ordinary event takes no further call.
+            self.first_bytes = None
+            # This loop is most of a stream's cost, so ordinary events skip `_screened`.
             is_plain = data[0] == _OPENING_BRACE and _BACKSLASH not in data
             needs_a_look = not is_plain or name in _NOT_FOR_THE_PROTOCOL
             if needs_a_look and not (data := self._screened(name, data)):
@@ -126,7 +126,7 @@ class Reply(ABC):
         """The turn, once the stream has ended. Raises `ModelError` unless it is whole."""
         if self.failure:
             raise self.failure
-        if not self.whole:
+        if not self.is_whole:
             raise ModelError("the stream ended before the reply did", Failure.UNAVAILABLE)
         turn = self.assemble()
         # A call that is written in the text is read from there, or its model is corrected.
@@ -156,14 +156,14 @@ class Reply(ABC):
 
     def add_text(self, piece: str, shown: str | None = None) -> None:
         """Add to the reply's text. `shown` is what to stream, if not the piece itself."""
-        self.count(piece)
+        self.count_bytes(piece)
         self._text.append(piece)
         shown = piece if shown is None else shown
         self._on_text(surrogates.without_stand_ins(shown) if self._has_stand_ins else shown)
 
-    def add_other(self, piece: str) -> None:
+    def add_hidden(self, piece: str) -> None:
         """Note content that isn't the reply's text, which shows that the model is at work."""
-        self.count(piece)
+        self.count_bytes(piece)
         self._on_text("")
 
     @property
@@ -175,7 +175,7 @@ class Reply(ABC):
         """The size of the text, reasoning and tool calls so far."""
         return self._limit - self._room
 
-    def count(self, piece: str) -> None:
+    def count_bytes(self, piece: str) -> None:
         self._room -= len(piece) if piece.isascii() else len(piece.encode())
         if self._room < 0:
             raise self._too_long()
@@ -183,7 +183,7 @@ class Reply(ABC):
     def _screened(self, name: bytes, data: bytes) -> bytes:
         """Deal with what all protocols share, and give what is left for this one to read."""
         if data.startswith(b"[DONE]"):
-            self.over = True
+            self.is_over = True
             self.read_done()
         elif name == b"error":
             raise classify(error_body(data))

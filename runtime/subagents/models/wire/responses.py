@@ -6,12 +6,11 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
+from subagents.config.clouds import RESPONSES
 from subagents.domain.transcript import AssistantTurn, Image, Message, ToolCall, UserTurn
 from subagents.models.classify import classify
 from subagents.models.protocol import ModelError, ModelRequest
 from subagents.models.quirks import Quirks, Target
-from subagents.models.wire.billed import Billed
-from subagents.models.wire.chat_reply import TokenDetails, openai_usage
 from subagents.models.wire.encoded_history import NOTHING, Encoded
 from subagents.models.wire.output_format import output_format
 from subagents.models.wire.replay import (
@@ -19,16 +18,15 @@ from subagents.models.wire.replay import (
     Json,
     common_and_own,
     data_url,
-    keep,
-    kept,
+    pack_reasoning,
     result_text,
     sendable,
+    unpack_reasoning,
     with_calls,
 )
 from subagents.models.wire.reply import CUT_SHORT, REFUSED, Reply
 from subagents.models.wire.tool_schemas import tool_declarations
-
-API = "openai-responses"
+from subagents.models.wire.usage import Billed, TokenDetails, openai_usage
 
 
 def build_body(request: ModelRequest, target: Target, earlier: Encoded = NOTHING) -> Json:
@@ -81,7 +79,7 @@ def _items(message: Message, quirks: Quirks) -> list[Json]:
         {"type": "function_call", "call_id": c.id, "name": c.name, "arguments": c.arguments}
         for c in message.calls
     ]
-    return with_calls(kept(API, message) or (said if message.text else []), calls)
+    return with_calls(unpack_reasoning(RESPONSES, message) or (said if message.text else []), calls)
 
 
 def _content(text: str, images: tuple[Image, ...]) -> str | list[Json]:
@@ -158,7 +156,7 @@ class ResponsesReply(Reply):
             if kind == "response.output_text.delta":
                 self.add_text(event.delta)
             else:
-                self.add_other(event.delta)
+                self.add_hidden(event.delta)
         elif kind == "response.output_item.done":
             self._read_item(event.item)
         elif kind in _ENDINGS:
@@ -171,13 +169,13 @@ class ResponsesReply(Reply):
         item = _decode_item(raw) if kind in _ITEMS_THAT_WE_READ else _Item(kind)
         self._items.append((item, raw))
         # Whatever came as deltas has been counted already.
-        self.add_other(item.encrypted_content or "" if self._has_deltas else str(raw, "utf-8"))
+        self.add_hidden(item.encrypted_content or "" if self._has_deltas else str(raw, "utf-8"))
         self._has_deltas = False
         if refusal := "".join(part.refusal or "" for part in item.content or ()):
             self.failure = ModelError(f"{REFUSED}. {refusal}")
 
     def _read_ending(self, ending: str, response: _Response) -> None:
-        self.whole = self.over = True
+        self.is_whole = self.is_over = True
         if given := response.usage:
             self.cost = given.usd(self.cost)
             self.usage = openai_usage(
@@ -222,5 +220,5 @@ class ResponsesReply(Reply):
             "\n\n".join(texts) or self.text,
             tuple(calls),
             self.usage,
-            reasoning=keep(API, own if needed else []),
+            reasoning=pack_reasoning(RESPONSES, own if needed else []),
         )

@@ -11,8 +11,8 @@ class EventDecoder:
     """Splits one stream into events, however its bytes were cut into chunks."""
 
     def __init__(self) -> None:
+        # About how much has come since the last event ended, for the caller to limit.
         self.pending_bytes = 0
-        """About how much has come since the last event ended, for the caller to limit."""
         self._unread = bytearray()
         self._name = b""
         self._data: list[bytes] = []

@@ -50,7 +50,7 @@ def as_plain_chat(request: ModelRequest, quirks: Quirks) -> ModelRequest:
 
 
 def with_calls_read(turn: AssistantTurn) -> AssistantTurn:
-    """The turn, with the calls in its text made real. What follows a call is only a guess."""
+    """Read the calls in a turn's text. Text after a call is dropped, as it guesses the result."""
     said, tag, rest = turn.text.partition(CALL_TAG)
     if not tag:
         return turn
@@ -63,7 +63,7 @@ def with_calls_read(turn: AssistantTurn) -> AssistantTurn:
         except (ValueError, RecursionError):
             written = rest.partition(_END_TAG)[0]
             if not (name := _NAME.search(written)) and _END_TAG not in rest and not calls:
-                return turn  # it only speaks of the tag
+                return turn  # the text only mentions the tag
             # The call gets an error as its result, from which the model can try again.
             calls.append(ToolCall("", name[1] if name else "unnamed", written))
             end = len(written)
