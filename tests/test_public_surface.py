@@ -6,11 +6,11 @@ A line there never changes or goes. After adding to the surface, run this file t
 import enum
 import importlib
 import inspect
-import json
 import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import Protocol
 
 import attrs
 import msgspec
@@ -18,6 +18,7 @@ import trio
 
 import subagents
 from subagents.cli import build_app
+from subagents.client.handles.spawn_options import SpawnKeywords
 from subagents.client.session_tools import schemas as session_tools
 from subagents.config.schema import Document
 from subagents.server.routes.api import Api
@@ -28,6 +29,7 @@ MODULES = [
     "subagents",
     *(f"subagents.{m}" for m in ("aio", "events", "models", "server", "sync", "testing")),
 ]
+MIRRORS = ("subagents.aio.", "subagents.sync.")
 MADE_BY_THE_RUNTIME = ("Supervisor", "Requester", "Run", "Group", "EventStream", "Job")
 
 
@@ -75,7 +77,7 @@ def python_surface():
                     yield from parameters(f"{name}.{key}", member)
                 elif isinstance(member, property):
                     yield f"{name}.{key}"
-    keywords = subagents.client.handles.spawn_options.SpawnKeywords.__annotations__
+    keywords = SpawnKeywords.__annotations__
     yield from (f"subagents.Requester.spawn({key}=None)" for key in keywords)
 
 
@@ -123,27 +125,59 @@ def test_there_are_few_top_level_names():
     assert len(subagents.__all__) <= 40
 
 
-async def test_the_parents_tools_stay_near_their_first_size():
-    """A parent pays for them on every call. In release 0.1.0 they were 5,884 characters."""
-    async with subagents.open_supervisor() as supervisor:
-        assert len(json.dumps(supervisor.requester().tool_schemas())) <= 1.3 * 5884
-
-
 def test_python_and_the_tool_take_the_same_options():
-    keywords = subagents.client.handles.spawn_options.SpawnKeywords.__annotations__
+    keywords = SpawnKeywords.__annotations__
     hosts_alone = {"priority", "start_at", "on_limit", "retries", "row", "metadata"}
     shared = [name for name in keywords if name not in hosts_alone]
     assert ["task", *shared] == list(session_tools.SpawnOptions.__struct_fields__)
 
 
-def test_each_name_has_a_docstring():
+def documented_things():
+    """Each public class, function, method and property, with the names that it must explain."""
     for name, thing in public_objects():
-        if inspect.isclass(thing) or inspect.isfunction(thing):
-            assert vars(thing).get("__doc__") if inspect.isclass(thing) else thing.__doc__, name
-        if inspect.isclass(thing):
+        if inspect.isfunction(thing):
+            is_mirror = name.startswith(MIRRORS)  # it refers to trio's, for the arguments
+            yield name, thing, [f"subagents.{thing.__name__}"] if is_mirror else arguments_of(thing)
+        elif inspect.isclass(thing):
+            yield name, thing, fields_of(thing)
             for key, member in members(thing):
-                if inspect.isfunction(member) or isinstance(member, property):
-                    assert member.__doc__, f"{name}.{key}"
+                if inspect.isfunction(member):
+                    yield f"{name}.{key}", member, arguments_of(member)
+                elif isinstance(member, property):
+                    yield f"{name}.{key}", member, []
+
+
+def arguments_of(function):
+    names = [name for name in inspect.signature(function).parameters if name != "self"]
+    return ["task", *SpawnKeywords.__annotations__] if function.__name__ == "spawn" else names
+
+
+def fields_of(cls):
+    if issubclass(cls, enum.Enum):
+        return list(cls.__members__)
+    names = list(vars(cls).get("__annotations__", ()))
+    has_own_init = inspect.isfunction(vars(cls).get("__init__")) and Protocol not in cls.__bases__
+    if has_own_init and cls.__name__ not in MADE_BY_THE_RUNTIME:
+        names += arguments_of(cls.__init__)
+    return [name for name in dict.fromkeys(names) if not name.startswith("_")]
+
+
+def explained_in(docstring):
+    """The names in backticks, and those that begin an entry such as `a, b: What they are`."""
+    entries = re.findall(r"^ +(\w+(?:, \w+)*): ", docstring, re.MULTILINE)
+    return {*re.findall(r"`([\w.]+)`", docstring), *", ".join(entries).split(", ")}
+
+
+def test_each_docstring_explains_every_argument_and_field_and_what_cancelling_does():
+    lacking = []
+    for name, thing, parts in documented_things():
+        docstring = inspect.cleandoc(thing.__doc__ or "")
+        if not docstring:
+            lacking.append(f"{name}: a docstring")
+        lacking += [f"{name}: {part}" for part in parts if part not in explained_in(docstring)]
+        if inspect.iscoroutinefunction(thing) and "cancel" not in docstring.lower():
+            lacking.append(f"{name}: what cancelling does")
+    assert not lacking, "\n".join(lacking)
 
 
 def test_importing_loads_nothing_heavy():

@@ -52,20 +52,25 @@ def tool(
     ordered: bool = False,
     ask: bool | Function = False,
 ) -> Tool | Callable[[Function], Tool]:
-    """Make a tool from a function, a bound method or a `functools.partial`.
+    """Make a `Tool`, as `@tool` or `@tool(...)`.
 
     The model's arguments are checked against the annotations, which may be Pydantic's, and a call
-    with an argument that the function lacks is not run. A parameter of type `ToolContext`
-    gets the caller's, and neither it nor what a partial has bound is shown to the model. A result
-    that isn't text or a `ToolOutput` is sent as JSON. A kill or a timeout cancels an async
-    function; a plain one runs in a thread, which they abandon.
+    with an argument that the function lacks is not run. A parameter of type `ToolContext` gets the
+    caller's, and neither it nor what a partial has bound is shown to the model. A result that isn't
+    text or a `ToolOutput` is sent as JSON.
 
-    With `ask`, a call waits for a stored approval. It may be a quick, plain function that says
-    which calls do. That takes some of the tool's parameters by name, or else one dict of them all.
-    An `ask` function gets converted values, with the defaults filled in. If it raises, the call
-    fails without running. An approved call never runs twice, even if the tool is `idempotent`.
-
+    A kill or a timeout cancels an async function. A plain one runs in a thread, which they abandon.
     A virtual clock doesn't wait for threads, so test a plain function on the real one.
+
+    Args:
+        function: A function, a bound method or a `functools.partial`.
+        name, description: What the model is told. By default, the function's name and docstring.
+        idempotent: Run a call again if the host died during it. An approved call never runs twice.
+        ordered: Calls to such tools in one reply run one at a time, in the model's order.
+        ask: Have a call wait for a stored approval. It may be a quick, plain function that says
+            which calls do. That takes some of the tool's parameters by name, or else one dict of
+            them all, converted and with the defaults filled in. If it raises, the call fails
+            without running.
 
     Raises `TypeError` for a function that a model couldn't call.
     """

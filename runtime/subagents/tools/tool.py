@@ -21,11 +21,18 @@ MAX_KEPT_BYTES = 64 * MIB
 class ToolContext:
     """Who is calling. A tool gets this by having a parameter of this type.
 
-    `call_id` is unique within the session and is the same after a restart, so with `run_id` it
-    makes an idempotency key. `attachments` is the folder of the session's attachments, if it has
-    any. `sandbox` is the child's access to its workspace when it is sandboxed, else None.
-    A result over `max_result_chars` is cut, and kept whole in a file in `kept_results`.
-    `tenant` and `route` are the requester's, and no model sees either.
+    Attributes:
+        run_id, session_key, agent_id: The child's run, its session, and the agent that it runs as.
+        requester: The session that spawned it.
+        tenant, route: The requester's. No model sees either.
+        call_id: Unique within the session, and the same after a restart. With `run_id`, it makes an
+            idempotency key.
+        workspace: The folder that the child works in.
+        attachments: The folder of the session's attachments, if it has any.
+        sandbox: The child's access to its workspace: "rw", "ro" or "none". None if it isn't
+            sandboxed.
+        max_result_chars: A longer result is cut for the model.
+        kept_results: The folder in which such a result is kept whole.
     """
 
     run_id: str
@@ -63,7 +70,11 @@ def result_room(context: ToolContext) -> int:
 
 @attrs.frozen
 class ToolOutput:
-    """A result that is more than text. With `is_error`, the model is told that the call failed."""
+    """A tool's result, where text alone isn't enough.
+
+    The model is given the `text` and the `images`. With `is_error`, it is told that the call
+    failed.
+    """
 
     text: str
     images: tuple[Image, ...] = ()
@@ -79,14 +90,18 @@ class StillWaiting(ToolOutput):
 class Tool:
     """A tool that children can call. `@tool` makes one from a function.
 
-    `run` gets the model's arguments unchecked. Whatever it raises becomes an error result.
-    An `idempotent` tool is run again if the host died during a call. Within one batch, calls to
-    `ordered` tools run one at a time, in call order. With `any_loop`, `run` only awaits the host's
-    own async function, so it can be awaited on whichever event loop that function needs.
-
-    `parse` gives the arguments as `run` will pass them on, or raises `ToolError`. The `approve`
-    hook and approvals see those. `ask` says if a call waits for an approval: always, never, or by
-    a test of those arguments.
+    Attributes:
+        schema: What a model is told about it.
+        run: An async function of the model's arguments, unchecked, and a `ToolContext`. Whatever it
+            raises becomes an error result. A kill or a timeout cancels it.
+        idempotent: Whether to run a call again if the host died during it.
+        ordered: Calls to such tools in one reply run one at a time, in the model's order.
+        origin: Where it comes from, for the tool policy. Yours are "host".
+        any_loop: Says that `run` only awaits the host's own async function, so it can be awaited on
+            whichever event loop that function needs.
+        ask: Whether a call waits for an approval: always, never, or by a test of its arguments.
+        parse: Gives the arguments as `run` will pass them on, or raises `ToolError`. The `approve`
+            hook, `ask` and approvals see those.
     """
 
     schema: ToolSchema
