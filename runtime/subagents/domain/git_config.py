@@ -17,6 +17,8 @@ def parse_setting(entry: str) -> Setting:
 def config_text(settings: Iterable[Setting]) -> str:
     lines = []
     for key, value in settings:
+        if "." not in key:  # Git lists a key that is outside any section, but never uses it
+            continue
         section, *subsection, name = key.split(".")
         header = f'{section} "{escaped(".".join(subsection))}"' if subsection else section
         lines.append(f'[{header}]\n\t{name} = "{escaped(value)}"\n')

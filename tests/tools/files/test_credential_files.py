@@ -132,6 +132,8 @@ async def test_git_in_a_sandbox_passes_over_a_hidden_file(workspace):
 )
 async def test_a_token_in_gits_config_is_hidden_and_git_still_works(workspace, setting):
     shell(workspace, f"git init -q && git config user.name Pat && git config {setting}")
+    config = workspace / ".git/config"
+    config.write_text(f"outside-any-section = 1\n{config.read_text()}")
     async with open_desk(sandboxed(), workspace=workspace) as desk:
         assert "hold credentials" in await desk.error("read", path=".git/config")
         shown = await desk.ok(
