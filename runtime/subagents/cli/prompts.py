@@ -24,7 +24,7 @@ from subagents.client.queries import (
     SearchRuns,
 )
 from subagents.client.requests import AwaitRest
-from subagents.domain.announce import moment
+from subagents.domain.figures import moment
 from subagents.domain.groups import GroupInfo
 from subagents.domain.lifecycle import Status
 from subagents.domain.questions import Question

@@ -1,14 +1,13 @@
 """What a requester is told when a run ends."""
 
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from typing import Any, Literal
 
 from msgspec import Struct
 
+from subagents.domain.figures import count, dollars, duration, moment
 from subagents.domain.handoff import SKIP_WORD
 from subagents.domain.lifecycle import Status
-from subagents.domain.options import END_OF_CALENDAR
 from subagents.domain.questions import Question, in_full
 from subagents.domain.runs import Kind, Outcome, RunSpec, route_data
 from subagents.domain.tenants import key_of, scoped_key, tenant_of
@@ -236,31 +235,3 @@ def stats_line(stats: Stats) -> str:
         f"runtime {duration(stats.runtime)} · tokens {tokens} · cost {dollars(stats.cost)} · "
         f"model {printable(stats.model or 'none')}"
     )
-
-
-def duration(seconds: float) -> str:
-    if seconds < 9.95:
-        return f"{seconds:.1f}s"
-    minutes, whole = divmod(round(seconds), 60)
-    if minutes < 60:
-        return f"{minutes}m{whole:02}s" if minutes else f"{whole}s"
-    return f"{minutes // 60}h{minutes % 60:02}m"
-
-
-def moment(time: float) -> str:
-    """Seconds since the epoch as a date and a time. One past the calendar's end is its last day."""
-    return f"{datetime.fromtimestamp(min(time, END_OF_CALENDAR), UTC):%Y-%m-%d %H:%M:%S} UTC"
-
-
-def count(tokens: int) -> str:
-    if tokens < 1000:
-        return str(tokens)
-    return f"{tokens / 1e3:.1f}k" if tokens < 999_950 else f"{tokens / 1e6:.1f}M"
-
-
-def dollars(usd: float | None) -> str:
-    if usd is None:
-        return "unknown"
-    if 0 < usd < 0.01:
-        return f"${usd:.4f}" if usd >= 0.0001 else "<$0.0001"
-    return f"${usd:.2f}"

@@ -6,7 +6,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from subagents.config.settings import Config
-from subagents.domain.announce import Announce, announce_of, duration, is_announced
+from subagents.domain.announce import Announce, announce_of, is_announced
+from subagents.domain.figures import duration
 from subagents.domain.lifecycle import Reason, Status
 from subagents.domain.runs import SESSION_IDLE_SECONDS, Ending, Outcome, RunSpec
 from subagents.domain.tally import Tally

@@ -17,13 +17,12 @@ from subagents.domain.announce import (
     Announce,
     Stats,
     announce_about,
-    dollars,
-    duration,
     name_of,
     notes_line,
     quote,
     some_files,
 )
+from subagents.domain.figures import dollars, duration
 from subagents.domain.lifecycle import Reason, Status
 from subagents.domain.options import Priority, StoredCount
 from subagents.domain.runs import Ending, Outcome, RunSpec, detail_of

@@ -3,7 +3,7 @@
 from msgspec import Struct, field
 
 from subagents.domain import session_keys
-from subagents.domain.announce import moment
+from subagents.domain.figures import moment
 from subagents.domain.groups import GroupTerms, describe_after
 from subagents.domain.lifecycle import (
     CLOSING,

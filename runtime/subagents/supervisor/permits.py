@@ -9,8 +9,8 @@ import trio
 
 from subagents import events
 from subagents.domain import groups
-from subagents.domain.announce import duration, moment
 from subagents.domain.conclusion import waited_too_long
+from subagents.domain.figures import duration, moment
 from subagents.domain.lifecycle import Reason
 from subagents.domain.runs import Kind
 from subagents.domain.tenants import tenant_of

@@ -7,7 +7,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from subagents import events
-from subagents.domain.announce import moment
+from subagents.domain.figures import moment
 from subagents.domain.lifecycle import Status
 from subagents.domain.questions import Question, headline
 from subagents.domain.runs import Ending, File

@@ -28,7 +28,8 @@ from subagents.cli.state_dirs import StateDir, chosen_dir
 from subagents.client.handles.supervisor import Supervisor
 from subagents.client.lead.agent import Brief, open_lead
 from subagents.config.schema import Thinking
-from subagents.domain.announce import Announce, dollars, notes_line, quote
+from subagents.domain.announce import Announce, notes_line, quote
+from subagents.domain.figures import dollars
 from subagents.domain.lifecycle import Status
 from subagents.domain.runs import Outcome
 from subagents.domain.tally import TOLD_TO_REPORT

@@ -12,7 +12,7 @@ from subagents.cli.output.terminal import say
 from subagents.config.loading import load_config
 from subagents.config.presets import has_key, is_hosted
 from subagents.config.settings import Agent, Config
-from subagents.domain.announce import count
+from subagents.domain.figures import count
 from subagents.errors import InvalidRequest
 from subagents.models.backends import has_local_engine
 from subagents.models.prices import Prices

@@ -11,7 +11,7 @@ from subagents.cli.output.table import plain_table, print_table, spent
 from subagents.cli.output.terminal import json_line, say, tell
 from subagents.cli.places import ANYWHERE, PlaceFlags, open_places
 from subagents.client.queries import GetUsage
-from subagents.domain.announce import count
+from subagents.domain.figures import count
 from subagents.domain.tenants import checked_tenant
 from subagents.domain.transcript import Usage
 from subagents.domain.views import DailyUsage

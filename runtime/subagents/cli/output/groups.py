@@ -1,6 +1,6 @@
 """A group's counts and cost, in words."""
 
-from subagents.domain.announce import dollars
+from subagents.domain.figures import dollars
 from subagents.domain.groups import GroupInfo
 from subagents.domain.lifecycle import Status
 

@@ -1,6 +1,6 @@
 """Showing a question to a person: in full, with control characters made visible."""
 
-from subagents.domain.announce import moment
+from subagents.domain.figures import moment
 from subagents.domain.questions import Question, in_full
 from subagents.domain.runs import RunInfo
 from subagents.domain.text import one_line, visible

@@ -8,7 +8,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from subagents.cli.output.terminal import say
-from subagents.domain.announce import count, dollars, duration
+from subagents.domain.figures import count, dollars, duration
 from subagents.domain.lifecycle import Status
 from subagents.domain.runs import RunInfo
 from subagents.domain.text import one_line
