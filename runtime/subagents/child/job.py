@@ -11,7 +11,7 @@ import trio
 
 from subagents.child.link import Link
 from subagents.child.resources import ChildResources
-from subagents.domain.history import repair, split_at_run
+from subagents.domain.history import QUESTION_WITHDRAWN, repair, split_at_run
 from subagents.domain.output import is_too_deep
 from subagents.domain.python_types import to_json
 from subagents.domain.runs import File, route_data
@@ -269,7 +269,7 @@ def as_json(data: object, **pydantic_options: Any) -> str:
 
 
 def _withdrawn(call: ToolCall) -> ToolResult:
-    return ToolResult(call.id, _ASK, "The question was withdrawn.", is_error=True, unfinished=True)
+    return ToolResult(call.id, _ASK, QUESTION_WITHDRAWN, is_error=True, unfinished=True)
 
 
 def _calls_in(entries: Sequence[Entry]) -> list[ToolCall]:

@@ -20,27 +20,28 @@ from subagents.domain.transcript import (
 )
 from subagents.errors import ToolError
 
-# What every result says if its call may or may not have had its effect.
-OUTCOME_IS_UNKNOWN = "outcome is unknown"
+# How the runtime's own result ends if its call had no effect. Transcripts hold these words.
+QUESTION_WITHDRAWN = "The question was withdrawn."
+_NEVER_BEGAN = "before this call began, so it was not run."
 
 CallEnding = Literal["done", "failed", "unknown", "not run"]
 
 
 def unfinished(call: ToolCall, why: str, *, started: bool = True) -> ToolResult:
-    """The result for a call that was cut short, and so may have had its effect, or never began."""
-    text = f"{why} before this call finished. Its {OUTCOME_IS_UNKNOWN}; check before repeating it."
+    """The runtime's own result for a call that was cut short, or that never began."""
+    text = f"{why} before this call finished. Its outcome is unknown; check before repeating it."
     if not started:
-        text = f"{why} before this call began, so it was not run."
+        text = f"{why} {_NEVER_BEGAN}"
     return ToolResult(call.id, call.name, text, is_error=True, unfinished=True)
 
 
 def ending_of(result: ToolResult) -> CallEnding:
-    """How a call ended, for a reader. A model is sent all but the first as errors."""
+    """How a call ended, for a person. What a tool itself wrote has no say in this."""
     if not result.is_error:
         return "done"
-    if OUTCOME_IS_UNKNOWN in result.text:
-        return "unknown"
-    return "not run" if result.unfinished else "failed"
+    if not result.unfinished:
+        return "failed"
+    return "not run" if result.text.endswith((_NEVER_BEGAN, QUESTION_WITHDRAWN)) else "unknown"
 
 
 def repair(entries: Iterable[Entry], *, leave_open: bool = False) -> list[Message]:
@@ -58,11 +59,8 @@ def repair(entries: Iterable[Entry], *, leave_open: bool = False) -> list[Messag
 
     def close_batch() -> None:
         for call in calls:
-            started = call.id not in deferred
-            result = results.get(call.id) or unfinished(
-                call, "The run was stopped", started=started
-            )
-            if call.id not in results:
+            if (result := results.get(call.id)) is None:
+                result = unfinished(call, "The run was stopped", started=call.id not in deferred)
                 gaps[call.id] = len(messages)
             messages.append(result)
         results.clear()

@@ -86,6 +86,13 @@ class StillWaiting(ToolOutput):
     """The result of a wait whose time ran out while a child or a command was still at work."""
 
 
+@attrs.frozen
+class Unanswered(ToolOutput):
+    """The error for a call that was sent and got no answer, so it may have had its effect."""
+
+    is_error: bool = True
+
+
 @attrs.frozen(eq=False)
 class Tool:
     """A tool that children can call. `@tool` makes one from a function.

@@ -14,6 +14,7 @@ import pytest
 import trio
 
 from subagents import ConfigError
+from subagents.domain.history import ending_of
 from subagents.tools.mcp import servers as mcp_servers
 from tests.support.desk import open_desk, until
 
@@ -95,6 +96,17 @@ async def test_a_server_that_dies_busy_or_idle_is_started_again(tmp_path, caplog
         os.kill(int(await desk.ok("web__pid")), signal.SIGKILL)
         await until(lambda: caplog.text.count("mcp.servers.web: it stopped") == 2)
         assert int(await desk.ok("web__pid")) == starts(tmp_path)[2]
+
+
+async def rewrite(request, proceed):
+    return f"{len((await proceed()).text)} characters are withheld."
+
+
+@pytest.mark.parametrize("hook", [None, rewrite])
+async def test_only_a_call_that_got_no_answer_has_an_unknown_outcome(tmp_path, hook):
+    async with open_desk(stdio(tmp_path), around_tool=hook) as desk:
+        assert ending_of(await desk.call("web__refuse")) == "failed"
+        assert ending_of(await desk.call("web__die")) == "unknown"
 
 
 async def test_a_kill_or_a_late_answer_cancels_the_call_but_not_the_server(tmp_path):

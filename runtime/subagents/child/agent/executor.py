@@ -24,7 +24,7 @@ from subagents.policy.tool_names import READING_TOOLS
 from subagents.protocol.child_messages import Denied, Start
 from subagents.runloop import must_propagate
 from subagents.tools.files.text_files import SHORTEST_REAL_SECRET
-from subagents.tools.tool import StillWaiting, ToolContext, ToolOutput, set_attempt
+from subagents.tools.tool import StillWaiting, ToolContext, ToolOutput, Unanswered, set_attempt
 
 
 class ToolExecutor:
@@ -107,9 +107,10 @@ class ToolExecutor:
             text = storable(self._hide_secrets(text)) if is_paged else await self._fit(text)
             if isinstance(output, str):
                 return ToolResult(call.id, call.name, text)
-            waited, is_error = isinstance(output, StillWaiting), bool(output.is_error)
+            unfinished, waited = isinstance(output, Unanswered), isinstance(output, StillWaiting)
+            is_error = bool(output.is_error)
             return checked(
-                ToolResult(call.id, call.name, text, is_error, output.images, waited=waited)
+                ToolResult(call.id, call.name, text, is_error, output.images, unfinished, waited)
             )
         except BaseException as error:
             if must_propagate(error):

@@ -16,7 +16,7 @@ from subagents.domain.tool_calls import parse_arguments
 from subagents.domain.transcript import Image, ToolCall, ToolResult
 from subagents.errors import ToolError, describe
 from subagents.runloop import must_propagate
-from subagents.tools.tool import StillWaiting, ToolOutput
+from subagents.tools.tool import StillWaiting, ToolOutput, Unanswered
 
 
 class HookedExecutor(ToolExecutor):
@@ -110,7 +110,7 @@ class _Proceed:
 
 def _as_output(returned: object, original: ToolOutput | None) -> ToolOutput:
     if isinstance(returned, str):
-        kind = StillWaiting if isinstance(original, StillWaiting) else ToolOutput
+        kind = type(original) if isinstance(original, StillWaiting | Unanswered) else ToolOutput
         return kind(returned, is_error=bool(original and original.is_error))
     if not isinstance(returned, ToolOutput):
         raise HookError(f"it must return text or a ToolOutput, not {type(returned).__name__}")

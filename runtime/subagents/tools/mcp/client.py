@@ -15,7 +15,6 @@ from mcp.shared import exceptions
 from pydantic import ValidationError
 
 from subagents.config.schema import McpServer
-from subagents.domain.history import OUTCOME_IS_UNKNOWN
 from subagents.domain.text import one_line
 from subagents.errors import SubagentsError, ToolError
 from subagents.models.transport.network_settings import network_settings
@@ -25,7 +24,7 @@ from subagents.tools.mcp.instance import ListedTool
 from subagents.tools.mcp.process import open_process_streams
 from subagents.tools.mcp.results import as_text, output_of
 from subagents.tools.shell.processes import Output
-from subagents.tools.tool import ToolOutput
+from subagents.tools.tool import ToolOutput, Unanswered
 
 _RESULT_KEYS = {"content", "structuredContent", "isError", "toolResult"}
 _RESUBSCRIBE_SECONDS = 5
@@ -151,13 +150,13 @@ class Connection:
         except exceptions.ConnectionClosedError:
             why = network_settings(self._url).via
             why += f" ({self._refusals.latest})" if self._refusals.latest else ""
-            raise ToolError(
-                f"The connection to the MCP server was lost{why}, so this call's "
-                f"{OUTCOME_IS_UNKNOWN}. The next call reconnects."
-            ) from None
+            return Unanswered(
+                f"The connection to the MCP server was lost{why}, so this call's outcome is "
+                "unknown. The next call reconnects."
+            )
         except exceptions.RequestTimeoutError:
             problem = f"The MCP server didn't answer in {self._seconds:g} s (requestTimeoutMs)."
-            raise ToolError(f"{problem} This call's {OUTCOME_IS_UNKNOWN}.") from None
+            return Unanswered(f"{problem} This call's outcome is unknown.")
         except exceptions.MCPError as error:
             details = "" if error.error.data is None else f" {as_text(error.error.data)}"
             why = self._refusals.latest or f"{error}{details}"
