@@ -109,8 +109,9 @@ def surface():
             yield f"tool {name}({key})"
             yield from (f"tool {name}({key}={choice})" for choice in value.get("enum", ()))
     app = build_app()
+    defaults = app.default_parameter
     for command in (name for name in app if not name.startswith("-")):
-        for argument in app[command].assemble_argument_collection():
+        for argument in app[command].assemble_argument_collection(default_parameter=defaults):
             yield from (f"command {command} {flag}" for flag in argument.names if flag != "*")
     yield from trio.run(routes)
 
