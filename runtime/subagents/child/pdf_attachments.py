@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from subagents.child.resources import ChildResources
+from subagents.config.secrets import SHORTEST_REAL_SECRET
 from subagents.config.settings import Config
 from subagents.domain.attachments import INLINE_BYTES, common_turn, heading, is_pdf, quoted
 from subagents.domain.history import has_replied
@@ -12,7 +13,6 @@ from subagents.domain.text import one_line
 from subagents.domain.transcript import Entry, Note, UserTurn
 from subagents.protocol.child_messages import Start
 from subagents.runloop import in_thread
-from subagents.tools.files.text_files import SHORTEST_REAL_SECRET
 
 if TYPE_CHECKING:
     from subagents.tools.files.pdf import Pages

@@ -10,6 +10,8 @@ from subagents.bounded_cache import BoundedCache
 from subagents.config.schema import MIB
 
 PLACEHOLDER = "[redacted]"
+# Shorter "secrets" are placeholders such as "not-needed", and hiding them would garble files.
+SHORTEST_REAL_SECRET = 16
 # Set in a child's task, and so in its tools' threads: its tenant, or "" if it has none.
 CHILDS_TENANT = contextvars.ContextVar[str | None]("childs_tenant", default=None)
 

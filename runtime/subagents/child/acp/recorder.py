@@ -13,6 +13,7 @@ from subagents.child.acp import messages
 from subagents.child.acp.messages import AgentFailed, CallUpdate, Money, Stopped
 from subagents.child.link import Link
 from subagents.child.resources import ChildResources
+from subagents.config.secrets import SHORTEST_REAL_SECRET
 from subagents.domain.history import unfinished
 from subagents.domain.text import head_and_tail, one_line
 from subagents.domain.transcript import (
@@ -27,7 +28,6 @@ from subagents.domain.transcript import (
     checked,
 )
 from subagents.protocol.child_messages import Delta, Start
-from subagents.tools.files.text_files import SHORTEST_REAL_SECRET
 
 _FINAL = ("completed", "failed")
 _RESULT_CHARS = 50_000

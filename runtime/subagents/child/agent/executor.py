@@ -13,6 +13,7 @@ from subagents.child.agent.kept_results import KeptResults
 from subagents.child.link import Link
 from subagents.child.resources import ChildResources, ToolSet
 from subagents.config.schema import DEFAULT_RESULT_CHARS
+from subagents.config.secrets import SHORTEST_REAL_SECRET
 from subagents.config.settings import Config
 from subagents.domain.python_types import as_passed
 from subagents.domain.runs import route_data
@@ -23,7 +24,6 @@ from subagents.errors import ToolError, describe
 from subagents.policy.tool_names import READING_TOOLS
 from subagents.protocol.child_messages import Denied, Start
 from subagents.runloop import must_propagate
-from subagents.tools.files.text_files import SHORTEST_REAL_SECRET
 from subagents.tools.tool import StillWaiting, ToolContext, ToolOutput, Unanswered, set_attempt
 
 

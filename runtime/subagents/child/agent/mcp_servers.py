@@ -2,12 +2,12 @@
 
 from subagents.child.link import Link, RunFailed
 from subagents.child.resources import ChildResources, ToolSet
+from subagents.config.secrets import SHORTEST_REAL_SECRET
 from subagents.domain.lifecycle import Reason
 from subagents.domain.text import fenced, head_and_tail, one_line
 from subagents.domain.transcript import Note, Summary, ToolResult
 from subagents.policy.tools import ToolPolicy
 from subagents.protocol.child_messages import Start
-from subagents.tools.files.text_files import SHORTEST_REAL_SECRET
 from subagents.tools.mcp.servers import McpUse, may_serve
 from subagents.tools.tool import Tool
 

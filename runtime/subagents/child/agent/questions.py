@@ -6,12 +6,12 @@ from typing import Any
 import msgspec
 
 from subagents.child.link import Link
+from subagents.config.secrets import SHORTEST_REAL_SECRET
 from subagents.config.settings import Config
 from subagents.domain.python_types import as_passed
 from subagents.domain.transcript import Answer, ToolCall
 from subagents.errors import ToolError
 from subagents.policy.tool_names import ASK_PARENT
-from subagents.tools.files.text_files import SHORTEST_REAL_SECRET
 from subagents.tools.tool import Tool
 
 _MAX_QUESTION_CHARS = 8000

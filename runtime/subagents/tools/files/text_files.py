@@ -12,7 +12,7 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
-from subagents.config.secrets import PLACEHOLDER, Redactor
+from subagents.config.secrets import PLACEHOLDER, SHORTEST_REAL_SECRET, Redactor
 from subagents.config.settings import Config
 from subagents.errors import ToolError
 
@@ -20,9 +20,6 @@ UTF8 = "utf-8"
 BOM = "\ufeff"
 # What a byte that the encoding doesn't have is read as. No decoder gives it otherwise.
 UNDECODABLE = "\udcff"
-
-# Shorter "secrets" are placeholders such as "not-needed", and hiding them would garble files.
-SHORTEST_REAL_SECRET = 16
 
 _MARK_ERRORS = "subagents.undecodable"
 _NOT_FOR_FILES = ("idna", "punycode", "unicode-escape", "raw-unicode-escape", "undefined", "utf-7")

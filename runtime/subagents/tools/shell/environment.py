@@ -3,8 +3,8 @@
 import os
 import re
 
+from subagents.config.secrets import SHORTEST_REAL_SECRET
 from subagents.config.settings import Config
-from subagents.tools.files.text_files import SHORTEST_REAL_SECRET
 
 # Nobody is at a terminal, so a program that opened an editor or a pager would wait for ever.
 # Git's editor does nothing, so Git uses the message that it has. Every other editor fails.

@@ -9,6 +9,7 @@ import attrs
 import trio
 
 from subagents.config.schema import MIB, WebFetch
+from subagents.config.secrets import SHORTEST_REAL_SECRET
 from subagents.config.settings import Config
 from subagents.domain.attachments import is_pdf
 from subagents.domain.text import break_before, one_line
@@ -18,7 +19,6 @@ from subagents.models.transport.network_settings import tls_context
 from subagents.runloop import in_thread
 from subagents.tools.decorator import builtin_tool
 from subagents.tools.files import pdf
-from subagents.tools.files.text_files import SHORTEST_REAL_SECRET
 from subagents.tools.parameters import Natural
 from subagents.tools.tool import Tool, ToolContext, result_room
 from subagents.tools.web import addresses
