@@ -147,6 +147,8 @@ class ModelFailures:
         """Count a strike, and return True, if another call has succeeded since the last failure."""
         progress, model, record = run.progress, failure.model, self._record_for(run, failure)
         failed_at, progress.failed_at = progress.failed_at or math.inf, wall_time()
+        if record.success_granted_at > progress.failed_at:  # the clock has been set back since
+            record.success_granted_at = 0
         if record.success_granted_at <= failed_at:
             return False
         # An outage that names its own end is no request's fault, however often one meets it.
