@@ -11,6 +11,7 @@ from subagents.child.acp.messages import METHOD_NOT_FOUND, AgentFailed, Incoming
 from subagents.config.schema import MIB
 from subagents.domain.output import is_too_deep
 from subagents.domain.text import one_line
+from subagents.env import current_env
 from subagents.lines import LineSplitter
 from subagents.models.wire.surrogates import rejoined, with_stand_ins
 from subagents.runloop import open_plain_nursery
@@ -148,7 +149,7 @@ async def open_connection(command: Command, stall_seconds: float) -> AsyncIterat
     """Leaving kills the agent and all that it started. Raises `AgentFailed` if it can't start."""
     async with AsyncExitStack() as stack:
         try:
-            process = await stack.enter_async_context(open_process(command))
+            process = await stack.enter_async_context(current_env().part(open_process)(command))
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or error
             raise AgentFailed(f'can\'t be started as "{command.argv[0]}": {cause}') from None

@@ -4,6 +4,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+import trio
+
 from subagents.child.acp.connection import open_connection
 from subagents.child.acp.messages import AgentFailed, Stopped
 from subagents.child.acp.permissions import Permissions
@@ -179,6 +181,8 @@ class Conversation:
         started = [] if self._is_started else [Started(self._start.run_id)]
         self._is_started = True
         await self._link.commit(*started, memory.entry())
+        # While the agent was starting, the run may have been paused, or a budget spent.
+        await self._link.check_budgets()
 
     async def _converse(self, session: Session) -> bool:
         """Prompt one process. True once the run has finished, or False if it needs another."""
@@ -260,9 +264,13 @@ class Conversation:
 
     async def _is_accepted(self, reply: AssistantTurn) -> bool:
         """Ask the verifier, if any. Its objection goes in the next prompt, or ends the run."""
-        if not (self._verifier and (feedback := await self._verifier.check(reply))):
+        if not self._verifier:
             return True
-        self._next_prompt.append(feedback.text)
+        # An interrupt withdraws a command's approval, so it must end the wait for that too.
+        with trio.CancelScope() as self._link.turn:
+            if not (feedback := await self._verifier.check(reply)):
+                return True
+            self._next_prompt.append(feedback.text)
         self._corrections, self._has_worked = 0, True
         return False
 

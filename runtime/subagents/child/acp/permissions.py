@@ -60,12 +60,17 @@ class Permissions:
 
     async def check(self, asked: AgentCall) -> None:
         """Return once the call may run. Raises `ToolError` with the reason if it may not."""
-        link, memory = self._link, self._recorder.memory
         self._recorder.store_calls()
         call = self._recorder.as_call(asked)
         await self._check_policy(call)
-        if not self._needs_approval(asked.state.kind):
-            return
+        if self._needs_approval(asked.state.kind):
+            await self._use_approval(call)
+        # Commit before the call runs, so that a crash can't let a retry repeat it, or leave its
+        # approval to be used again.
+        await self._link.commit()
+
+    async def _use_approval(self, call: ToolCall) -> None:
+        link, memory = self._link, self._recorder.memory
         earlier, self._approved = self._approved, None
         try:
             if not (earlier and (earlier.name, earlier.arguments) == (call.name, call.arguments)):
@@ -74,8 +79,6 @@ class Permissions:
             if not link.scope.cancel_called:  # a suspend must leave the question open
                 memory.asking = None
                 link.record(memory.entry())
-        # Commit before the call runs, so that a crash can't leave the approval to be used again.
-        await link.commit()
 
     async def _ask_person(self, call: ToolCall) -> None:
         link, memory = self._link, self._recorder.memory
