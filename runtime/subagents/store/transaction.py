@@ -40,6 +40,9 @@ class Operation(Struct, Generic[Result], frozen=True):
     def apply(self, tx: Transaction) -> Result:
         raise NotImplementedError
 
+    def on_refused(self) -> None:
+        """Called in the store's thread if it fails by its own fault, before the next is applied."""
+
 
 class Applied(Struct, frozen=True):
     """An operation's result, which is a `StoreError` if it failed, and what it changed."""

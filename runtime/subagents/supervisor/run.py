@@ -10,7 +10,7 @@ from subagents.domain.runs import Ending, Kind, RunInfo, RunSpec, info_of
 from subagents.domain.transcript import AssistantTurn, Entry, Requested
 from subagents.errors import StoreError
 from subagents.runloop import wall_time
-from subagents.store.operations import NewSteps
+from subagents.store.operations.attempts import NewSteps, StepWrites
 from subagents.store.records import Progress, RunRow
 from subagents.supervisor.registry import QueueKey
 
@@ -47,6 +47,7 @@ class LiveRun:
     stored_request: tuple[Requested, bool] | None = None
     # Whether the store has refused one of its records for good.
     has_failed: bool = False
+    step_writes: StepWrites = attrs.Factory(StepWrites)
     # The replies to kills. Each is called once the ending is stored, or with the store's error.
     kill_replies: tuple[Callable[[StoreError | None], None], ...] = ()
     # Why it may make no more model calls, under a config that was reloaded as it ran.
@@ -104,7 +105,9 @@ class LiveRun:
             self.unstored_request, self.unstored_parts, self.unstored_digests = None, (), ()
         elif is_answered and self.stored_request:
             self.stored_request = self.stored_request[0], True
-        return NewSteps(self.row, entries, self.elapsed(), parts)
+        writes = self.step_writes
+        writes.count += 1
+        return NewSteps(self.row, entries, self.elapsed(), parts, writes, writes.count)
 
     def may_have_asked(self, call_id: str) -> bool:
         return call_id in self.questions or call_id in self.inherited_calls

@@ -3,19 +3,21 @@
 Each write names the attempt's `row`, and raises `Fenced` once the run has moved on from it.
 """
 
+import math
 from collections import Counter, deque
 from collections.abc import Sequence
 from itertools import chain
 from operator import itemgetter
 from typing import ClassVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from subagents.domain import context
 from subagents.domain.lifecycle import FOR_HOST, FOR_MODEL, Status, Trigger
 from subagents.domain.runs import Ending, File, Kind
 from subagents.domain.transcript import Entry
+from subagents.errors import StoreError
 from subagents.store.changes import LaneEmptied
 from subagents.store.operations import (
     deadlines,
@@ -93,6 +95,16 @@ def _start(tx: Transaction, run: Unfinished) -> Started:
     return Started(run, before)
 
 
+class StepWrites(Struct, gc=False):
+    """Numbers one attempt's writes of steps, so that none is stored after one that was refused.
+
+    A transcript with a gap would misreport what its model was sent, and mislead a later message.
+    """
+
+    count: int = 0
+    first_refused: float = math.inf
+
+
 class NewSteps(Struct, frozen=True, gc=False):
     """An attempt's row, entries for its transcript, and the run's running time so far.
 
@@ -103,14 +115,27 @@ class NewSteps(Struct, frozen=True, gc=False):
     entries: tuple[Entry, ...]
     elapsed: float
     request_parts: tuple[tuple[int, bytes], ...] = ()
+    writes: StepWrites = field(default_factory=StepWrites)
+    nth: int = 0
 
     def store(self, tx: Transaction) -> None:
+        if self.nth > self.writes.first_refused:
+            raise StoreError("an earlier step was refused")
         if self.request_parts:
             request_parts.insert(tx.db, self.row.session, self.request_parts)
         steps.add(tx, self.row, self.entries, self.elapsed)
 
 
-class Append(Operation[None], frozen=True, gc=False):
+class _WithSteps(Operation[None], frozen=True, gc=False):
+    is_retried: ClassVar[bool] = True
+    steps: NewSteps
+
+    def on_refused(self) -> None:
+        writes = self.steps.writes
+        writes.first_refused = min(writes.first_refused, self.steps.nth)
+
+
+class Append(_WithSteps, frozen=True, gc=False):
     """Add steps.
 
     A `Summary` comes with the run's `progress`, as no step before it is loaded again.
@@ -118,8 +143,6 @@ class Append(Operation[None], frozen=True, gc=False):
     newer ones in its session take it past the limits in `domain.context`.
     """
 
-    is_retried: ClassVar[bool] = True
-    steps: NewSteps
     clears_crashes: bool = False
     progress: Progress | None = None
     kept_result: File | None = None
@@ -148,15 +171,13 @@ def _keep_result(tx: Transaction, session: int, file: File) -> None:
     )
 
 
-class Leave(Operation[None], frozen=True, kw_only=True):
+class Leave(_WithSteps, frozen=True, kw_only=True):
     """Store the last steps of a run that leaves memory, and have it wait for what it `needs`.
 
     `asked` are the calls whose questions it waits on. If one of those has been settled, or a steer
     interrupts, it is queued instead. A run keeps its place in the queue, unless it goes `to_back`.
     """
 
-    is_retried: ClassVar[bool] = True
-    steps: NewSteps
     progress: Progress
     crashes: int
     needs: Trigger = Trigger.NEEDS_SLOT
@@ -176,6 +197,8 @@ class Leave(Operation[None], frozen=True, kw_only=True):
         row = run_numbered(db, number)
         if needs is Trigger.NEEDS_ANSWER:
             is_interrupted = any(steer.interrupt for steer in unread_steers(db, number).values())
+            # A function waits as a row only once it has returned, when it can read no steer.
+            is_interrupted &= not row.spec.is_function
             if is_interrupted or not questions.are_open(tx, row, self.asked):
                 needs = Trigger.NEEDS_SLOT
         row = put_back(tx, row, needs, self.for_restart)
@@ -200,14 +223,12 @@ def put_back(tx: Transaction, row: RunRow, needs: Trigger, after_restart: bool) 
     return row
 
 
-class Finish(Operation[None], frozen=True, gc=False):
+class Finish(_WithSteps, frozen=True, gc=False):
     """Store a run's last steps and its ending. One that `is_killed` is never tried again.
 
     `group_goes_on` says that other members of its group are likely to end after it.
     """
 
-    is_retried: ClassVar[bool] = True
-    steps: NewSteps
     progress: Progress
     crashes: int
     ending: Ending

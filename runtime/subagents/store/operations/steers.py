@@ -30,7 +30,7 @@ class AddSteer(Operation[bool | Forbidden], frozen=True):
         values = (self.number, row.number, encode(steer.text), steer.interrupt)
         db.execute("INSERT INTO steers VALUES (?, ?, ?, ?)", values)
         tx.report(SteerStored(self.run_id, self.number, steer))
-        if steer.interrupt and row.spec.is_function:
+        if steer.interrupt and (row.spec.is_function or row.spec.verify):
             questions.free_call_ids(tx, row)
         if steer.interrupt and questions.close_all(tx, row):
             questions.wake(tx, row)

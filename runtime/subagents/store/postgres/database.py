@@ -138,6 +138,7 @@ class PostgresDatabase:
         except Exception as error:
             _raise_unless_operations_fault(error)
             connection.roll_back(b"job")
+            operation.on_refused()
             reason = str(error) if isinstance(error, Failed) else describe(error)
             result = Applied(refusal(connection.name, error, reason))
         connection.queue(b"RELEASE job")

@@ -142,6 +142,7 @@ class SqliteDatabase:
             if primary_code(error) not in _FAULTS_OF_AN_OPERATION:
                 raise
             self.connection.execute("ROLLBACK TO job")
+            operation.on_refused()
             applied = self._own_failure(error)
         self.connection.execute("RELEASE job")
         return applied
