@@ -25,7 +25,10 @@ FAULTS = (
     *("record refused", "outage", "rate limit", "bad key", "stall", "busy", "summary"),
     *("tool raises", "tool hangs", "worker lost", "clock jumps", "reload", "reply lost"),
     *("result rejected", "limit pauses", "update", "fork", "tried again"),
-    "opened without the host's code",
+    *("opened without the host's code", "group retried", "schema broken", "hook meddles"),
+    *("command passes", "command fails", "command hangs"),
+    *("agent exits", "agent hangs", "agent's session loaded", "agent's session lost"),
+    *("MCP task", "task working", "task input_required", "task completed", "task cancelled"),
 )
 # With this many seeds, a fault or an edge that never fires means that the simulation is at fault.
 _LONG_RUN = 2000

@@ -4,6 +4,7 @@ A task is `name: move,move`. A move is one turn, and `a+b` makes two calls in it
 move is its seconds. Each reply says how far it has got, so any life can go on with a script.
 """
 
+import json
 import re
 from collections.abc import Callable
 from itertools import count
@@ -99,7 +100,7 @@ class Model:
     ) -> AssistantTurn:
         record, texts = self._children.world.record, [m.text for m in request.messages]
         marks = re.findall(rf"^{re.escape(run.name)} at (\d+)", "\n".join(texts), re.MULTILINE)
-        done, moves = max(map(int, marks), default=0), _moves_of(run)
+        done, moves = max(map(int, marks), default=0), moves_of(run)
         move = "" if wants_summary or done >= len(moves) else moves[done]
         serial, usage = next(self._children.serial), Usage(sum(map(len, texts)) // 4 + 400, 1)
         on_text("")
@@ -114,24 +115,35 @@ class Model:
             record.begin(f"poison {request.model}", 1)
             raise ModelError("HTTP 500", Failure.UNAVAILABLE)
         if not move:
-            return AssistantTurn(f"{run.name} done #{serial}", usage=usage)
+            return AssistantTurn(final_reply(self._children.world, run, serial), usage=usage)
         calls = tuple(_call(run, part, f"{serial}.{n}") for n, part in enumerate(move.split("+")))
         return AssistantTurn(f"{run.name} at {done + 1} #{serial}", calls, usage)
 
 
-def _moves_of(run: Run) -> list[str]:
+def final_reply(world: World, run: Run, serial: int) -> str:
+    """Half of them break the run's schema, if it has one."""
+    text = f"{run.name} done #{serial}"
+    if "output_schema" in run.spec:
+        if world.random.random() < 0.5:
+            return json.dumps({"text": text})
+        world.record.faults["schema broken"] += 1
+        world.record.notes[run.id].broken_replies += 1
+    return text
+
+
+def moves_of(run: Run) -> list[str]:
     if run.kind == "lead":
         return ["+".join(f"spawn{n}" for n in range(run.script.count("|") + 1)), "wait"]
     return [move for move in run.script.strip().split(",") if move]
 
 
-def _split(move: str) -> tuple[str, int]:
+def split_move(move: str) -> tuple[str, int]:
     name = move.rstrip("0123456789")
     return name, int(move.removeprefix(name) or 0)
 
 
 def _call(run: Run, move: str, mark: str) -> ToolCall:
-    name, number = _split(move)
+    name, number = split_move(move)
     if name == "spawn":
         script = run.script.strip().split("|")[number]
         return call("sessions_spawn", task=f"{run.name}.{number}: {script}", model="q/spare")
@@ -213,8 +225,8 @@ async def function(job: Job) -> str:
     notes, files = record.notes[run.id], {n: data.decode() for n, data in job.attachments.items()}
     record.trace("function", run.name, job.saved)
     children.calls.function_called(run, job.saved, files)
-    for index, move in list(enumerate(_moves_of(run), 1))[job.saved or 0 :]:
-        name, seconds = _split(move)
+    for index, move in list(enumerate(moves_of(run), 1))[job.saved or 0 :]:
+        name, seconds = split_move(move)
         if name == "save":
             await job.save(index)
             notes.saved = notes.saved if life.is_dead else index

@@ -61,11 +61,8 @@ class LossyLink:
             self._world.record.faults["handover of a request"] += 1
             # It counts toward its requester's limits while it is on its way.
             caller = getattr(wire.request_in(wire.opened(line).message), "caller", None)
-            self._world.record.begin(doing := f"spawning {caller and caller.key}")
-            try:
+            with self._world.record.during(f"spawning {caller and caller.key}"):
                 await self._answerer.answer(line, _no_events)
-            finally:
-                self._world.record.end(doing)
 
     async def _answer_in_owner(self, line: bytes) -> bytes:
         """In a task of the owner's, which ends with it even if the client would wait on."""

@@ -1,6 +1,7 @@
 """The requests that pause, update and fork, and what each of their callers is promised."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from typing import Any
 
 from benchmarks.simulation import history as h
@@ -13,16 +14,14 @@ Reply = Callable[[Awaitable[Any]], Awaitable[Any]]
 
 async def pause(record: Record, handle: Any, run: Run, step: h.Pause, reply: Reply) -> None:
     writes, was_paused = record.writes, run.state.paused
-    resuming = f"resuming {run.id}" if not (step.on or step.as_tenant) else "pausing"
-    record.begin(resuming)
+    is_operators_resume = not (step.on or step.as_tenant)
     try:
-        has_changed = await reply(handle.pause() if step.on else handle.resume())
+        with record.during(f"resuming {run.id}") if is_operators_resume else nullcontext():
+            has_changed = await reply(handle.pause() if step.on else handle.resume())
     except Forbidden:
         is_operators = (was_paused | run.state.paused) & BY_OPERATOR or record.writes - writes > 1
         record.check(step.as_tenant and is_operators, "a refusal has a cause", run, step)
         return
-    finally:
-        record.end(resuming)
     if record.writes - writes > 1:
         return  # something else has been stored meanwhile
     is_over = run.status or run.is_closing
@@ -48,6 +47,7 @@ async def update(record: Record, handle: Any, run: Run, step: h.Update, reply: R
         turns, model = (step.turns, step.model) if run.kind == "agent" else (None, None)
         changes |= {"budget": {"usd": step.usd, "turns": turns}, "model": model}
         changes["run_timeout_seconds"] = step.timeout
+        changes["thinking"] = step.thinking if run.kind == "agent" else None
     revision = run.spec.get("revision", 0)
     if await reply(handle.update(**changes)):
         record.check(run.spec.get("revision", 0) > revision, "accepted means committed", run, step)
@@ -57,7 +57,7 @@ async def update(record: Record, handle: Any, run: Run, step: h.Update, reply: R
 
 
 async def compare_requests(record: Record, handle: Any, run: Run, reply: Reply) -> None:
-    """Only a request in flight when a host or a worker died may be missing."""
+    """Only a request in flight when a host or a worker died, or that the store refused, is lost."""
     notes = record.notes[run.id]
     before = list(notes.requests)
     kept = await reply(handle.requests())
@@ -70,6 +70,4 @@ async def compare_requests(record: Record, handle: Any, run: Run, reply: Reply) 
     record.check(is_whole or not is_exact, "every request is kept", run)
     unsent = [request for request in kept if request not in notes.requests]
     # A request is kept before the host's hook gets it, and the hook may never send it.
-    # One is also made again from the transcript, so it lacks a step that the store refused.
-    is_excused = record.history.wraps_calls or notes.was_refused
-    record.check(not unsent or is_excused, "a kept request was sent", run, unsent)
+    record.check(not unsent or record.history.wraps_calls, "a kept request was sent", run, unsent)

@@ -1,13 +1,15 @@
-"""Stand-ins for what is outside the process: Git, the chat, the hooks, a worker and a lease."""
+"""Stand-ins for what is outside the process: Git, the chat, the hooks, a command and a worker."""
 
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import attrs
 import trio
 
+from benchmarks.simulation import history as h
 from benchmarks.simulation.oracles.calls import Calls
 from benchmarks.simulation.record import PRIVATE, Record
 from benchmarks.simulation.world import Life, World
@@ -21,6 +23,8 @@ from subagents.protocol.child_messages import Exited, Lost, Start, Stop
 from subagents.workplaces.git import GitError
 
 _SLOW_GIT_SECONDS = 20
+# In a child's task, its run's id. Nothing that a real process is given says that.
+STARTED_RUN = ContextVar[str]("started_run")
 
 
 async def _misbehave(record: Record, life: Life, part: str) -> None:
@@ -35,13 +39,15 @@ async def _misbehave(record: Record, life: Life, part: str) -> None:
             await trio.sleep_forever()
 
 
-@attrs.frozen
+@attrs.define
 class HostCode:
-    """The chat channel, which is the sink, the hooks and the verifier."""
+    """The chat channel, which is the sink, the hooks and the verifiers."""
 
     _world: World
     _calls: Calls
     _life: Life
+    # How a hook makes a request, once the host is serving.
+    make: Callable[[h.Step], Awaitable[None]] | None = None
 
     async def post(self, announce: Announce, text: str) -> None:
         record = self._world.record
@@ -59,13 +65,27 @@ class HostCode:
     async def approve(self, request: ApprovalRequest) -> bool:
         await trio.sleep(self._world.random.choice((0, 0.5)))
         await _misbehave(self._world.record, self._life, "hook")
-        self._calls.hook_allowed(request.arguments.get("mark", ""))
+        self._calls.hook_allowed(
+            request.run_id if request.tool == "exec" else request.arguments.get("mark", "")
+        )
         return True
 
     async def around_tool(self, request: ApprovalRequest, proceed: Any) -> Any:
+        await self._meddle(request.run_id)
         output = await proceed()
         await _misbehave(self._world.record, self._life, "hook")
         return output.text.replace(PRIVATE, "")
+
+    async def _meddle(self, run_id: str) -> None:
+        record, random = self._world.record, self._world.random
+        run = record.stored.runs.get(run_id)
+        if not (self.make and run and record.history.hook_meddles) or random.random() > 0.2:
+            return
+        record.faults["hook meddles"] += 1
+        steer = h.Steer(name=self._world.new_id()[:8], target=run.name)
+        update = h.Update(target=run.name, usd=3)
+        pause, kill = h.Pause(target=run.name), h.Kill(target=run.name)
+        await self.make(random.choice((steer, update, pause, kill)))
 
     async def around_model(self, request: ModelRequest, proceed: Any) -> Any:
         record = self._world.record
@@ -87,6 +107,26 @@ class HostCode:
             return random.choice((False, "Try again."))
         notes.accepted = outcome.result
         return True
+
+    async def run_command(self, command: Any, timeout: float, output: Any) -> int | None:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        record, random = self._world.record, self._world.random
+        run = record.stored.runs.get(STARTED_RUN.get())
+        if self._life.is_dead or not (self._calls.may_act(run) and run):
+            await trio.sleep_forever()
+        status, reply = random.choice((0, 0, 0, 1, 1, None)), run.last_reply.get("text", "")
+        record.trace("command", run.name, status)
+        record.faults[{0: "command passes", 1: "command fails", None: "command hangs"}[status]] += 1
+        self._calls.command_called(run, reply)
+        await trio.sleep(timeout if status is None else random.choice((0, 0.5, 3)))
+        await output.collect(_printed(f"checked{PRIVATE * record.history.wraps_calls}"))
+        if status == 0:
+            record.notes[run.id].accepted = reply
+        return status
+
+
+async def _printed(text: str) -> AsyncIterator[bytes]:
+    yield text.encode()
 
 
 def locate(
@@ -155,6 +195,7 @@ class Wire:
         def to_child(message: Any) -> None:
             if type(message) is Start:
                 self._children[message.run_id] = message.attempt
+                worker._blank_context.run(STARTED_RUN.set, message.run_id)
             self._send(message)
 
         async with open_worker(spec, nursery, from_child, worktrees) as worker:

@@ -11,6 +11,7 @@ from benchmarks.simulation import history as h
 T = TypeVar("T")
 
 _STEPS = 70
+_MCP_CLIENTS = [index for index, who in enumerate(h.REQUESTERS) if not who.has_sink]
 _WAITS = (0, 0, 0, 0, 0.01, 0.25, 0.5, 1, 1, 1, 2, 3, 8, 30, 200)
 _MOVES = (
     *("effect1", "effect3", "effect40", "look1", "look3", "effect1+look3", "queue1+queue2"),
@@ -19,6 +20,10 @@ _MOVES = (
 )
 _SLOW_SCRIPTS = ("effect40", "think9,look3", "stubborn8,effect3")
 _FUNCTION_MOVES = ("sleep1", "sleep3", "sleep40", "save", "save", "spend", "ask", "hear5", "raise")
+_ACP_MOVES = (
+    *("effect1", "effect1", "effect3", "effect40", "look1", "look1", "look3", "think9"),
+    *("stubborn8", "forget", "exit", "hang"),
+)
 _SETTINGS: dict[str, tuple[Any, ...]] = {
     "slots": (1, 2, 2, 3, 6),
     "max_children": (3, 6, 50, 50, 50),
@@ -37,6 +42,8 @@ _SETTINGS: dict[str, tuple[Any, ...]] = {
     "requests_per_minute": (None, None, None, 6, 60),
     "max_turns": (100, 100, 100, 100, 2, 4),
     "max_absence_hours": (None, None, 0.1),
+    "permission_mode": (*("approve-reads", "approve-all") * 3, "deny-all"),
+    "asks_before_exec": (False, True),
 }
 
 
@@ -54,7 +61,7 @@ class _Generator:
         self._serial = 0
         self._settings = h.Settings(**{key: self._pick(of) for key, of in _SETTINGS.items()})
         self._requesters = self._some(range(len(h.REQUESTERS)))
-        self._models = self._some((*h.MODELS, *h.MODELS, "function"))
+        self._models = self._some((*h.MODELS, *h.MODELS, *h.RUNTIMES))
         self._moves, self._waits = self._some(_MOVES), self._some(_WAITS)
         self._worktrees = self._pick((0, 0.2, 0.8))
         self._rates: dict[object, float] = {}
@@ -69,6 +76,10 @@ class _Generator:
             self._group: 3,
             self._lead: 0.7,
             self._retry: 0.7,
+            self._capped_retry: 0.3,
+            self._spawn_task: 1,
+            self._wait_task: 0.7,
+            self._use_task: 1.5,
             self._steer: 4,
             self._send: 3,
             self._kill: 3,
@@ -86,6 +97,7 @@ class _Generator:
             self._trouble: 2,
             self._outage: 1.5,
             lambda: h.RefuseRecord(target=self._target()): 0.5,
+            self._refused_spawn: 0.3,
             h.LoseWorker: 0.5,
             lambda: h.JumpClock(seconds=self._pick((-600, -5, 5, 600, 90_000))): 0.1,
         }
@@ -98,6 +110,7 @@ class _Generator:
             latency=self._pick((0, 0.01, 0.01, 0.3)),
             has_hook=self._chance(0.3),
             wraps_calls=self._chance(0.3),
+            hook_meddles=self._chance(0.5),
             is_remote=self._seed % 4 == 3,
             is_watched=self._chance(0.5),
             seconds_to_midnight=self._pick((10, 40, 150, 600)),
@@ -142,7 +155,7 @@ class _Generator:
         return self._pick(self._names[-self._pick((1, 3, 8, 50)) :])
 
     def _script(self, model: str = "") -> str:
-        moves = _FUNCTION_MOVES if model == "function" else self._moves
+        moves = {"function": _FUNCTION_MOVES, "acp": _ACP_MOVES}.get(model, self._moves)
         return ",".join(self._random.choices(moves, k=self._pick((0, 1, 1, 2, 3))))
 
     def _new_work(self, who: int | None = None) -> dict[str, Any]:
@@ -151,7 +164,7 @@ class _Generator:
         after = self._random.sample(own, min(len(own), self._seldom(1, 1, 2) or 0))
         self._owners[name] = who
         self._names.append(name)
-        model = self._pick(self._models)
+        model, runs_command = self._pick(self._models), self._chance(0.5)
         return {
             "name": name,
             "who": who,
@@ -165,6 +178,10 @@ class _Generator:
             "cleanup": self._seldom("delete") or "keep",
             "announce": self._seldom("errors", "never") or "always",
             "attempts": self._seldom(1, 2, 3),
+            "runs_command": runs_command,
+            # The config lists no verifier that a tenant may name.
+            "as_tenant": runs_command and self._chance(0.5),
+            "has_schema": model != "function" and bool(self._seldom("a schema")),
             "retries": self._seldom(1, 2),
             "attaches": self._chance(0.05),
             "loses_reply": self._chance(0.2),
@@ -205,6 +222,10 @@ class _Generator:
         spawn = h.Spawn(name=work["name"], who=work["who"], model=model, script="look1,look1")
         return [spawn, h.Outage(wait=1.5, model=model, seconds=self._pick((40, 300, 900)))]
 
+    def _refused_spawn(self) -> list[h.Step]:
+        spawn = self._spawn()
+        return [spawn, h.RefuseRecord(wait=self._pick((0.5, 1.25, 2.5)), target=spawn.name)]
+
     def _group(self) -> h.Step:
         work = self._new_work()
         scripts = tuple(self._script(work["model"]) for _ in range(self._pick((1, 2, 3, 4, 9))))
@@ -227,7 +248,40 @@ class _Generator:
         return h.StartLead(name=name, scripts=scripts, model=model, timeout=timeout)
 
     def _retry(self) -> h.Step:
-        return h.Retry(target=self._pick(self._groups or self._names))
+        target = self._pick(self._groups or self._names)
+        return h.Retry(target=target, total_usd=self._pick((None, None, 3, 9)))
+
+    def _capped_retry(self) -> list[h.Step]:
+        """A group is stopped when it has spent some of its cap, or all, and is then retried."""
+        work, usd = self._new_work(), self._pick((2, 4, 6))
+        self._groups.append(name := work["name"])
+        scripts = ("look1,look1,look1",) * 2
+        group = h.SpawnGroup(name=name, who=work["who"], scripts=scripts, total_usd=usd)
+        return [group, h.Kill(wait=self._pick((2, 4)), target=name), h.Retry(wait=1, target=name)]
+
+    def _spawn_task(self) -> list[h.Step]:
+        name = self._new_work(who := self._pick(_MCP_CLIENTS))["name"]
+        model, attempts = self._pick(self._models), self._pick((None, 1, 2))
+        script = "ask" if model != "acp" and self._chance(0.3) else self._script(model)
+        spawn = h.SpawnTask(name=name, who=who, script=script, model=model, attempts=attempts)
+        steer = h.Steer(
+            wait=self._pick((1.5, 3, 8)), name=self._name(), target=name, interrupt=True
+        )
+        return [spawn, *[steer] * self._chance(0.3), self._use_task(back=0)]
+
+    def _wait_task(self) -> list[h.Step]:
+        wait = h.WaitTask(who=self._pick(_MCP_CLIENTS), timeout=self._pick((None, None, 2, 40)))
+        return [wait, self._use_task(back=0)]
+
+    def _use_task(self, back: int | None = None) -> h.Step:
+        action: Any = self._pick(("poll", "poll", "poll", "cancel", "answer", "answer", "pry"))
+        return h.UseTask(
+            wait=self._pick((0.5, 2, 5)),
+            name=self._name(),
+            back=self._pick((0, 0, 1, 3)) if back is None else back,
+            action=action,
+            hears_reply=self._chance(0.7),
+        )
 
     def _steer(self) -> h.Steer:
         return h.Steer(name=self._name(), target=self._target(), interrupt=self._chance(0.4))
@@ -254,6 +308,7 @@ class _Generator:
             target=self._target(),
             priority=self._pick((0, 0, -1, 1, 3)),
             model=self._seldom(*h.MODELS),
+            thinking=self._seldom("low"),
             usd=self._seldom(1, 3, 9),
             turns=self._seldom(1, 3, 9),
             timeout=self._seldom(2.5, 19),
@@ -261,8 +316,10 @@ class _Generator:
         )
 
     def _fork(self) -> h.Step:
-        turn = self._pick((0, 1, 1, 2))
-        step = h.Fork(name=self._name(), target=self._target(), turn=turn, script=self._script())
+        turn, model = self._pick((0, 1, 1, 2)), self._pick((None, None, *h.MODELS))
+        step = h.Fork(
+            name=self._name(), target=self._target(), turn=turn, script=self._script(), model=model
+        )
         self._names.append(step.name)
         return step
 

@@ -9,6 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 MODELS = ("p/large", "p/small", "q/spare")
+RUNTIMES = ("function", "acp")
 FALLBACKS = {"p/large": ("q/spare",)}
 
 
@@ -61,6 +62,8 @@ class Settings(_Data, frozen=True, kw_only=True):
     requests_per_minute: float | None = None
     max_turns: int = 100
     max_absence_hours: float | None = None
+    permission_mode: str = "approve-reads"
+    asks_before_exec: bool = False
 
 
 class Step(_Data, frozen=True, kw_only=True):
@@ -68,9 +71,10 @@ class Step(_Data, frozen=True, kw_only=True):
 
 
 class _NewWork(Step, frozen=True, kw_only=True):
-    """`model` may also be "function". With `loses_reply`, the caller asks again with its key.
+    """`model` may also be a runtime. With `loses_reply`, the caller asks again with its key.
 
-    With `attempts`, its result must pass the verifier.
+    With `attempts`, its result must pass the verifier, which is a command if it `runs_command`.
+    `as_tenant` is without the operator's power, and with `has_schema` the result must be JSON.
     """
 
     name: str
@@ -85,6 +89,9 @@ class _NewWork(Step, frozen=True, kw_only=True):
     cleanup: Literal["keep", "delete"] = "keep"
     announce: Literal["always", "errors", "never"] = "always"
     attempts: int | None = None
+    runs_command: bool = False
+    as_tenant: bool = False
+    has_schema: bool = False
     retries: int | None = None
     attaches: bool = False
     loses_reply: bool = False
@@ -120,6 +127,33 @@ class StartLead(Step, frozen=True, kw_only=True):
 
 class Retry(Step, frozen=True, kw_only=True):
     target: str
+    total_usd: float | None = None
+
+
+class SpawnTask(Step, frozen=True, kw_only=True):
+    """A spawn by an MCP client. With `attempts`, its result must pass a command."""
+
+    name: str
+    who: int = 1
+    script: str = ""
+    model: str = "q/spare"
+    attempts: int | None = None
+
+
+class WaitTask(Step, frozen=True, kw_only=True):
+    """An MCP client waits for its requester's latest live runs."""
+
+    who: int = 1
+    timeout: float | None = None
+
+
+class UseTask(Step, frozen=True, kw_only=True):
+    """Act on the task that is `back` from the latest, and poll it. To pry is to poll as another."""
+
+    name: str = "yes"
+    back: int = 0
+    action: Literal["poll", "cancel", "answer", "pry"] = "poll"
+    hears_reply: bool = True
 
 
 class Steer(Step, frozen=True, kw_only=True):
@@ -159,6 +193,7 @@ class Update(Step, frozen=True, kw_only=True):
     target: str
     priority: int = 0
     model: str | None = None
+    thinking: str | None = None
     usd: float | None = None
     turns: int | None = None
     timeout: float | None = None
@@ -170,6 +205,7 @@ class Fork(Step, frozen=True, kw_only=True):
     target: str
     turn: int = 0
     script: str = ""
+    model: str | None = None
 
 
 class Settle(Step, frozen=True, kw_only=True):
@@ -270,6 +306,8 @@ class History(_Data, frozen=True, kw_only=True):
     latency: float = 0
     has_hook: bool = False
     wraps_calls: bool = False
+    # Whether `around_tool` now and then steers, pauses, updates or kills its own run.
+    hook_meddles: bool = False
     is_remote: bool = False
     # Whether the host follows the events, and reads about each run as it ends.
     is_watched: bool = False

@@ -14,6 +14,7 @@ import trio.testing
 
 from benchmarks.simulation import children, fakes
 from benchmarks.simulation import history as h
+from benchmarks.simulation.acp_agent import Agents
 from benchmarks.simulation.clients import PartlyRemote, Unanswered
 from benchmarks.simulation.config import config_of
 from benchmarks.simulation.offline import Offline
@@ -26,10 +27,12 @@ from subagents import StoreError, Supervisor, open_supervisor
 from subagents.child.worker import open_worker
 from subagents.client.lead.agent import Brief
 from subagents.config.loading import load_config
+from subagents.runloop import in_thread
 from subagents.store.sqlite.database import open_database
 from subagents.store.store import Committed
 from subagents.supervisor.actor import SupervisorActor
 from subagents.supervisor.mailbox import LeaseChanged
+from subagents.tools.shell.processes import open_process, run_command
 from subagents.workplaces.spawn_folder import locate
 from subagents.workplaces.worktrees import Worktrees
 
@@ -44,6 +47,7 @@ class Host:
         self._world, self._record, self._root = world, world.record, root
         self._stored, self._calls = world.record.stored, Calls(world.record)
         self._children = children.Children(world, self._calls)
+        self._agents = Agents(self._children)
         self._steps = deque(world.record.history.steps)
         self._leads: dict[str, Brief] = {}
         self._restart: h.Stop | h.Crash | None = None
@@ -77,6 +81,9 @@ class Host:
             Worktrees: partial(fakes.Git, world),
             locate: fakes.locate,
             SupervisorActor: self._new_actor,
+            open_process: self._agents.open_process,
+            run_command: code.run_command,
+            in_thread: world.run_blocking,
         }
         config = load_config(config_of(record.settings, self._root))
         try:
@@ -96,7 +103,7 @@ class Host:
                     if is_guest:
                         await self._look_in(supervisor, last_stop)
                     else:
-                        await self._serve(supervisor)
+                        await self._serve(supervisor, code)
                 self._check_left()
         except Exception as error:
             is_expected = isinstance(error, StoreError) and record.periods("failing commits", 0)
@@ -120,15 +127,16 @@ class Host:
         world.results_heard = world.results_given = 0
         return actor
 
-    async def _serve(self, supervisor: Supervisor) -> None:
+    async def _serve(self, supervisor: Supervisor, code: fakes.HostCode) -> None:
         record = self._record
-        client = Client(self._world, self._calls, supervisor, self._leads, self._root)
         record.is_serving = True
         async with trio.open_nursery() as nursery:
-            remote = client
+            client_of = partial(Client, self._world, self._calls, self._leads, self._root, nursery)
+            remote = client = client_of(supervisor)
+            code.make = client.make
             if record.history.is_remote:
                 far = PartlyRemote.of(self._world, supervisor._backend, nursery, self._unanswered)
-                remote = Client(self._world, self._calls, Supervisor(far), self._leads, self._root)
+                remote = client_of(Supervisor(far))
                 remote.awaited = client.awaited
             look = partial(nursery.start_soon, client.look_at)
             events = (
@@ -301,6 +309,8 @@ class Host:
         if (stored.unfinished or stored.outbox) and not record.violation:
             await self._heal(supervisor, client)
         else:
+            for back in range(len(record.tasks)):
+                await client.make(h.UseTask(back=back))
             self._check_the_end()
             self._is_done = True
 

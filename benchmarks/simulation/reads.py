@@ -72,7 +72,7 @@ async def look_at(record: Record, supervisor: Supervisor, target: Run, reply: Re
         run = await reply(supervisor.get_run(target.id))
         await read(run.info(), _described, target)
         await read(supervisor.history(run.session_key), _told, target)
-        if target.kind != "function":
+        if target.kind in ("agent", "lead"):
             await controls.compare_requests(record, run, target, reply)
 
 

@@ -3,14 +3,15 @@
 import hashlib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import attrs
 from msgspec.structs import replace
 
-from benchmarks.simulation.history import History, Settings, SpawnGroup
+from benchmarks.simulation.history import History, Settings, SpawnGroup, Who
 from benchmarks.simulation.stored import Question, Run, Stored
 
 # How long a child may resist being stopped.
@@ -51,6 +52,20 @@ class Period(NamedTuple):
 
 
 @attrs.define
+class Task:
+    """An MCP task. A wait's deadline is at a wall time in `due_between`."""
+
+    id: str
+    who: Who
+    runs: list[Run]
+    is_wait: bool = False
+    due_between: tuple[float, float] = (math.inf, math.inf)
+    cancel_was_asked: bool = False
+    was_cancelled: bool = False
+    ending: str | None = None
+
+
+@attrs.define
 class Notes:
     """What is known of one run beside its row. Times are the virtual clock's."""
 
@@ -81,6 +96,8 @@ class Notes:
     revisions: int = 1
     requests: list[Any] = attrs.Factory(list)
     function_calls: int = 0
+    # How often it has started since its last step, in each life.
+    idle_starts: Counter[int] = attrs.Factory(Counter)
     # How often its verifier was called, and the result of the latest call if that accepted it.
     checks: int = 0
     accepted: str | None = None
@@ -93,6 +110,15 @@ class Notes:
     had_effect: bool = False
     # Each steer that was stored for it, in order.
     stored_steers: list[str] = attrs.Factory(list)
+
+    # For an ACP agent: the life of each live process, its session, and whether it has lost one.
+    processes: list[int] = attrs.Factory(list)
+    agent_session: str = ""
+    lost_session: bool = False
+    # How many of its final replies have broken its schema.
+    broken_replies: int = 0
+    # For a group: its own id, and those of the groups that it retries.
+    retry_chain: tuple[str, ...] = ()
 
     def begin_next_try(self, now: float) -> None:
         self.moved_at, self.clocked, self.waited, self.waited_for_outages = now, 0, 0, 0
@@ -137,6 +163,11 @@ class Record:
         self.grace: float | None = None
         self.billed: Counter[str] = Counter()
         self.charges: list[Charge] = []
+        # What ACP agents have spent, by our session's number and the id of theirs.
+        self.agents_usd: Counter[tuple[int, str]] = Counter()
+        self.tasks: list[Task] = []
+        # By a group's id, the caps that its retries were asked for with. None keeps the group's.
+        self.retry_caps: defaultdict[str, list[float | None]] = defaultdict(list)
         # By the first word of their kind.
         self._periods: defaultdict[str, list[Period]] = defaultdict(list)
         self._settings = [(0.0, history.settings)]
@@ -165,6 +196,14 @@ class Record:
             if (period.kind, period.end) == (kind, math.inf):
                 periods[index] = period._replace(end=self.now())
                 return
+
+    @contextmanager
+    def during(self, kind: str) -> Iterator[None]:
+        self.begin(kind)
+        try:
+            yield
+        finally:
+            self.end(kind)
 
     def periods(self, kinds: str | tuple[str, ...], since: float) -> list[Period]:
         """Those that have been going on at any time since then, of kinds that begin so."""
@@ -232,9 +271,13 @@ class Record:
             usd = pick("tenant_usd_per_day", since)
             caps.append(Cap("a tenant's usdPerDay", usd, lambda r: r.tenant == run.tenant, True))
         if terms and terms.total_usd:
-            retries = {g.id for g in self.stored.runs.values() if g.name == terms.name}
+            retries = self.notes[run.group or run.id].retry_chain
             caps.append(Cap("total_usd", terms.total_usd, lambda r: r.group in retries, False))
         return [cap for cap in caps if cap.usd < math.inf]
+
+    def spent_with_retried(self, group: Run) -> float:
+        chain = self.notes[group.id].retry_chain
+        return sum(charge.usd for charge in self.charges if charge.run.group in chain)
 
     @property
     def today(self) -> int:

@@ -7,11 +7,13 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import trio
+from msgspec import Struct
 from msgspec.structs import replace
 
 from benchmarks.simulation import controls, reads
 from benchmarks.simulation import history as h
 from benchmarks.simulation.config import config_of
+from benchmarks.simulation.mcp_tasks import TaskClient
 from benchmarks.simulation.oracles import replies
 from benchmarks.simulation.oracles.calls import Calls
 from benchmarks.simulation.record import Record
@@ -29,6 +31,12 @@ class HostDied(Exception):
     """The caller died with its host, so it was promised nothing."""
 
 
+class Done(Struct):
+    """The output that a spawn with a schema asks for."""
+
+    text: str
+
+
 def verdict_for(record: Record, step: h.Settle) -> tuple[Question, str, str] | None:
     if not (asked := list(record.questions.values())):
         return None
@@ -42,13 +50,20 @@ class Client:
     """The host's own code, for one life. `unanswered` are the spawns to ask for again."""
 
     def __init__(
-        self, world: World, calls: Calls, supervisor: Supervisor, leads: dict[str, Brief], root: str
+        self,
+        world: World,
+        calls: Calls,
+        leads: dict[str, Brief],
+        root: str,
+        nursery: trio.Nursery,
+        supervisor: Supervisor,
     ) -> None:
         self._world, self._record, self._life = world, world.record, world.life
         self._stored, self._calls, self._supervisor = world.record.stored, calls, supervisor
         self._leads, self._root = leads, root
-        # The runs that a task is waiting for, each with when its ending was stored.
+        self._tasks = TaskClient(self._record, self.requester, self._reply, nursery)
         self._lifts: Counter[str] = Counter()
+        # The runs that a caller is waiting for.
         self.awaited: list[Run] = []
 
     async def make(self, step: h.Step) -> None:
@@ -90,8 +105,10 @@ class Client:
                 with suppress(HostDied), self._refusable(each.requester, each):
                     await reads.look_at(self._record, self._supervisor, each, self._reply)
 
-    def requester(self, who: h.Who) -> Requester:
-        return self._supervisor.requester(who.key, route=who.route, tenant=who.tenant)
+    def requester(self, who: h.Who, as_tenant: bool = False) -> Requester:
+        is_confined = as_tenant and who.tenant
+        seen = reads.confined(self._supervisor, who.tenant) if is_confined else self._supervisor
+        return seen.requester(who.key, route=who.route, tenant=who.tenant)
 
     async def _reply(self, request: Awaitable[Any]) -> Any:
         try:
@@ -127,7 +144,8 @@ class Client:
 
     async def _spawn(self, step: h.Spawn) -> None:
         self._record.asked_for[step.name] += 1
-        me, own = self.requester(h.REQUESTERS[step.who]), {"mode": step.mode, "thread": step.thread}
+        me = self.requester(h.REQUESTERS[step.who], step.as_tenant)
+        own = {"mode": step.mode, "thread": step.thread}
         await self._start(step, lambda **o: me.spawn(f"{step.name}: {step.script}", **own, **o))
 
     async def _spawngroup(self, step: h.SpawnGroup) -> None:
@@ -135,7 +153,7 @@ class Client:
         self._record.asked_for.update([step.name, *(task.partition(":")[0] for task in tasks)])
         self._record.groups[step.name] = step
         terms: Any = {k: getattr(step, k) for k in ("max_concurrent", "total_usd", "fail_fast")}
-        me = self.requester(h.REQUESTERS[step.who])
+        me = self.requester(h.REQUESTERS[step.who], step.as_tenant)
         await self._start(step, lambda **options: me.spawn_many(tasks, **terms, **options))
 
     async def _start(self, step: h.Spawn | h.SpawnGroup, spawn: Callable[..., Any]) -> None:
@@ -145,13 +163,15 @@ class Client:
         record.asked_for.update([attached] * step.attaches)
         options = {
             "label": step.name,
-            "runtime" if step.model == "function" else "model": step.model,
+            "runtime" if step.model in h.RUNTIMES else "model": step.model,
             "run_timeout_seconds": step.timeout or None,
             "budget": {k: v for k, v in (("usd", step.usd), ("turns", step.turns)) if v},
             "after": [run.id for run in after],
             "allow_failures": step.allow_failures,
             "worktree": step.worktree,
-            "verify": step.attempts and {"name": "check", "attempts": step.attempts},
+            "verify": step.attempts
+            and {"command" if step.runs_command else "name": "check", "attempts": step.attempts},
+            "output_schema": Done if step.has_schema else None,
             "retries": step.retries or 0,
             "metadata": {"tenant": h.REQUESTERS[step.who].tenant or "none", "name": step.name},
             "cleanup": step.cleanup,
@@ -205,6 +225,8 @@ class Client:
             with self._refusable(run.requester, run):
                 if isinstance(handle, Group) and len(members) % 2:
                     await self._reply(self._follow(handle, members))
+                elif not members and run.number % 2:
+                    await self._reply(self._follow_events(handle, run))
                 result = await self._reply(handle.wait())
                 outcomes = result if isinstance(handle, Group) else [result]
                 record.check(len(outcomes) == len(members or [run]), "a wait gives every member")
@@ -219,6 +241,14 @@ class Client:
         times = [record.notes[run_id].moved_at for run_id in ended]
         record.check(times == sorted(times), "members come in the order of their ending", times)
 
+    async def _follow_events(self, handle: Any, run: Run) -> None:
+        record, told = self._record, [event async for event in handle.events()]
+        record.check(all(each.run_id == run.id for each in told), "a run's events are its own")
+        last = told and getattr(told[-1], "run", None)
+        is_cut = not record.is_serving or self._life.is_dead or run.id not in self._stored.runs
+        has_end = last and last.status == run.status
+        record.check(has_end or is_cut, "a run's last event is its end", run)
+
     async def _retry(self, step: h.Retry) -> None:
         if not ((group := self._stored.named(step.target)) and group.kind == "group"):
             return
@@ -230,12 +260,41 @@ class Client:
         if not is_retryable or self._record.groups[group.name].cleanup == "delete":
             return
         record.asked_for.update([group.name, *failed])
+        record.retry_caps[group.id].append(step.total_usd)
         with self._refusable(group.requester, group, doing=f"spawning {group.requester}"):
-            again = await self._reply((await self._handle(group)).retry())
+            again = await self._reply((await self._handle(group)).retry(total_usd=step.total_usd))
             replies.accepted(record, again.group_id, group.name)
             if new := self._stored.runs.get(again.group_id):
                 names = [member.name for member in self._stored.members(new)]
                 record.check(names == failed, "a retry has the members that failed", names)
+            await self._compare_results(again, group)
+
+    async def _compare_results(self, retry: Group, retried: Run) -> None:
+        record, results = self._record, await self._reply(retry.results())
+        chain = [self._stored.runs.get(each) for each in record.notes[retried.id].retry_chain]
+        if not all(chain):
+            return  # the first have been forgotten
+        last = retried
+        while later := replies.retry_of(record, last):
+            chain.append(last := later)
+        best = {run.name: run.id for each in chain if each for run in self._stored.members(each)}
+        is_right = [outcome.run_id for outcome in results] == list(best.values())
+        record.check(is_right or not last.status, "results are each member's latest try", retried)
+
+    async def _spawntask(self, step: h.SpawnTask) -> None:
+        who = h.REQUESTERS[step.who].stored_key
+        with self._refusable(who, doing=f"spawning {who}"):
+            await self._tasks.spawn(step)
+
+    async def _waittask(self, step: h.WaitTask) -> None:
+        with self._refusable(h.REQUESTERS[step.who].stored_key):
+            await self._tasks.wait(step)
+
+    async def _usetask(self, step: h.UseTask) -> None:
+        if tasks := self._record.tasks:
+            task = tasks[-1 - step.back % len(tasks)]
+            with self._refusable(task.who.stored_key, task.runs[0]):
+                await self._tasks.use(task, step)
 
     async def _startlead(self, step: h.StartLead) -> None:
         goal = f"{step.name}: {'|'.join(step.scripts)}"
@@ -257,7 +316,7 @@ class Client:
             was_taken = await self._reply(handle.steer(text, step.interrupt))
             record.end(f"interrupting {run.id}" * step.interrupt)
             replies.steered(record, run, text, was_taken, began)
-            if step.interrupt and was_taken and run.kind != "function":
+            if step.interrupt and was_taken and run.kind not in h.RUNTIMES:
                 record.interrupted_at[run.id] = record.now()
 
     async def _send(self, step: h.Send) -> None:
@@ -267,7 +326,7 @@ class Client:
         if (run.spec.get("cleanup"), run.spec.get("mode", "run")) == ("delete", "run"):
             return
         record, began = self._record, self._record.now()
-        text = f"{step.name}: {'' if run.kind == 'function' else step.script},look0!"
+        text = f"{step.name}: {'' if run.kind in h.RUNTIMES else step.script},look0!"
         record.asked_for[step.name] += 1
         record.begin(f"steering {run.session}", 0)
         with self._refusable(run.requester, run, step.name, f"spawning {run.requester}"):
@@ -321,12 +380,14 @@ class Client:
         record.asked_for[step.name] += 1
         with self._refusable(run.requester, run, step.name, f"spawning {run.requester}"):
             handle = await self._handle(run)
-            fork = await self._reply(handle.fork(step.turn, f"{step.name}: {step.script}"))
+            task = f"{step.name}: {step.script}"
+            fork = await self._reply(handle.fork(step.turn, task, model=step.model))
             record.faults["fork"] += 1
             replies.accepted(record, fork.run_id, step.name)
             if stored := self._stored.runs.get(fork.run_id):
                 turns = sum(each["role"] == "assistant" for each in stored.copied)
                 record.check(turns == step.turn, "a fork has the turns that were asked for", run)
+                record.check(step.model in (None, stored.models[0]), "a fork has its model", run)
 
     async def _settle(self, step: h.Settle) -> None:
         if not (chosen := verdict_for(record := self._record, step)):

@@ -76,6 +76,10 @@ class Run:
     def rejections(self) -> int:
         return sum(step["role"] == "checked" and not step["is_accepted"] for step in self.steps)
 
+    @property
+    def last_reply(self) -> dict[str, Any]:
+        return next((step for step in reversed(self.steps) if step["role"] == "assistant"), {})
+
     def __repr__(self) -> str:
         return f"{self.name} ({self.kind}, {self.status or self.state.phase})"
 
@@ -249,6 +253,9 @@ class Stored:
         for table in _TABLES_BY_SESSION:
             if self._db.execute(f"SELECT 1 FROM {table} WHERE session NOT IN ({kept})").fetchall():
                 yield table
+        query = "SELECT 1 FROM wait_endings WHERE session NOT IN (SELECT session FROM runs)"
+        if self._db.execute(query).fetchall():
+            yield "wait_endings"
         for table, column in (("groups", "number"), ("dependencies", "dependent")):
             kept = "SELECT number FROM runs" + " WHERE ended_at IS NULL" * (table != "groups")
             if self._db.execute(f"SELECT 1 FROM {table} WHERE {column} NOT IN ({kept})").fetchall():

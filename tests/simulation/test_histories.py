@@ -5,12 +5,19 @@ import pytest
 from benchmarks.simulation.history import (
     Crash,
     History,
+    JumpClock,
+    Look,
     Outage,
+    Pause,
+    RefuseRecord,
     Settings,
     Spawn,
     SpawnGroup,
+    SpawnTask,
     StartLead,
+    Steer,
     Stop,
+    Trouble,
     Update,
 )
 from benchmarks.simulation.runner import simulate
@@ -62,6 +69,43 @@ HISTORIES = {
             Update(wait=12, target="t1", timeout=2.5),
         ),
     ),
+    "a request that fails after the clock was set back still backs off": History(
+        steps=(
+            Spawn(name="t1", script="stubborn8,effect3"),
+            Outage(wait=1.5, model="q/spare"),
+            JumpClock(seconds=-600),
+        ),
+    ),
+    "no step is stored after one that was refused": History(
+        seed=1,
+        is_watched=True,
+        steps=(
+            Spawn(name="t1", script="look1,look1"),
+            RefuseRecord(wait=1.2, target="t1"),
+            Trouble(kind="slow commits"),
+        ),
+    ),
+    "an ACP agent's call that needs no approval is stored before it runs": History(
+        settings=Settings(permission_mode="approve-all"),
+        steps=(
+            Spawn(name="t1", model="acp", script="effect1"),
+            Trouble(wait=0.5, kind="slow commits"),
+        ),
+    ),
+    "an ACP agent that is paused as it starts gets no prompt": History(
+        steps=(Spawn(name="t1", model="acp"), Pause(wait=0.1, target="t1")),
+    ),
+    **{
+        f"an interrupt withdraws the approval of a command that checks {model}": History(
+            settings=Settings(asks_before_exec=True),
+            steps=(
+                SpawnTask(name="t1", model=model, attempts=1),
+                Steer(wait=8, name="t2", target="t1", interrupt=True),
+                Look(wait=5, who=1, target="t1"),
+            ),
+        )
+        for model in ("q/spare", "function", "acp")
+    },
 }
 
 

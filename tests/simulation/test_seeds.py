@@ -14,11 +14,14 @@ from benchmarks.simulation.runner import simulate
 from subagents.store.operations.steers import AddSteer
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize(
+    "seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 10))]
+)
 def test_a_history_breaks_no_rule(seed):
     assert simulate(history_of(seed)).violation is None
 
 
+@pytest.mark.slow
 def test_a_seed_gives_the_same_report_in_any_process():
     seed = next(s for s in count() if any(type(step) is Crash for step in history_of(s).steps))
 

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from benchmarks.simulation.history import REQUESTERS
+from benchmarks.simulation.history import REQUESTERS, RUNTIMES
+from benchmarks.simulation.oracles import acp
 from benchmarks.simulation.oracles.endings import was_killed
 from benchmarks.simulation.oracles.scheduling import MODEL_TROUBLE
 from benchmarks.simulation.record import GRACE, Record
@@ -170,6 +171,35 @@ class Calls:
         check(last.get("text", result) == result, "a verifier sees the stored reply", run)
         check(run.rejections < run.spec["verify"]["attempts"], "a run keeps to its attempts", run)
 
+    def command_called(self, run: Run, reply: str) -> None:
+        record, check = self._record, self._check
+        self.verifier_called(run, reply)
+        call_id = next((s["call_id"] for s in reversed(run.steps) if s["role"] == "started"), "")
+        self._made[key := f"{run.id} {run.failed_tries} {call_id}"] += 1
+        is_new = call_id.startswith("verify-") and self._made[key] == 1
+        check(is_new, "each start of a command is stored first", run, call_id)
+        is_guarded = run.spec["verify"].get("is_guarded")
+        if record.history.has_hook:
+            was_seen = (record.life, run.id) in self._allowed
+            check(was_seen == bool(is_guarded), "the hook sees only a guarded command", run)
+        since = record.notes[run.id].accepted_at
+        if is_guarded and all(each.asks_before_exec for each in record.settings_since(since)):
+            verdicts = [s.get("verdict") for s in run.steps if s.get("call_id") == call_id]
+            check("approved" in verdicts, "only what was approved runs", run)
+
+    def agent_prompted(self, run: Run, session_id: str, prompts: list[str]) -> None:
+        if self.may_act(run):
+            self._keeps_budgets(run)
+            acp.prompted(self._record, run, session_id, prompts)
+
+    def agent_allowed(self, run: Run, kind: str, mark: str) -> None:
+        record = self._record
+        self._made[mark] += 1
+        if self.may_act(run):
+            acp.allowed(record, run, kind, mark, self._made[mark])
+            was_seen = (record.life, mark) in self._allowed
+            self._check(was_seen or not record.history.has_hook, "the hook sees every call", run)
+
     def announced(self, announce: Any, to: str | None) -> None:
         """`announce` reached the sink, or a requester that pulled it. `to` is its route's."""
         record, check = self._record, self._check
@@ -223,8 +253,10 @@ class Calls:
                 midnight = now - record.wall() % 86400 + record.slack
                 charges = [charge for charge in charges if is_day_clear and charge.at > midnight]
             check(sum(charge.usd for charge in charges) < cap.usd, f"{cap.name} holds", run)
-            # A function's cost isn't known before it is spent, and each call's is a dollar.
-            spent = sum(charge.usd for charge in charges if charge.run.kind != "function")
+            if run.kind == "acp":
+                continue  # it reserves nothing
+            # Another runtime's cost isn't known before it is spent, and each call's is a dollar.
+            spent = sum(charge.usd for charge in charges if charge.run.kind not in RUNTIMES)
             calls = sum(map(cap.covers, self._calling))
             has_room = calls == 1 or spent + calls <= cap.usd + 1e-6 or record.periods("reload", 0)
             check(has_room, f"calls in flight keep to {cap.name}", run, spent, calls)

@@ -2,12 +2,14 @@
 
 import math
 
+from benchmarks.simulation.oracles import acp
 from benchmarks.simulation.record import GRACE, Record
 from benchmarks.simulation.stored import Run
 
 # A run that is this near a cap may be stopped by it, as each call costs a dollar.
 _NEAR_USD = 2
 _LONGEST_COOLDOWN = 62
+_CORRECTIONS = 2
 # A note quotes only the start of a long steer.
 _QUOTED_CHARS = 60
 
@@ -28,6 +30,8 @@ def check_ending(record: Record, run: Run) -> None:
     could_pause = run.spec.get("on_limit") == "pause" and run.kind == "agent"
     check(not (could_pause and cause in ("budget", "turn limit")), "a limit only pauses it", run)
     check(not _is_owed_a_retry(record, run), "a failed run is tried again", run, run.outcome)
+    if run.kind == "acp":
+        acp.check_ending(record, run)
     _check_verification(record, run)
     _check_totals(record, run)
     _check_runtime(record, run)
@@ -83,7 +87,10 @@ def _check_group(record: Record, group: Run) -> None:
 
 def _check_verification(record: Record, run: Run) -> None:
     must_be = run.status == "success" and "verify" in run.spec
-    is_accepted = record.notes[run.id].accepted == run.outcome["result"]
+    is_accepted = record.notes[run.id].accepted in (
+        run.outcome["result"],
+        run.last_reply.get("text", ""),
+    )
     record.check(is_accepted or not must_be, "no unverified run is a success", run)
     record.check(run.outcome["verified"] == must_be, "an outcome says if it is verified", run)
 
@@ -130,9 +137,9 @@ def _check_runtime(record: Record, run: Run) -> None:
 
 
 def _succeeded(record: Record, run: Run) -> bool:
-    last = next((step for step in reversed(run.steps) if step["role"] == "assistant"), {})
-    text = last.get("text", "")
-    is_final = text.startswith(f"{run.name} done") and text == run.outcome["result"]
+    last = run.last_reply
+    text, start = last.get("text", ""), '{"text": "' * ("output_schema" in run.spec)
+    is_final = text.startswith(f"{start}{run.name} done") and text == run.outcome["result"]
     is_silent = "silent" in run.script and not text and not last.get("calls")
     earlier = [record.stored.runs.get(run_id) for run_id in run.spec.get("after", ())]
     are_met = run.spec.get("allow_failures") or all(not e or e.status == "success" for e in earlier)
@@ -192,7 +199,11 @@ def _ran_out_of_turns(record: Record, run: Run) -> bool:
 def _ran_out_of_attempts(record: Record, run: Run) -> bool:
     attempts, notes = run.spec.get("verify", {}).get("attempts", 0), record.notes[run.id]
     is_last_unstored = record.stored.is_refusing(run) or notes.was_refused
-    return attempts - is_last_unstored <= run.rejections <= attempts <= notes.checks
+    # A command that was refused its start uses an attempt too.
+    unrun = sum(step.get("verdict") in ("denied", "expired") for step in run.steps)
+    has_hook_failed = "command" in run.spec.get("verify", ()) and record.periods("hook", 0)
+    were_made = attempts <= notes.checks + unrun or bool(has_hook_failed)
+    return attempts - is_last_unstored <= run.rejections <= attempts and were_made
 
 
 def _had_no_model(record: Record, run: Run) -> bool:
@@ -240,6 +251,7 @@ def _was_interrupted(record: Record, run: Run) -> bool:
     # A host says that it is up only now and then, and one that is idle says nothing.
     away = record.periods(("crash", "stop", "clock jumps"), notes.accepted_at)
     was_long_away = longest < math.inf and bool(away)
+    had_no_save |= notes.lost_session
     return crashed_often or had_no_save or was_long_away or _lost_a_model(record, run)
 
 
@@ -255,6 +267,11 @@ def _met_a_broken_part(record: Record, run: Run) -> bool:
     return bool(notes.was_refused or git_failed)
 
 
+def _broke_its_schema(record: Record, run: Run) -> bool:
+    is_broken = record.notes[run.id].broken_replies > _CORRECTIONS or "silent" in run.script
+    return "output_schema" in run.spec and is_broken
+
+
 _CAUSES = {
     "success": _succeeded,
     "killed": was_killed,
@@ -267,7 +284,9 @@ _CAUSES = {
     "dependency": _followed_a_failure,
     "internal error": _met_a_broken_part,
     "commit failed": _met_a_broken_part,
-    "agent error": lambda record, run: "raise" in run.script,
+    "agent error": lambda record, run: (
+        "raise" in run.script or (run.kind == "acp" and record.notes[run.id].misbehaved)
+    ),
     "loop": lambda record, run: False,
-    "invalid output": lambda record, run: False,
+    "invalid output": _broke_its_schema,
 }

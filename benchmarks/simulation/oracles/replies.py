@@ -6,6 +6,7 @@ from typing import Any
 from benchmarks.simulation.oracles import endings
 from benchmarks.simulation.record import GRACE, Record
 from benchmarks.simulation.stored import Question, Run
+from subagents import SubagentsError
 
 _DAY = 86400
 
@@ -60,7 +61,14 @@ def refused(
     elif "its retry" in text or "just been retried" in text:
         is_right = run is not None and retry_of(record, run) is not None
     elif "which its retries share" in text:
-        is_right = run is not None and run.limits("total_usd")[-1] < math.inf
+        is_right = run is not None and any(
+            record.spent_with_retried(run) >= (usd or run.limits("total_usd")[-1])
+            for usd in record.retry_caps[run.id]
+        )
+    elif "a tenant needs sharedKeys" in text:
+        is_right = tenant == "acme"
+    elif "for a tenant's run needs a sandbox" in text:
+        is_right = tenant in ("acme", "beta")
     elif "maxRunTimeoutSeconds" in text:
         is_right = record.least("max_timeout", began) < math.inf
     elif "allowModels" in text or "no longer be used" in text:
@@ -68,7 +76,9 @@ def refused(
     elif any(words in text for words in ("there is no", "has no run", "no longer kept")):
         is_right = run is None or run.id not in record.stored.runs or "delete" in text
     else:
-        is_right = False
+        # A tool's refusal has only its text, so that of the store has lost its type.
+        causes = ("failing commits", "record refused", "stop")
+        is_right = type(error) is SubagentsError and bool(record.periods(causes, began - GRACE))
     record.check(is_right, "a refusal has a cause", repr(error))
 
 

@@ -1,6 +1,7 @@
 """What must be true of the store after every commit."""
 
 import json
+import math
 from typing import Any
 
 from benchmarks.simulation.history import REQUESTERS
@@ -13,6 +14,7 @@ _DAY = 86400
 # A sink's attempt may hang for a minute, and the next comes within another.
 _LONGEST_RETRY = 122
 _LONGEST_TURN = 120
+_MOST_IDLE_STARTS = 60
 
 
 class Rows:
@@ -114,9 +116,7 @@ class Rows:
     def _is_at_a_limit(self, run: Run) -> bool:
         if run.kind != "group":
             return run.cost >= run.limits("max_usd")[-1] or run.turns >= run.limits("max_turns")[-1]
-        retries = {each.id for each in self._stored.runs.values() if each.name == run.name}
-        spent = sum(charge.usd for charge in self._record.charges if charge.run.group in retries)
-        return spent >= run.limits("total_usd")[-1] or len(retries) > 1
+        return self._record.spent_with_retried(run) >= run.limits("total_usd")[-1]
 
     def _accepted(self, run: Run) -> None:
         record, stored, check = self._record, self._stored, self._check
@@ -129,6 +129,8 @@ class Rows:
         are_over = all(other.status and other.state.superseded for other in earlier)
         check(are_over, "a session has one run at a time", run, earlier)
         check(not run.state.erased or run.status, "an erased session stays so", run)
+        if run.kind == "group":
+            self._shares_its_cap(run)
         if not run.group and run.kind != "lead":
             live = sum(
                 other.requester == run.requester and not other.group and other.number <= run.number
@@ -137,6 +139,19 @@ class Rows:
             limit = record.most("max_children", record.now() - 31)  # a thread may take that long
             check(live <= limit, "a requester keeps to maxChildrenPerAgent", run, live)
             self._has_money_left(run)
+
+    def _shares_its_cap(self, group: Run) -> None:
+        """A retry has the cap of the group that it retries, and starts from what that has spent."""
+        record, terms = self._record, group.terms[0]
+        earlier = self._stored.runs.get(terms["retry_of"])
+        chain = record.notes[earlier.id].retry_chain if earlier else ()
+        record.notes[group.id].retry_chain = (*chain, group.id)
+        if earlier:
+            record.faults["group retried"] += 1
+            cap, spent = group.limits("total_usd")[0], record.spent_with_retried(earlier)
+            caps = [usd or earlier.limits("total_usd")[-1] for usd in record.retry_caps[earlier.id]]
+            is_shared = cap in caps and math.isclose(terms["earlier_usd"], spent) and spent < cap
+            self._check(is_shared, "a retry shares its group's total_usd", group, terms, spent)
 
     def _has_money_left(self, run: Run) -> None:
         record, admitted_at = self._record, self._record.now() - 31
@@ -195,6 +210,10 @@ class Rows:
         notes, before, state = record.notes[run.id], run.before, run.state
         check(state.phase != "ended again", "a run has one outcome", run)
         check(state.attempt >= before.attempt, "attempts only count up", run)
+        if run.new_steps:
+            notes.idle_starts.clear()
+        notes.idle_starts[record.life] += state.attempt - before.attempt
+        check(notes.idle_starts[record.life] <= _MOST_IDLE_STARTS, "a run doesn't spin", run)
         if (before.phase, before.reason) != (state.phase, state.reason):
             if before.phase in ("running", "closing") or before.reason == "model":
                 notes.clocked += record.now() - notes.moved_at
@@ -270,7 +289,8 @@ class Rows:
             if question.id not in before:
                 asked = [q for q in record.questions.values() if q[1:3] == question[1:3]]
                 run = question.run
-                may_ask_anew = run.kind == "function" and run.id in record.interrupted_at
+                may_ask_anew = run.kind == "function" or question.call_id.startswith("verify-")
+                may_ask_anew &= run.id in record.interrupted_at
                 check(len(asked) <= run.failed_tries or may_ask_anew, "a call asks once", run)
                 record.questions[question.id] = question
                 check(stored.outbox.get(question.id) == question.run.requester, "it is announced")

@@ -12,6 +12,7 @@ import msgspec
 from subagents.bounded_cache import BoundedCache
 from subagents.config.schema import SandboxLimits
 from subagents.config.settings import Config
+from subagents.env import current_env
 from subagents.errors import ToolError
 from subagents.policy.tools import tool_policy
 from subagents.runloop import import_off_loop, in_thread
@@ -110,7 +111,7 @@ class Shell:
                 return f"sessionId: {started.id}\n{_new_output_and_state(started, room)}"
             output = Output(MAX_KEPT_BYTES - 1000)
             ready = await self._prepare(context, command, workdir)
-            status = await run_command(ready, seconds, output)
+            status = await current_env().part(run_command)(ready, seconds, output)
         notes = await _take_notes(context)
         if status == 0 and not ready.faults:
             return (output.text() or "[No output.]") + notes
@@ -162,7 +163,8 @@ class Shell:
 
     async def _prepare(self, context: ToolContext, command: str, workdir: str) -> Command:
         if not context.sandbox:
-            return await in_thread(self._command, context, command, workdir, None)
+            off_loop = current_env().part(in_thread)
+            return await off_loop(self._command, context, command, workdir, None)
         attempt, settings = attempt_of(context), self.config.agent(context.agent_id).sandbox
         if problem := unenforceable(settings):
             raise ToolError(problem)
