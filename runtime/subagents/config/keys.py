@@ -9,7 +9,14 @@ import attrs
 import msgspec
 from msgspec import inspect
 
-from subagents.config.schema import Document
+from subagents.config.schema import (
+    AgentBase,
+    Agents,
+    BudgetSettings,
+    Document,
+    Subagents,
+    ToolLists,
+)
 from subagents.config.settings import UNSET_VARIABLE
 from subagents.errors import ConfigError
 
@@ -23,7 +30,16 @@ _RESTRICTING = frozenset(
     {"allow", "deny", "ask", "profile", "tools", "exec", "enabled", "toolFilter", "include"}
     | {"exclude", "sandbox", "mode", "workspace", "workspaceAccess", "subagents", "visibility"}
     | {"permissionMode", "allowedAgents", "tenants", "limits"}
+    | {"budget", "usd", "usdPerDay", "tokens", "turns", "allowAgents", "allowModels"}
+    | {"runTimeoutSeconds", "maxRunTimeoutSeconds"}
 )
+# Where the keys of these sections belong. They are easily written too far out.
+_HOMES = {
+    AgentBase: "agents.defaults",
+    Subagents: "agents.defaults.subagents",
+    BudgetSettings: "agents.defaults.subagents.budget",
+    ToolLists: "tools",
+}
 # These blocks hold only keys of ours, so an unknown one there is a mistake.
 _STRICT = ("subagents", "tenants", "limits", "network")
 # OpenClaw's own keys that are a letter away from one of ours, and mean something else.
@@ -66,6 +82,8 @@ class KeyReport:
             here = f"{path}.{key}"
             if key in fields:
                 self._walk(value, fields[key], here, strict or key in _STRICT)
+            elif home := _home_of(key, kind.cls):
+                self._ignore_misplaced(here, key, home)
             elif not strict:
                 self._ignore(here, str(key), fields.keys() - section.keys())
             elif key in _ACCEPTED_WITHOUT_EFFECT:
@@ -87,6 +105,12 @@ class KeyReport:
         except UnicodeError:
             raise self.error(path, "it has a lone surrogate") from None
 
+    def _ignore_misplaced(self, path: str, key: str, home: str) -> None:
+        if key in _RESTRICTING:
+            raise self.error(path, f"it would have no effect here; move it to {home}.{key}")
+        self.warnings.append(f"{path[1:]} is ignored; did you mean {home}.{key}?")
+        self.ignored.append(path[1:])
+
     def _ignore(self, path: str, key: str, unset: Iterable[str]) -> None:
         spellings = {folded_key(name): name for name in unset}
         nearest = difflib.get_close_matches(folded_key(key), spellings, n=1, cutoff=0.85)
@@ -96,6 +120,19 @@ class KeyReport:
                 raise self.error(path, f'unknown key; did you mean "{meant}"?')
             self.warnings.append(f'{path[1:]} is ignored; did you mean "{meant}"?')
         self.ignored.append(path[1:])
+
+
+def _home_of(key: str, found_in: type) -> str | None:
+    """Where a key of ours belongs, if it was found at the top level or among the agents."""
+    is_agent = issubclass(found_in, AgentBase)
+    if not (is_agent or found_in in (Document, Agents)):
+        return None
+    if is_agent and key == "maxConcurrent":  # OpenClaw's own, for its main agents
+        return None
+    if key == "tools":
+        return "agents.defaults" if found_in is Agents else None
+    homes = (home for kind, home in _HOMES.items() if key in kind.__struct_encode_fields__)
+    return next(homes, None)
 
 
 def folded_key(key: str) -> str:

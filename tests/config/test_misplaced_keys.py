@@ -1,0 +1,57 @@
+"""A key of ours in the wrong block is never passed over in silence."""
+
+import pytest
+
+from subagents import ConfigError
+from subagents.config.loading import load_config
+
+PLACES = {
+    "top level": lambda block: block,
+    "agents": lambda block: {"agents": block},
+    "defaults": lambda block: {"agents": {"defaults": block}},
+    "entry": lambda block: {"agents": {"entries": {"main": block}}},
+    "list": lambda block: {"agents": {"list": [{"id": "main", **block}]}},
+}
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize(
+    ("block", "home"),
+    [
+        ({"budget": {"usd": 1}}, "agents.defaults.subagents.budget"),
+        ({"usdPerDay": 1}, "agents.defaults.subagents.budget.usdPerDay"),
+        ({"allowModels": ["a/b"]}, "agents.defaults.subagents.allowModels"),
+        ({"runTimeoutSeconds": 9}, "agents.defaults.subagents.runTimeoutSeconds"),
+        ({"deny": ["write"]}, "tools.deny"),
+    ],
+)
+def test_a_misplaced_limit_is_an_error(place, block, home):
+    with pytest.raises(ConfigError, match=f"move it to {home}$"):
+        load_config(PLACES[place](block))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"subagents": {"budget": {"turns": 1}}},
+        {"sandbox": {"mode": "all"}},
+        {"workspace": "work"},
+        {"agents": {"sandbox": {"mode": "all"}}},
+        {"agents": {"tools": {"deny": ["write"]}}},
+    ],
+)
+def test_an_agents_restriction_outside_any_agent_is_an_error(config):
+    with pytest.raises(ConfigError, match=r"move it to agents\.defaults\."):
+        load_config(config)
+
+
+def test_another_misplaced_key_gets_a_warning():
+    assert load_config({"compaction": {}, "maxConcurrent": 64}).warnings == (
+        "compaction is ignored; did you mean agents.defaults.compaction?",
+        "maxConcurrent is ignored; did you mean agents.defaults.subagents.maxConcurrent?",
+    )
+
+
+def test_openclaws_own_limit_is_only_ignored():
+    config = load_config({"agents": {"defaults": {"maxConcurrent": 4}}})
+    assert (config.warnings, config.ignored) == ((), ("agents.defaults.maxConcurrent",))
