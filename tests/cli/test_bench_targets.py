@@ -151,7 +151,9 @@ def test_a_search_that_runs_out_of_money_keeps_to_the_total_and_says_so(shell, p
 def test_a_closed_loop_goes_on_when_a_run_waits_for_an_approval(shell, provider):
     config = write_config(provider.config() | {"tools": {"allow": ["read"], "ask": ["read"]}})
     call = ("--real-tools", '--call=read {"path": "a"}')
-    report = measured(shell, config, *call, "--runs=2", "--concurrency=1", "--drain=0", "--json")
+    ended = shell.call("bench", config, *call, "--runs=2", "--concurrency=1", "--drain=0", "--json")
+    assert ended.code == 1  # no run ended
+    report = ended.lines[0]
     [(problem, count)] = report["problems"].items()
     assert (report["unfinished"], "approval" in problem, count) == (2, True, 2)
 

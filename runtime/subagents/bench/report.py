@@ -115,4 +115,5 @@ class Report(Struct, frozen=True, kw_only=True):
 
     @property
     def ok(self) -> bool:
-        return self.is_sound and all(verdict.ok for verdict in (*self.slo, *self.baseline))
+        verdicts = (*self.slo, *self.baseline)
+        return self.is_sound and bool(self.statuses) and all(verdict.ok for verdict in verdicts)

@@ -31,7 +31,10 @@ def facts(report: Report) -> Iterator[tuple[str, str]]:
     lost = {"refused": sum(report.refused.values()), "unfinished": report.unfinished}
     yield "Outcomes", f"{_counted(report.statuses | lost)}; {announced.once:,} announced"
     faults = _counted({"missing": announced.missing, "extra": announced.extra})
-    yield "Announces", "each came exactly once" if announced.ok else f"FAILED: {faults}"
+    if not announced.ok:
+        yield "Announces", f"FAILED: {faults}"
+    else:
+        yield "Announces", "each came exactly once" if report.statuses else "FAILED: no run ended"
     overall, seconds = f"{report.runs_per_second:,.1f}", f"{report.seconds:.2f}s"
     if steady := _steady_rate(report):
         yield (
