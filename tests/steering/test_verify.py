@@ -64,12 +64,14 @@ async def test_a_child_works_on_until_it_is_accepted(autojump_clock):
         (hang, "no answer within 300s"),
     ],
 )
-async def test_anything_but_true_uses_an_attempt(autojump_clock, verdict, why):
+async def test_anything_but_true_uses_an_attempt(autojump_clock, caplog, verdict, why):
     options, seen = saying(verdict)
     async with host("1", "2", "3", "4", **options) as h:
         outcome = await outcome_of(h)
     assert (outcome.status, outcome.reason, outcome.result) == ("failure", "unverified", "3")
     assert why in outcome.error and seen == ["1", "2", "3"] and not outcome.verified
+    warnings = [r.getMessage() for r in caplog.records if r.levelname == "WARNING"]
+    assert sum(why in warning for warning in warnings) == 3 * (not isinstance(verdict, bool | str))
 
 
 async def test_a_plain_verifier_sees_the_typed_output_and_cannot_spawn(tmp_path):

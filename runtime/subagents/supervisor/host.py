@@ -1,6 +1,7 @@
 """Runs the host's own code for the supervisor. Each call is a task that reports back by message."""
 
 import inspect
+import logging
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
@@ -35,6 +36,8 @@ from subagents.protocol.child_messages import (
 from subagents.runloop import must_propagate, run_blocking
 from subagents.supervisor.mailbox import Asked, HostAnswered, HostReplied, ThreadOpened
 from subagents.tools.tool import ToolContext
+
+log = logging.getLogger("subagents.runs")
 
 T = TypeVar("T")
 
@@ -136,20 +139,24 @@ class HostCalls:
             route=route_data(spec.route),
         )
         INSIDE_CHILD.set(True)  # a verifier mustn't spawn: its run holds a slot as it waits
+        fault = f"gave no answer within {seconds:g}s (hookTimeoutSeconds)."
         try:
             with trio.move_on_after(seconds):
                 if spec.output_type and (known := self._host.output_types.find(spec)):
                     outcome = await _in_thread(known.applied_to, outcome)
                 if (verdict := await _ask(verifier, outcome, context)) is True:
                     return None
-                if not isinstance(verdict, bool | str):
-                    return f"{title} gave {type(verdict).__name__}, and not True, False or text."
-                return str(verdict or "").strip() or f"{title} did not pass."
+                if isinstance(verdict, bool | str):
+                    return str(verdict or "").strip() or f"{title} did not pass."
+                fault = f"gave {type(verdict).__name__}, and not True, False or text."
         except BaseException as error:
             if must_propagate(error):
                 raise
+            # Its text may quote the result, which doesn't belong in a log.
+            log.warning("run %s: %s raised %s", spec.run_id, title, type(error).__name__)
             return f"{title} failed: {describe(error)}"
-        return f"{title} gave no answer within {seconds:g}s (hookTimeoutSeconds)."
+        log.warning("run %s: %s %s", spec.run_id, title, fault)
+        return f"{title} {fault}"
 
     async def _key(self, tenant: str | None, ask: AskKey) -> Key | Denied:
         address, hook = ask.reply_to, self._host.credentials
