@@ -32,6 +32,10 @@ class InvalidRequest(Refused, ValueError):
     """A request was malformed, or named something that doesn't exist."""
 
 
+class NotFound(InvalidRequest):
+    """An id names no run or group that the caller may see."""
+
+
 class SupervisorClosed(SubagentsError):
     """The supervisor stopped first, or no owner answered. Stored runs resume at the next open."""
 

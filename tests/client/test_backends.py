@@ -7,10 +7,11 @@ import pytest
 
 from subagents import Forbidden, Supervisor, tool
 from subagents.client import queries, requests
-from subagents.client.backend import Asking, NoOwner, NotFound
+from subagents.client.backend import Asking, NoOwner
 from subagents.client.backends.local.backend import HANDLERS
 from subagents.client.backends.offline import OfflineBackend
 from subagents.client.backends.reads import ANSWERS
+from subagents.errors import NotFound
 from subagents.protocol.requests import Caller
 from subagents.testing import call, hang
 from tests.support.host import host

@@ -13,7 +13,6 @@ from subagents.cli.client import Client, not_running, open_client
 from subagents.cli.flags import DATABASE_VARIABLE, DatabaseFlags
 from subagents.cli.output.terminal import tell, warn
 from subagents.cli.state_dirs import StateDir, chosen_dir, mcp_root, numbered_dirs, server_dir
-from subagents.client.backend import NotFound
 from subagents.client.backends.offline import OfflineBackend
 from subagents.client.queries import GetGroup, SearchRuns
 from subagents.client.targets import SHOWN_MATCHES, Finder, check_unambiguous
@@ -21,7 +20,7 @@ from subagents.domain.groups import GroupInfo
 from subagents.domain.runs import RunInfo
 from subagents.domain.text import casefold_label, one_line, storable
 from subagents.domain.views import RunSearch
-from subagents.errors import InvalidRequest, StoreError
+from subagents.errors import InvalidRequest, NotFound, StoreError
 from subagents.server.address import TOKEN_VARIABLE, Address, checked_token
 
 _MOST_MATCHES = 1000

@@ -19,14 +19,13 @@ from msgspec import Struct
 from subagents.cli.flags import DATABASE_VARIABLE, NO_DATABASE, DatabaseFlags
 from subagents.cli.output.terminal import tell, warn
 from subagents.cli.startup import importing
-from subagents.client.backend import NotFound
 from subagents.client.backends.offline import OfflineBackend
 from subagents.client.backends.storage import DEFAULT_NAMESPACE
 from subagents.client.lead.agent import Brief
 from subagents.client.queries import GetLeftovers, GetRun, Leftovers
 from subagents.config.files import user_path
 from subagents.config.settings import Config
-from subagents.errors import InvalidRequest, StateDirInUse, StoreError
+from subagents.errors import InvalidRequest, NotFound, StateDirInUse, StoreError
 from subagents.forks import exclusive_lock
 
 _JOB_NAME = "command.json"

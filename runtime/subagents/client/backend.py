@@ -15,18 +15,14 @@ from subagents.domain import session_keys
 from subagents.domain.output_types import OutputTypes
 from subagents.domain.tenants import scoped_key, tenant_of
 from subagents.domain.text import one_line
-from subagents.errors import Forbidden, InvalidRequest, SupervisorClosed
+from subagents.errors import Forbidden, NotFound, SupervisorClosed
 from subagents.supervisor.broadcast import EventStream as EventStream
 
 T = TypeVar("T")
 
 
-class NotFound(InvalidRequest):
-    """An id or a path names nothing that the caller may see."""
-
-    @classmethod
-    def of(cls, kind: str, name: str) -> "NotFound":
-        return cls(f'there is no {kind} "{one_line(name, 80)}"')
+def not_found(kind: str, name: str) -> NotFound:
+    return NotFound(f'there is no {kind} "{one_line(name, 80)}"')
 
 
 class NoOwner(SupervisorClosed):

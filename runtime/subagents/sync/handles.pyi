@@ -440,13 +440,13 @@ class Supervisor(Handle):
     def get_run(self, run_id: str) -> Run:
         """The `Run` that has `run_id`, after a restart too.
 
-        Raises `InvalidRequest` if there is none. Cancelling changes nothing.
+        Raises `NotFound` if there is none. Cancelling changes nothing.
         """
 
     def get_group(self, group_id: str) -> Group:
         """The `Group` that has `group_id`, after a restart too.
 
-        Raises `InvalidRequest` if there is none. Cancelling changes nothing.
+        Raises `NotFound` if there is none. Cancelling changes nothing.
         """
 
     def runs(

@@ -11,13 +11,12 @@ from subagents.cli.flags import JsonFlag
 from subagents.cli.output.questions import shown
 from subagents.cli.output.terminal import json_line, say, tell
 from subagents.cli.places import ANYWHERE, PlaceFlags, open_places, tell_how_to_go_on
-from subagents.client.backend import NotFound
 from subagents.client.queries import ListQuestions
 from subagents.client.requests import Settle
 from subagents.domain.questions import Question
 from subagents.domain.text import one_line
 from subagents.domain.transcript import Verdict
-from subagents.errors import InvalidRequest
+from subagents.errors import InvalidRequest, NotFound
 from subagents.server.address import MAX_ROWS
 
 QuestionId = Annotated[str, Parameter(help="A question's id, or its start.")]

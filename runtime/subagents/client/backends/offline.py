@@ -15,11 +15,11 @@ from subagents.client.backend import (
     EventStream,
     Instant,
     NoOwner,
-    NotFound,
     Query,
     Request,
     check_authority,
     narrowed,
+    not_found,
 )
 from subagents.client.backends.local.backend import LocalBackend
 from subagents.client.backends.local.offline_mode import open_offline_owner
@@ -147,7 +147,7 @@ class OfflineBackend:
         # An id that isn't here is refused without the lock, which another program may have.
         if isinstance(request, requests.Settle):
             if not self._read(lambda reader: reader.has_question(request.question_id)):
-                raise NotFound.of("question", request.question_id)
+                raise not_found("question", request.question_id)
         elif isinstance(
             request, requests.Steer | requests.Kill | requests.Pause | requests.UpdateRun
         ):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 from subagents.client import queries
-from subagents.client.backend import NotFound, Query
+from subagents.client.backend import Query, not_found
 from subagents.client.queries import GroupRecord, RunRecord
 from subagents.client.targets import SHOWN_MATCHES, Finder, is_whole_id
 from subagents.domain.announce import Announce, announce_of
@@ -40,13 +40,13 @@ class Reading:
 
     def row(self, run_id: str) -> RunRow:
         if (row := self.reader.run(storable(run_id))) is None:
-            raise NotFound.of("run", run_id)
+            raise not_found("run", run_id)
         return row
 
     def group_row(self, group_id: str) -> RunRow:
         row = self.reader.run(storable(group_id))
         if row is None or row.spec.runtime != GROUP_RUNTIME:
-            raise NotFound.of("group", group_id)
+            raise not_found("group", group_id)
         return row
 
     def record(self, row: RunRow) -> RunRecord:
@@ -193,7 +193,7 @@ def _steps(reading: Reading, query: queries.ListSteps) -> list[StoredStep]:
 @_answers(queries.GetHistory)
 def _history(reading: Reading, query: queries.GetHistory) -> list[Message]:
     if (row := reading.reader.latest_run(query.session_key)) is None:
-        raise NotFound.of("sub-agent session", query.session_key)
+        raise not_found("sub-agent session", query.session_key)
     return repair(reading.reader.history(row.session), leave_open=row.outcome is None)
 
 

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import Self
 
 from subagents.client import requests
-from subagents.client.backend import Backend, NotFound
+from subagents.client.backend import Backend
 from subagents.client.handles.run import Run
 from subagents.client.queries import GetGroup, ListResults
 from subagents.client.requests import RunRef
@@ -13,6 +13,7 @@ from subagents.domain.groups import GroupInfo, MemberResult
 from subagents.domain.options import GroupUpdate
 from subagents.domain.output_types import OutputType
 from subagents.domain.runs import Outcome
+from subagents.errors import NotFound
 from subagents.policy.groups import no_longer_kept
 
 

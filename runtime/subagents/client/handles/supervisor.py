@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from subagents.client import queries, requests
-from subagents.client.backend import Backend, EventFilter, EventStream, NotFound, requester_named
+from subagents.client.backend import Backend, EventFilter, EventStream, not_found, requester_named
 from subagents.client.handles.checks import (
     check_finite,
     checked_count,
@@ -32,7 +32,7 @@ from subagents.domain.runs import GROUP_RUNTIME, RunInfo, route_data
 from subagents.domain.tenants import checked_tenant, scoped_key
 from subagents.domain.transcript import Message
 from subagents.domain.views import DailyUsage, RunSearch
-from subagents.errors import ConfigError, InvalidRequest
+from subagents.errors import ConfigError, InvalidRequest, NotFound
 from subagents.policy.admission import checked_name
 from subagents.protocol.requests import Caller
 
@@ -111,7 +111,7 @@ class Supervisor(QuestionMethods):
     async def get_run(self, run_id: str) -> Run:
         """The `Run` that has `run_id`, after a restart too.
 
-        Raises `InvalidRequest` if there is none. Cancelling changes nothing.
+        Raises `NotFound` if there is none. Cancelling changes nothing.
         """
         ref = await self._backend.call(requests.OpenRun(checked_id("run's id", run_id)))
         return Run(self._backend, ref)
@@ -119,14 +119,14 @@ class Supervisor(QuestionMethods):
     async def get_group(self, group_id: str) -> Group:
         """The `Group` that has `group_id`, after a restart too.
 
-        Raises `InvalidRequest` if there is none. Cancelling changes nothing.
+        Raises `NotFound` if there is none. Cancelling changes nothing.
         """
         group_id = checked_id("group's id", group_id)
         with suppress(NotFound):
             ref = await self._backend.call(requests.OpenRun(group_id))
             if ref.spec.runtime == GROUP_RUNTIME:
                 return Group(self._backend, ref)
-        raise NotFound.of("group", group_id)
+        raise not_found("group", group_id)
 
     async def runs(
         self,

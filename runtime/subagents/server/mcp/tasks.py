@@ -15,7 +15,7 @@ import trio
 from mcp import types
 
 from subagents.bounded_cache import BoundedCache
-from subagents.client.backend import NotFound
+from subagents.client.backend import not_found
 from subagents.client.queries import (
     GetStanding,
     GetWaitEnding,
@@ -282,7 +282,7 @@ class Tasks:
         else:
             standing = await self._read(run_ids=[task_id[:MAX_ID_CHARS]])
         if not standing.runs:
-            raise NotFound.of("task", task_id[:MAX_ID_CHARS])
+            raise not_found("task", task_id[:MAX_ID_CHARS])
         return standing, wait
 
     async def _read(self, **which: Any) -> Standing:

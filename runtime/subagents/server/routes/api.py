@@ -8,7 +8,7 @@ import trio
 from msgspec import Meta
 
 from subagents.client import queries, requests
-from subagents.client.backend import Backend, NotFound
+from subagents.client.backend import Backend
 from subagents.client.handles.supervisor import Supervisor
 from subagents.client.session_tools import arguments
 from subagents.client.session_tools.schemas import TOOLS
@@ -16,7 +16,7 @@ from subagents.client.transcripts import readable
 from subagents.domain.announce import Announce
 from subagents.domain.runs import RunInfo
 from subagents.domain.schemas import SchemaStyle
-from subagents.errors import ConfigError, Forbidden, InvalidRequest
+from subagents.errors import ConfigError, Forbidden, InvalidRequest, NotFound
 from subagents.server.routes.audience import Audience
 from subagents.server.routes.controls import ControlRoutes
 from subagents.server.routes.dashboard import DashboardRoutes

@@ -7,11 +7,12 @@ from msgspec import Meta, to_builtins
 from msgspec.structs import replace
 
 from subagents.client import queries
-from subagents.client.backend import Backend, NotFound
+from subagents.client.backend import Backend
 from subagents.client.model_requests import rebuilt, turns_asked_for
 from subagents.client.transcripts import readable
 from subagents.domain.call_display import fields_of_written
 from subagents.domain.transcript import Message
+from subagents.errors import NotFound
 from subagents.runloop import run_blocking
 from subagents.server.routes.filters import Period, of_tenant
 from subagents.server.routes.route import Arguments, Reply, Route

@@ -14,13 +14,13 @@ import msgspec
 import trio
 
 from subagents import events
-from subagents.client.backend import Backend, EventFilter, EventStream, NotFound
+from subagents.client.backend import Backend, EventFilter, EventStream
 from subagents.client.queries import GetLoad, GetStory, ListSteps
 from subagents.client.transcripts import GrowingTranscript
 from subagents.domain.history import ending_of
 from subagents.domain.transcript import AssistantTurn, Entry, Message, Started, ToolResult
 from subagents.domain.views import StoredStep
-from subagents.errors import InvalidRequest
+from subagents.errors import InvalidRequest, NotFound
 from subagents.runloop import open_plain_nursery, wall_time
 from subagents.server.routes.audience import Audience, Backlog, Heard
 from subagents.server.routes.route import Feed, FeedEvent, event

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import attrs
 import msgspec
 
-from subagents.client.backend import NotFound
 from subagents.domain.text import one_line
-from subagents.errors import Forbidden, InvalidRequest, SubagentsError
+from subagents.errors import Forbidden, InvalidRequest, NotFound, SubagentsError
 
 EVENT_STREAM = "text/event-stream"
 

@@ -13,11 +13,11 @@ from subagents.client.backend import (
     EventFilter,
     EventStream,
     Instant,
-    NotFound,
     Query,
     Request,
     check_authority,
     narrowed,
+    not_found,
 )
 from subagents.client.backends.local import controls, erasure, greetings, groups, status, waits
 from subagents.client.backends.local.owner import Owner, marked_if_child
@@ -147,7 +147,7 @@ async def _kill(owner: Owner, scope: Scope, kill: requests.Kill) -> bool:
 async def _settle(owner: Owner, scope: Scope, settle: requests.Settle) -> bool:
     whose, question_id = settle.requester, storable(settle.question_id)
     if whose is None and not await owner.read(lambda r: r.has_question(question_id), scope):
-        raise NotFound.of("question", question_id)
+        raise not_found("question", question_id)
     return bool(await owner.actor.ask(mail.Settle(whose, question_id, settle.verdict, settle.text)))
 
 

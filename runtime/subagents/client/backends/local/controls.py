@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from subagents.child.hooks import INSIDE_CHILD
 from subagents.client import requests
-from subagents.client.backend import NotFound
+from subagents.client.backend import not_found
 from subagents.client.backends.local.owner import Owner
 from subagents.domain import prompt, session_keys
 from subagents.domain.lifecycle import ALL_TENANTS, PausedBy
@@ -75,7 +75,7 @@ async def update_group(owner: Owner, scope: str | None, request: requests.Update
     while is_stored is None:
         row = await owner.row(group_id, scope)
         if row.spec.kind is not Kind.GROUP:
-            raise NotFound.of("group", group_id)
+            raise not_found("group", group_id)
         terms = await owner.read(lambda reader: reader.group_terms(group_id))
         if row.outcome or terms is None:
             return False

@@ -7,7 +7,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from subagents.client import requests
-from subagents.client.backend import NotFound
+from subagents.client.backend import not_found
 from subagents.client.backends.local.members import MemberAdmission, options_of
 from subagents.client.backends.local.owner import Owner, marked_if_child
 from subagents.client.requests import RunRef
@@ -67,7 +67,7 @@ async def retry_group(
     owner: Owner, scope: str | None, retry: requests.RetryGroup
 ) -> requests.Retried:
     if (await owner.row(retry.group_id, scope)).spec.runtime != GROUP_RUNTIME:
-        raise NotFound.of("group", retry.group_id)
+        raise not_found("group", retry.group_id)
     # If this request's reply was lost, its own retry would otherwise be in the way.
     made_id = await earlier_receipt(owner.services, SpawnGroup)
     made = await owner.row(made_id, scope) if isinstance(made_id, str) else None

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from subagents.bounded_cache import BoundedCache
 from subagents.channels.switchboard import Switchboard
 from subagents.child.hooks import INSIDE_CHILD, Hooks
-from subagents.client.backend import NotFound
+from subagents.client.backend import not_found
 from subagents.client.backends.local.reloader import Reloader
 from subagents.client.requests import RunRef
 from subagents.client.session_tools.host import ToolMemory
@@ -25,7 +25,7 @@ from subagents.domain.runs import GROUP_RUNTIME, Outcome, RunSpec
 from subagents.domain.text import storable
 from subagents.domain.views import NO_LIMIT
 from subagents.env import current_env
-from subagents.errors import InvalidRequest, Refused
+from subagents.errors import InvalidRequest, NotFound, Refused
 from subagents.models.prices import Prices
 from subagents.policy import admission, forks
 from subagents.policy.admission import Counts
@@ -89,7 +89,7 @@ class Owner:
 
     async def row(self, run_id: str, scope: str | None = None) -> RunRow:
         if (row := await self.read(lambda reader: reader.run(storable(run_id)), scope)) is None:
-            raise NotFound.of("run", run_id)
+            raise not_found("run", run_id)
         return row
 
     def ref_to(self, ticket: RunTicket) -> RunRef:
@@ -120,7 +120,7 @@ class Owner:
             rows = await self.read(lambda reader: [reader.run(storable(i)) for i in others], scope)
             for run_id, future, row in zip(others, futures, rows, strict=True):
                 if row is None:
-                    raise NotFound.of("run", run_id)
+                    raise not_found("run", run_id)
                 spec = row.spec
                 found[run_id] = outcomes.ended(spec) if row.outcome else RunTicket(spec, future)
         return [ticket for run_id in run_ids if (ticket := found[run_id])]

@@ -3,12 +3,13 @@
 from typing import TypeVar
 
 from subagents.client import queries
-from subagents.client.backend import NotFound, Query
+from subagents.client.backend import Query
 from subagents.client.backends.local.owner import Owner
 from subagents.client.backends.reads import Reading
 from subagents.domain.lifecycle import FOR_ANSWER, PAUSED, RUNNING, Status
 from subagents.domain.runs import RunInfo
 from subagents.domain.views import NO_LIMIT, RunSearch
+from subagents.errors import NotFound
 from subagents.protocol.requests import Describe, Measure, StoreRequest
 from subagents.store.reader import Reader
 from subagents.store.records import RunRow
