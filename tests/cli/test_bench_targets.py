@@ -220,7 +220,9 @@ def test_a_server_is_measured_and_its_other_work_is_left_alone(shell, provider, 
     assert shell.call("spawn", url, "mine", "--label=mine").code == 0
     until(lambda: provider.requests)
 
-    report = measured(shell, *played, *FEW)
+    ended = shell.call("bench", *played, *FEW)
+    assert ended.code == 0 and "each tool call failed" in ended.err
+    report = ended.lines[0]
     counts = {name: found["count"] for name, found in report["latency_ms"].items()}
     assert [name for name, count in counts.items() if count != 4] == ["steer", "kill"]
     assert (report["statuses"], report["problems"]) == ({"success": 4}, {})

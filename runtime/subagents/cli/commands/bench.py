@@ -92,6 +92,8 @@ def bench(
         say(json_line(report))
     else:
         _print(report)
+    if isinstance(setup, ServerSetup) and script and script.turns > 1 and not target.real_tools:
+        warn("a server has no played tool, so each tool call failed; give --real-tools and --call")
     if page:
         _write_page(report, page)
     return OK if report.ok else FAILED
