@@ -173,3 +173,8 @@ def test_groups_over_http_with_retry_and_after(shell):
         for flags, code in (((), 1), (("--allow-failures",), 0)):
             last = shell.call("spawn", "say merged", killed, *flags).out.strip()
             assert shell.call("wait", last).code == code
+
+
+def test_a_stray_field_beside_line_is_the_one_named(shell):
+    Path("notes.txt").write_text("a\nb\n")
+    assert "write {{foo}}" in shell.call("run", "--each=notes.txt", "{line} {foo}").refusal

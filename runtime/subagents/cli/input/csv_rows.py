@@ -104,11 +104,12 @@ def _find_header(text: str, template: Template, usual_delimiter: str) -> _Header
 
 def _no_header(nearest: _Header | None, missing: list[str]) -> InvalidRequest:
     columns = one_line(", ".join(_titles(nearest)), 200) if nearest else "nothing"
-    if missing == [WHOLE_LINE]:
+    field = next((name for name in missing if name != WHOLE_LINE), WHOLE_LINE)
+    if field == WHOLE_LINE:
         hint = "Name a column, or for plain lines give a .txt file"
     else:
-        hint = f"For the text itself, write {{{{{missing[0]}}}}}"
-    problem = f'no header has a column "{missing[0]}" (this row has: {columns}). {hint}'
+        hint = f"For the text itself, write {{{{{field}}}}}"
+    problem = f'no header has a column "{field}" (this row has: {columns}). {hint}'
     return error_at(nearest.line if nearest else 1, problem)
 
 
