@@ -135,6 +135,9 @@ class TaskClient:
             self._hear(listener, result)
         else:
             listener.left()
+        is_gone = any(run.id not in record.stored.runs for run in task.runs)
+        if task.is_wait and is_gone and record.periods("clock jumps", 0):
+            return  # a newer run that took a forgotten one's number may now look as old
         is_same = before.ending in (None, status)
         record.check(is_same, "an ended task stays as it is", task.runs, before.ending, status)
         task.ending = task.ending or (status if status in _ENDINGS else None)

@@ -6,11 +6,15 @@ from benchmarks.simulation.history import (
     Crash,
     History,
     JumpClock,
+    Kill,
     Look,
     Outage,
     Pause,
     RefuseRecord,
+    Reload,
+    Retry,
     Settings,
+    Settle,
     Spawn,
     SpawnGroup,
     SpawnTask,
@@ -19,6 +23,8 @@ from benchmarks.simulation.history import (
     Stop,
     Trouble,
     Update,
+    UseTask,
+    WaitTask,
 )
 from benchmarks.simulation.runner import simulate
 
@@ -94,6 +100,29 @@ HISTORIES = {
     ),
     "an ACP agent that is paused as it starts gets no prompt": History(
         steps=(Spawn(name="t1", model="acp"), Pause(wait=0.1, target="t1")),
+    ),
+    "a group's retry has only what is left of its cap": History(
+        steps=(
+            SpawnGroup(name="t1", scripts=("look1,look1,look1",) * 2, total_usd=6),
+            Kill(wait=2, target="t1"),
+            Retry(wait=1, target="t1"),
+        ),
+    ),
+    "a reload during a pause binds an ACP agent's approved call": History(
+        steps=(
+            Spawn(name="t1", model="acp", script="effect1"),
+            Pause(wait=5, target="t1", seconds=10),
+            Settle(wait=1, name="t2"),
+            Reload(wait=1, settings=Settings(permission_mode="deny-all")),
+            Look(wait=20, who=0, target="t1"),
+        ),
+    ),
+    "a cancelled wait stays so once its run is erased": History(
+        steps=(
+            Spawn(name="t1", who=1, script="look3", cleanup="delete"),
+            WaitTask(wait=1),
+            UseTask(wait=1, action="cancel"),
+        ),
     ),
     **{
         f"an interrupt withdraws the approval of a command that checks {model}": History(

@@ -203,6 +203,12 @@ class Rows:
         if verdict in ("approved", "answered") and result.get("is_error"):
             has_excuse = result.get("unfinished") or self._record.history.has_hook
             has_excuse = has_excuse or "around_tool hook failed" in result["text"]
+            if (
+                run.kind == "acp"
+            ):  # an interrupt or a reload may come between the answer and its use
+                is_interrupted = run.id in self._record.interrupted_at
+                has_excuse = has_excuse or (is_interrupted and "came first" in result["text"])
+                has_excuse = has_excuse or "denies every permission" in result["text"]
             check(has_excuse, "an accepted answer is acted on", run, result)
 
     def _moved(self, run: Run, is_recovery: bool, outbox: dict[str, str]) -> None:

@@ -87,6 +87,7 @@ class Permissions:
         self._open_question(call)
         await link.wait_for_answer((call.id,))
         require_approved(link.answers[call.id])
+        await link.wait_while_paused()  # first, as the config may be reloaded during a pause
         await self._check_policy(call)
 
     def _open_question(self, call: ToolCall) -> None:
