@@ -49,13 +49,7 @@ def test_a_seed_gives_the_same_report_in_any_process():
 
 @pytest.mark.slow
 def test_a_failure_is_shrunk_and_can_be_replayed(monkeypatch, capsys):
-    store = AddSteer.apply
-
-    def twice(self, transaction):
-        store(self, transaction)
-        return store(self, transaction)
-
-    monkeypatch.setattr(AddSteer, "apply", twice)
+    monkeypatch.setattr(AddSteer, "apply", lambda self, transaction: True)  # it stores nothing
     seed = next(s for s in range(20) if simulate(history_of(s)).violation)
     monkeypatch.setattr(sys, "argv", ["simulation", f"--seed={seed}", "--seeds=1", "--json"])
     assert command.main() == 1
