@@ -41,6 +41,7 @@ _STARTS = (records.Saw, records.SawSummary, records.MemberAsked, records.Called)
 _CALLERS = 12
 _HOSTS = 3
 _MOST_RECORDS = 600
+_MOST_LOG_BYTES = 20_000
 _PATIENCE_SECONDS = 120
 _SCHEMA = "subagents_main"
 # The database itself notes who commits under each epoch. Two names in one mean a stale write.
@@ -176,6 +177,7 @@ class Trial:
         with (
             closing(Link((self._pooler if is_pooled else self._database).port)) as link,
             tempfile.TemporaryDirectory() as workspace,
+            tempfile.TemporaryFile() as log,
         ):
             url = f"{link.url}&application_name=host-{number}"
             life = Life(
@@ -194,7 +196,7 @@ class Trial:
                 [sys.executable, "-m", host.__name__],
                 stdin=msgspec.json.encode(life),
                 stdout=subprocess.PIPE,
-                stderr=None if options.verbose else subprocess.DEVNULL,
+                stderr=None if options.verbose else log,
                 check=False,
                 deliver_cancel=_kill,
             )
@@ -205,9 +207,12 @@ class Trial:
                     own.process.kill()
                 await self._listen(own)
             self._hosts.remove(own)
+            log.seek(0)
+            last_words = log.read()[-_MOST_LOG_BYTES:].decode(errors="replace")
         allowed = (0,) if audit is not None else (0, host.GAVE_UP, -signal.SIGKILL)
         if own.process.returncode not in allowed:
             self.bad_exits.append(f"host {number}, with status {own.process.returncode}")
+            print(last_words, file=sys.stderr)
 
     async def _listen(self, own: Host) -> None:
         unread = b""

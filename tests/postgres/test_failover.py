@@ -195,3 +195,14 @@ async def test_a_call_with_a_long_id_can_ask(postgres, namespace):
         await until(lambda: h.heard)
         await h.me.answer(h.heard[0].question.id, "That one")
         assert (await run.wait()).result == "done"
+
+
+@pytest.mark.parametrize("server", ["postgres", "pgbouncer"])
+async def test_a_lease_that_is_in_doubt_during_the_open_is_a_store_error(
+    request, server, namespace
+):
+    config, database = {"database": {"leaseSeconds": 1}}, request.getfixturevalue(server)
+    with closing(Link(database.port)) as link, pytest.raises(StoreError):
+        link.inside_next_transaction(link.cut)
+        async with host(config=config, database=link.url, namespace=namespace):
+            pytest.fail("it opened with no database")

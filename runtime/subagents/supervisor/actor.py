@@ -16,7 +16,7 @@ from subagents.runloop import open_plain_nursery
 from subagents.store.operations import Opened, Recover
 from subagents.store.store import Committed
 from subagents.supervisor.handlers import Handlers
-from subagents.supervisor.mailbox import SENDING, Asked, Mailbox
+from subagents.supervisor.mailbox import SENDING, Asked, Mail, Mailbox
 from subagents.supervisor.services import Services
 
 
@@ -77,9 +77,10 @@ class SupervisorActor:
         self.mailbox.wants_text_of = services.watchers.wants_text_of
         folders = None if policy.is_offline else configured_folders(policy.config)
         store.submit(Recover(policy.longest_absence, folders), lambda _: None)
-        await self.mailbox.wait()
-        (recovery,) = self.mailbox.take_some()
-        assert isinstance(recovery, Committed)
+        mail: list[Mail] = []  # on a slow machine, doubt about the lease can come first
+        while not (recovery := next((m for m in mail if isinstance(m, Committed)), None)):
+            await self.mailbox.wait()
+            mail += self.mailbox.take_some()
         if isinstance(opened := recovery.result, Exception):
             raise opened
         assert isinstance(opened, Opened)
@@ -96,7 +97,7 @@ class SupervisorActor:
             services.placement.reconfigure(policy.config)
         policy.sandbox_problem = lambda: services.placement.sandbox_problem
         handlers = Handlers(policy, services, opened, nursery, self.mailbox.post)
-        handlers.handle([recovery])
+        handlers.handle(mail)
         return handlers
 
     def _fail_pending_requests(self, services: Services) -> None:
