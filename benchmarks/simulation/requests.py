@@ -287,13 +287,15 @@ class Client:
             await self._tasks.spawn(step)
 
     async def _waittask(self, step: h.WaitTask) -> None:
-        with self._refusable(h.REQUESTERS[step.who].stored_key):
+        who = h.REQUESTERS[step.who].stored_key
+        with self._refusable(who), self._record.during(f"collecting {who}"):
             await self._tasks.wait(step)
 
     async def _usetask(self, step: h.UseTask) -> None:
         if tasks := self._record.tasks:
             task = tasks[-1 - step.back % len(tasks)]
-            with self._refusable(task.who.stored_key, task.runs[0]):
+            who = task.who.stored_key
+            with self._refusable(who, task.runs[0]), self._record.during(f"collecting {who}"):
                 await self._tasks.use(task, step)
 
     async def _startlead(self, step: h.StartLead) -> None:
@@ -425,6 +427,8 @@ class Client:
             pending = [id for id, to in self._stored.outbox.items() if to == who.stored_key]
             if version == self._stored.version:
                 ids = [announce.id for announce in announces]
+                if record.periods(f"collecting {who.stored_key}", began):
+                    pending = [id for id in pending if id in ids]  # a task's wait holds its own
                 record.check(ids == pending[:100], "a pull gives what is pending", ids, pending)
             for announce in announces:
                 self._calls.announced(announce, (announce.route or {}).get("to"))
