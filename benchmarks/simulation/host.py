@@ -229,6 +229,14 @@ class Host:
         if getattr(self._restart, "how", None) != "leave" or self._world.life.is_dead:
             return
         asking = [question.run for question in stored.open_questions.values()]
+        # A stopped group's member that waits in memory for an answer ends as it is put away.
+        asking += [
+            run
+            for run in (question.run for question in record.questions.values())
+            if run.group
+            and run.kind != "agent"
+            and record.notes[run.id].moved_at >= record.now() - 5 - record.slack
+        ]
         runs = stored.unfinished.values()
         is_held = any(stored.is_paused(run) or "start_at" in run.spec for run in runs)
         if not (asking or is_held) and record.is_prompt_since(record.opened_at):

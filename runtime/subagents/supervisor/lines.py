@@ -125,6 +125,12 @@ class Lines:
             self._to_try.update(self._gates_with.get(key, {}))
         return bool(self._to_try or self._short_of_slots)
 
+    def queues_that_may_move(self, tenant: str) -> list[QueueKey]:
+        """A tenant's first in each line whose gate may be open, and that hasn't been served yet."""
+        gates = (*self._to_try, *self._short_of_slots)
+        waiting = [self._lines[gate].everyone for gate in gates if gate in self._lines]
+        return [cast("QueueKey", each.first((tenant,))) for each in waiting if (tenant,) in each]
+
     def gates_to_try(self, has_slot: Callable[[], bool]) -> Iterator[Gate]:
         """The gates that may have opened since their lines were last served."""
         self.may_move()

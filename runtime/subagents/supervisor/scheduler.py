@@ -193,7 +193,7 @@ class Scheduler:
             return False
         # A line may use only its own queues' turns at the slots, or it would starve other queues.
         self._turns.add(key)
-        if next_for_slot := cast("QueueKey", self._turns.first()):
+        if next_for_slot := self._next_for_slot():
             if not self._lines.has(gate, next_for_slot):
                 self._offer_slot(next_for_slot)
                 return True
@@ -204,6 +204,14 @@ class Scheduler:
             self._lines.join(gate, key)  # Its next run may outrank the next in line.
         self.queue_changed(key)
         return True
+
+    def _next_for_slot(self) -> QueueKey:
+        """Whose turn it is. A higher priority may wait in another line that has just opened too."""
+        if key := cast("QueueKey", self._turns.first()):
+            for other in self._lines.queues_that_may_move(key[0]):
+                if other[1] > key[1] and self._lanes_to_claim(other):
+                    self._turns.add(other)
+        return cast("QueueKey", self._turns.first())
 
     def _lanes_to_claim(self, key: QueueKey) -> tuple[Lane, ...]:
         """The lanes that can start. For each of the others, the queue joins those who wait."""
