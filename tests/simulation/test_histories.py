@@ -209,6 +209,25 @@ HISTORIES = {
             Stop(wait=30, how="leave"),
         ),
     ),
+    "a group whose retry has been forgotten says so": History(
+        seed=3000167,
+        settings=Settings(retain_days=0.001),
+        latency=0.3,
+        wraps_calls=True,
+        hook_meddles=True,
+        is_remote=True,
+        steps=(
+            SpawnGroup(
+                name="t6", who=1, scripts=("look1,look1,look1", "look1,look1,look1"), total_usd=6
+            ),
+            Kill(wait=4, target="t6"),
+            Retry(wait=1, target="t6"),
+            WaitTask(wait=3),
+            UseTask(wait=5),
+            Fork(wait=200, name="t14", target="live6"),
+            Retry(target="t6"),
+        ),
+    ),
     "a cancelled wait stays so once its run is erased": History(
         steps=(
             Spawn(name="t1", who=1, script="look3", cleanup="delete"),

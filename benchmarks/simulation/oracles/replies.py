@@ -58,6 +58,9 @@ def refused(
         )
     elif "would lack its changes" in text:
         is_right = run is not None and (not run.status or _ended_since(record, run, began))
+    elif "was retried, but" in text:
+        was_retried = run is not None and len(record.retry_caps[run.id]) > 1
+        is_right = was_retried and retry_of(record, run) is None
     elif "its retry" in text or "just been retried" in text:
         is_right = run is not None and retry_of(record, run) is not None
     elif "which its retries share" in text:

@@ -73,6 +73,8 @@ class AcceptGroup(Operation[RunRow | InvalidRequest], frozen=True):
             if (retried := db.execute(query, (retried_id,)).fetchone()) is None:
                 return no_longer_kept(retried_id)
             if other := groups.terms_of(db, retried[0]).retried_by:
+                if not db.exists("runs WHERE id = ?", (other,)):
+                    return InvalidRequest(f"the group was retried, but {no_longer_kept(other)}")
                 return InvalidRequest(f"the group has just been retried, as {other}")
         if refusal := _add_dependencies(tx, spec, number):
             return refusal
