@@ -119,13 +119,14 @@ def close_all(tx: Transaction, row: RunRow) -> bool:
     return _close(tx, _OF_RUN, (row.session, row.number))
 
 
-def free_call_ids(tx: Transaction, row: RunRow) -> None:
+def free_call_ids(tx: Transaction, row: RunRow, prefix: str = "") -> None:
     """Let the run's calls ask again. The old questions stay, so a late answer is told it is late.
 
-    A retried run and a resumed function both use their earlier call ids again.
+    A retried run, a resumed function and a verifier's command all use their earlier call ids again.
+    Only the ids that begin with `prefix` are freed.
     """
-    update = "UPDATE questions SET call_id = id WHERE session = ? AND run = ?"
-    tx.db.execute(update, (row.session, row.number))
+    update = "UPDATE questions SET call_id = id WHERE session = ? AND run = ? AND call_id LIKE ?"
+    tx.db.execute(update, (row.session, row.number, f"{prefix}%"))
 
 
 def wake(tx: Transaction, row: RunRow) -> None:

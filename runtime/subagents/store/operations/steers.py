@@ -3,6 +3,7 @@
 from msgspec.json import encode
 
 from subagents.domain.lifecycle import CLOSING
+from subagents.domain.verification import CHECK_ID
 from subagents.domain.views import StoredSteer
 from subagents.errors import Forbidden
 from subagents.store.changes import SteerStored
@@ -31,7 +32,7 @@ class AddSteer(Operation[bool | Forbidden], frozen=True):
         db.execute("INSERT INTO steers VALUES (?, ?, ?, ?)", values)
         tx.report(SteerStored(self.run_id, self.number, steer))
         if steer.interrupt and (row.spec.is_function or row.spec.verify):
-            questions.free_call_ids(tx, row)
+            questions.free_call_ids(tx, row, "" if row.spec.is_function else CHECK_ID)
         if steer.interrupt and questions.close_all(tx, row):
             questions.wake(tx, row)
         return True
