@@ -1,5 +1,6 @@
 """Runs one history, and shrinks one that fails."""
 
+import gc
 import logging
 import tempfile
 from collections import Counter
@@ -56,10 +57,20 @@ def simulate(history: History, *, keeps_trace: bool = False) -> Result:
 
     # trio has no public way to seed its scheduler. Its own Hypothesis plugin sets these two.
     seeded: Any = {"_ALLOW_DETERMINISTIC_SCHEDULING": True, "_r": Random(history.seed)}
-    with patch.multiple("trio._core._run", **seeded):
+    with patch.multiple("trio._core._run", **seeded), _without_collections():
         record = trio.run(main, clock=trio.testing.MockClock(autojump_threshold=0))
     digest = record.digest.hexdigest()
     return Result(digest, record.faults, record.edges, record.violation, record.lines)
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """The runtime has weak caches, so the moment of a collection would change what it reads."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def shrink(history: History, rule: str) -> History:
