@@ -71,7 +71,8 @@ class Offline:
             settled = await self._backend.call(requests.Settle(None, question.id, verdict, text))
         except SubagentsError as error:
             is_gone = question.run.state.erased or question.run.id not in self._stored.runs
-            self._record.check(is_gone, "a refusal has a cause", repr(error))
+            has_cause = is_gone or self._stored.is_refusing(question.run)
+            self._record.check(has_cause, "a refusal has a cause", repr(error))
         else:
             replies.settled(self._record, question, (verdict, text), settled)
 
