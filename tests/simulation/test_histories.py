@@ -272,6 +272,24 @@ HISTORIES = {
             LoseWorker(),
         ),
     ),
+    "an agent that lost its session isn't started again in a suspension": History(
+        seed=4001578,
+        settings=Settings(),
+        has_hook=True,
+        steps=(
+            Look(who=2, target="live0"),
+            Crash(when="before a commit"),
+            Spawn(name="t7"),
+            StartLead(name="t10", model="q/spare"),
+            Spawn(name="t13"),
+            Stop(has_guest=True),
+            Pause(wait=1, target="t24"),
+            Spawn(name="t33", model="acp", script="forget,think9"),
+            Spawn(name="t35", model="acp", has_schema=True, script="look1"),
+            Stop(wait=0.25, has_guest=True),
+            Stop(wait=0.5, grace=2),
+        ),
+    ),
     "a cancelled wait stays so once its run is erased": History(
         steps=(
             Spawn(name="t1", who=1, script="look3", cleanup="delete"),

@@ -116,7 +116,7 @@ class Conversation:
             await self._link.check_budgets()
             command = await run_blocking(self._command)
             while not await self._run_process(command):
-                pass
+                await self._link.wait_while_paused()
 
     async def _prepare_first_prompt(self) -> None:
         """Work out from the transcript what the agent has not been told yet."""
