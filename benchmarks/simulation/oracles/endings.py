@@ -213,12 +213,12 @@ def _had_no_model(record: Record, run: Run) -> bool:
     since = notes.accepted_at - _LONGEST_COOLDOWN - record.slack
     if record.periods(("crash", "stop", "clock jumps"), since - 400):
         since = 0  # an outage is stored, and so outlasts the host's absence
-    providers = tuple(f"bad key {model[0]}" for model in run.models)
-    if record.periods(providers, since):
-        return True
     patience = record.least("max_wait_minutes", notes.accepted_at) * 60
     if not patience:
         since = 0  # A model is down until its probe is answered, and this run won't wait for that.
+    providers = tuple(f"bad key {model[0]}" for model in run.models)
+    if record.periods(providers, since):
+        return True
     if not patience and record.periods(tuple(f"busy {model}" for model in run.models), since):
         return True  # any other run waits for a busy model for as long as it takes
     if record.periods(
