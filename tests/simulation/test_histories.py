@@ -290,6 +290,26 @@ HISTORIES = {
             Stop(wait=0.5, grace=2),
         ),
     ),
+    "a priority holds while a claim may take a suspect": History(
+        seed=4002062,
+        settings=Settings(),
+        latency=0.3,
+        has_hook=True,
+        steps=(
+            SpawnGroup(name="t7", model="function", scripts=("hear5", "sleep40")),
+            Spawn(name="t8", worktree=True, script="poison"),
+            Crash(wait=1, commits=1, when="before a commit"),
+            Look(wait=0.25, who=4, target="t10.2"),
+            SpawnGroup(wait=1, name="t11"),
+            Crash(wait=2, commits=6, when="after a commit", then=(8, 11, 1, 4, 10, 9, 3)),
+            Stop(wait=1, has_guest=True),
+            Spawn(wait=1, name="t13", script="look1"),
+            Spawn(name="t14", who=4, script="huge"),
+            Spawn(name="t15", who=4, model="acp"),
+            Spawn(name="t16", who=4, model="function", priority=-1),
+            Stop(wait=2, how="cancel"),
+        ),
+    ),
     "a cancelled wait stays so once its run is erased": History(
         steps=(
             Spawn(name="t1", who=1, script="look3", cleanup="delete"),

@@ -62,6 +62,7 @@ class Scheduler:
         self._groups_slots: Counter[str] = Counter()
         self._tenants_slots: Counter[str] = Counter()
         self._claims: Counter[QueueKey] = Counter()
+        self._claimed_lanes: dict[QueueKey, set[Lane]] = {}
         self._tickets = count()
         self._unsent_claims: list[_Claim] = []
         self._has_claim_failed = False
@@ -225,7 +226,10 @@ class Scheduler:
                 self._lines.join(gate, key)
             else:
                 lanes.append(lane)
-        return tuple(lanes) if sum(sizes[lane] for lane in lanes) > self._claims[key] else ()
+        # A claim in flight may take its run from a lane that it has itself shut.
+        counted = {*lanes, *self._claimed_lanes.get(key, ())}
+        size = sum(sizes[lane] for lane in counted if lane in sizes)
+        return tuple(lanes) if size > self._claims[key] else ()
 
     def _gate_of(self, lane: Lane) -> Gate | None:
         return waits_at(self._permits.first_model(lane.requester, lane.models))
@@ -233,6 +237,7 @@ class Scheduler:
     def _claim(self, key: QueueKey, lanes: tuple[Lane, ...]) -> None:
         ticket, permits = f"claim {next(self._tickets)}", self._permits
         self._claims[key] += 1
+        self._claimed_lanes.setdefault(key, set()).update(lanes)
         self._take_slot(ticket, key)
         # Which lane the run comes from isn't known yet, so a call is reserved for each.
         for model in [permits.first_model(lane.requester, lane.models) for lane in lanes]:
@@ -263,6 +268,8 @@ class Scheduler:
     def _pass_slot(self, ticket: str, key: QueueKey, started: Started | None) -> None:
         """Pass a claim's slot to the run that it found."""
         _count_down(self._claims, key)
+        if key not in self._claims:
+            del self._claimed_lanes[key]
         self.free_slot(ticket)
         self.queue_changed(key)
         if started:
