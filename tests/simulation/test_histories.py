@@ -310,6 +310,26 @@ HISTORIES = {
             Stop(wait=2, how="cancel"),
         ),
     ),
+    "an outage that began just before a crash doesn't put off a timeout": History(
+        seed=4002452,
+        settings=Settings(slots=6, ask_timeout_hours=0.05),
+        wraps_calls=True,
+        hook_meddles=True,
+        steps=(
+            SpawnTask(name="t10"),
+            SpawnGroup(name="t28", scripts=("", "ask", "guarded1,guarded2+ask")),
+            Spawn(wait=200, name="t36", who=2, model="p/small", script="look1,look1"),
+            Outage(model="p/small"),
+            UseTask(wait=2),
+            Spawn(name="t38", model="p/small"),
+            Outage(wait=1.5, model="p/small"),
+            Steer(wait=1.5, name="t40", target="t39"),
+            Update(target="live11", timeout=2.5),
+            Crash(wait=0.01, when="before a commit"),
+            UseTask(),
+            Steer(wait=1, name="t46", target="t43"),
+        ),
+    ),
     "a cancelled wait stays so once its run is erased": History(
         steps=(
             Spawn(name="t1", who=1, script="look3", cleanup="delete"),

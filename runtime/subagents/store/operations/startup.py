@@ -113,7 +113,8 @@ class SkipAbsence(Operation[None], frozen=True):
 
     def apply(self, tx: Transaction) -> None:
         db, away = tx.db, self.seconds
-        cooling = [replace(outage, since=outage.since + away) for outage in outages.load(db)]
+        # After a crash the absence counts from the last heartbeat, so nothing is moved past now.
+        cooling = [replace(each, since=min(each.since + away, tx.now)) for each in outages.load(db)]
         outages.save(db, cooling)
         # With no outage, only the runs that have started can have been waiting.
         rows = "runs_queued" if cooling else "runs_for_model"
