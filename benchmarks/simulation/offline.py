@@ -39,6 +39,8 @@ class Offline:
         record.trace("offline", command)
         record.faults["command on a stopped store"] += 1
         record.begin("offline")
+        while self._world.refusing:  # the host's faults don't reach a command
+            self._stored.refuse_steps(self._world.refusing.pop(), False)
         if isinstance(command, h.Settle):
             await self._settle(command)
         elif (run := self._stored.named(command.target)) is None:
@@ -71,8 +73,7 @@ class Offline:
             settled = await self._backend.call(requests.Settle(None, question.id, verdict, text))
         except SubagentsError as error:
             is_gone = question.run.state.erased or question.run.id not in self._stored.runs
-            has_cause = is_gone or self._stored.is_refusing(question.run)
-            self._record.check(has_cause, "a refusal has a cause", repr(error))
+            self._record.check(is_gone, "a refusal has a cause", repr(error))
         else:
             replies.settled(self._record, question, (verdict, text), settled)
 
