@@ -89,7 +89,8 @@ class Scheduling:
         running = [
             other
             for other in self._stored.unfinished.values()
-            if other.holds_slot and not self._stored.is_refusing(other)
+            if other.holds_slot
+            and not (self._stored.is_refusing(other) or record.notes[other.id].was_refused)
         ]
         check(len(running) <= record.most("slots", now), "maxConcurrent holds", running)
         if run.tenant:
