@@ -74,10 +74,9 @@ def ray_cluster(*, nodes, cpus):
     from ray.cluster_utils import Cluster
 
     # Not pytest's folder, which is too deep for the path of a unix socket.
-    with (
-        tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as folder,
-        patch.dict(os.environ, RAY_TMPDIR=folder),
-    ):
+    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as path:
+        # It is never put back: rewriting the environment can crash gRPC's threads as they read it.
+        os.environ["RAY_TMPDIR"] = path
         cluster = Cluster(enable_token_auth=False, shutdown_at_exit=False)
         try:
             # That server asks the clouds' metadata addresses where it is, even with reporting off.
