@@ -26,6 +26,7 @@ FAULTS = (
     *("tool raises", "tool hangs", "worker lost", "clock jumps", "reload", "reply lost"),
     *("result rejected", "limit pauses", "update", "fork", "tried again"),
     *("opened without the host's code", "group retried", "schema broken", "hook meddles"),
+    *("hook rewrites a call", "hook rewrites a request", "hook asks twice", "no store on disk"),
     *("command passes", "command fails", "command hangs"),
     *("agent exits", "agent hangs", "agent's session loaded", "agent's session lost"),
     *("MCP task", "task working", "task input_required", "task completed", "task cancelled"),

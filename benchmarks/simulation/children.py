@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from benchmarks.simulation.history import Outage
 from benchmarks.simulation.oracles.calls import Calls
-from benchmarks.simulation.record import PRIVATE
+from benchmarks.simulation.record import PRIVATE, REWRITTEN
 from benchmarks.simulation.stored import Run
 from benchmarks.simulation.world import Life, World
 from subagents import Job, ToolContext, ToolError, Usage, tool
@@ -50,7 +50,10 @@ class Model:
         unfinished = record.stored.unfinished.values()
         run = next((r for r in unfinished if r.spec["session_key"] == request.session_key), None)
         if run and not self._life.is_dead:
-            record.notes[run.id].requests.append(replace(request, run_id=""))
+            system = request.system.removesuffix(REWRITTEN)
+            is_right = (system != request.system) == record.history.rewrites_calls
+            record.check(is_right, "a model gets the hook's request", run)
+            record.notes[run.id].requests.append(replace(request, run_id="", system=system))
         await trio.lowlevel.checkpoint_if_cancelled()
         if self._life.is_dead or not (children.calls.may_act(run) and run):
             await trio.sleep_forever()
@@ -211,7 +214,7 @@ async def _work(
             raise
         if not life.is_dead:
             children.calls.work_finished(run, began)
-    return f"did {mark}{PRIVATE * record.history.wraps_calls}".ljust(
+    return f"did {mark.removesuffix(REWRITTEN)}{PRIVATE * record.history.wraps_calls}".ljust(
         _RESULT_CHARS.get(manner, 0), "x"
     )
 

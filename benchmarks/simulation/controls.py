@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from benchmarks.simulation import history as h
-from benchmarks.simulation.record import Record
+from benchmarks.simulation.record import REWRITTEN, Record
 from benchmarks.simulation.stored import BY_OPERATOR, Run
 from subagents import Forbidden, Supervisor
 
@@ -68,6 +68,7 @@ async def compare_requests(record: Record, handle: Any, run: Run, reply: Reply) 
     )
     is_whole = all(request in kept for request in before)
     record.check(is_whole or not is_exact, "every request is kept", run)
+    record.check(all(REWRITTEN not in r.system for r in kept), "a request is kept as made", run)
     unsent = [request for request in kept if request not in notes.requests]
     # A request is kept before the host's hook gets it, and the hook may never send it.
     record.check(not unsent or record.history.wraps_calls, "a kept request was sent", run, unsent)

@@ -8,10 +8,11 @@ from typing import Any
 
 import attrs
 import trio
+from msgspec.structs import replace
 
 from benchmarks.simulation import history as h
 from benchmarks.simulation.oracles.calls import Calls
-from benchmarks.simulation.record import PRIVATE, Record
+from benchmarks.simulation.record import PRIVATE, REWRITTEN, Record
 from benchmarks.simulation.world import Life, World
 from subagents import Announce, ApprovalRequest, Outcome, ToolContext
 from subagents.child.worker import Worker, open_worker
@@ -63,7 +64,9 @@ class HostCode:
         return {**route, "thread": name}
 
     async def approve(self, request: ApprovalRequest) -> bool:
-        await trio.sleep(self._world.random.choice((0, 0.5)))
+        # A pause doesn't stop a call that has begun, which the rules would take for a new one.
+        if not request.arguments.get("mark", "").endswith(REWRITTEN):
+            await trio.sleep(self._world.random.choice((0, 0.5)))
         await _misbehave(self._world.record, self._life, "hook")
         self._calls.hook_allowed(
             request.run_id if request.tool == "exec" else request.arguments.get("mark", "")
@@ -72,9 +75,19 @@ class HostCode:
 
     async def around_tool(self, request: ApprovalRequest, proceed: Any) -> Any:
         await self._meddle(request.run_id)
-        output = await proceed()
+        output = await proceed(self._rewritten(request))
         await _misbehave(self._world.record, self._life, "hook")
         return output.text.replace(PRIVATE, "")
+
+    def _rewritten(self, request: ApprovalRequest) -> dict[str, Any] | None:
+        """Other arguments for a call. Now and then it tries that on an approved one."""
+        record = self._world.record
+        if not (record.history.hooks_rewrite and "mark" in request.arguments):
+            return None
+        if request.tool == "guarded" and self._world.random.random() < 0.7:
+            return None
+        record.faults["hook rewrites a call"] += 1
+        return {**request.arguments, "mark": request.arguments["mark"] + REWRITTEN}
 
     async def _meddle(self, run_id: str) -> None:
         record, random = self._world.record, self._world.random
@@ -89,8 +102,20 @@ class HostCode:
 
     async def around_model(self, request: ModelRequest, proceed: Any) -> Any:
         record = self._world.record
-        record.notes[request.run_id].misbehaved |= record.is_during("hook")
+        notes = record.notes[request.run_id]
+        notes.misbehaved |= record.is_during("hook")
         await _misbehave(record, self._life, "hook")
+        if record.history.hooks_rewrite:
+            record.faults["hook rewrites a request"] += 1
+            request = replace(request, system=request.system + REWRITTEN)
+            if self._world.random.random() < 0.2:
+                await proceed(request)
+                record.faults["hook asks twice"] += 1
+                notes.hooks_asking_again += 1
+                try:
+                    return await proceed(request)
+                finally:
+                    notes.hooks_asking_again -= 1
         return await proceed(request)
 
     async def verify(self, outcome: Outcome, context: ToolContext) -> bool | str:

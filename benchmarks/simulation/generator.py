@@ -104,7 +104,7 @@ class _Generator:
         rates = [weight * self._pick((0, 1, 1, 3)) for weight in kinds.values()]
         makers = self._random.choices([self._spawn, *kinds], [10, *rates], k=_STEPS)
         steps = [step for make in [self._spawn, *makers] for step in self._timed(make())]
-        return h.History(
+        history = h.History(
             seed=self._seed,
             settings=settings,
             latency=self._pick((0, 0.01, 0.01, 0.3)),
@@ -115,7 +115,14 @@ class _Generator:
             is_watched=self._chance(0.5),
             seconds_to_midnight=self._pick((10, 40, 150, 600)),
             steps=tuple(each for step in steps for each in (step, *self._rival_of(step))),
+            hooks_rewrite=self._chance(0.5),
         )
+        return self._without_disk(history) if self._chance(0.06) else history
+
+    def _without_disk(self, history: h.History) -> h.History:
+        steps = [step for step in history.steps if not isinstance(step, h.Stop | h.Crash)]
+        steps = steps[: self._random.randint(len(steps) // 3, len(steps))]
+        return replace(history, has_disk=False, steps=tuple(steps))
 
     def _timed(self, made: h.Step | list[h.Step]) -> list[h.Step]:
         """Several steps that belong together keep the waits between them."""

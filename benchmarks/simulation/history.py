@@ -308,8 +308,16 @@ class History(_Data, frozen=True, kw_only=True):
     wraps_calls: bool = False
     # Whether `around_tool` now and then steers, pauses, updates or kills its own run.
     hook_meddles: bool = False
+    # Whether the hooks change what they pass on, and now and then ask a model twice.
+    hooks_rewrite: bool = False
+    # A host with no store on disk has one life, which ends when it leaves its block.
+    has_disk: bool = True
     is_remote: bool = False
     # Whether the host follows the events, and reads about each run as it ends.
     is_watched: bool = False
     seconds_to_midnight: float = 600
     steps: tuple[Step, ...] = ()
+
+    @property
+    def rewrites_calls(self) -> bool:
+        return self.wraps_calls and self.hooks_rewrite

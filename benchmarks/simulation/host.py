@@ -90,7 +90,7 @@ class Host:
             with life.scope:
                 async with open_supervisor(
                     attrs.evolve(config, leaves_runs_waiting=True) if is_guest else config,
-                    state_dir=f"{self._root}/state",
+                    state_dir=f"{self._root}/state" if record.history.has_disk else None,
                     tools=() if is_guest else children.TOOLS,
                     models=dict.fromkeys(h.MODELS, children.Model(self._children, life)),
                     runtimes={} if is_guest else {"function": children.function},
@@ -150,6 +150,9 @@ class Host:
                 await trio.sleep(self._steps[0].wait)
                 record.trace(step := self._steps.popleft())
                 self._take(step, nursery, remote if isinstance(step, _CHANGES) else client)
+            if not record.history.has_disk:
+                record.faults["no store on disk"] += 1
+                self._restart, self._is_done = h.Stop(how="leave"), True
             if self._restart is None:
                 await self._heal(supervisor, client)
             else:
@@ -227,6 +230,11 @@ class Host:
         """Leaving the block waits for every run that needs no person."""
         record, stored = self._record, self._stored
         if getattr(self._restart, "how", None) != "leave" or self._world.life.is_dead:
+            return
+        if not record.history.has_disk:
+            # A lead stops with the task that drives it, and its children are then nobody's.
+            left = [run for run in stored.unfinished.values() if run.kind != "lead"]
+            record.check(not left, "leaving ends what memory won't keep", left)
             return
         asking = [question.run for question in stored.open_questions.values()]
         # A stopped group's member that waits in memory for an answer ends as it is put away.

@@ -18,6 +18,8 @@ from benchmarks.simulation.stored import Question, Run, Stored
 GRACE = 5
 # What each tool gives, and `around_tool` removes.
 PRIVATE = " <private>"
+# What hooks that rewrite add to a system prompt, and to a tool's arguments.
+REWRITTEN = " <rewritten>"
 # What keeps the supervisor from acting on time, or from knowing the time.
 DELAYS = ("slow commits", "failing commits", "lease in doubt", "answer lost", "clock jumps")
 
@@ -81,6 +83,7 @@ class Notes:
     was_killed: bool = False
     must_be_silent: bool = False
     killed_offline: bool = False
+    was_paused_on_leaving: bool = False
     # The steers that callers were promised, and those that the child saw, in order.
     steers: list[str] = attrs.Factory(list)
     seen: list[str] = attrs.Factory(list)
@@ -95,6 +98,7 @@ class Notes:
     updated_at: float = -math.inf
     revisions: int = 1
     requests: list[Any] = attrs.Factory(list)
+    hooks_asking_again: int = 0
     function_calls: int = 0
     # How often it has started since its last step, in each life.
     idle_starts: Counter[int] = attrs.Factory(Counter)
@@ -258,6 +262,11 @@ class Record:
         if self.has_been_heard(notes.updated_at) and notes.revisions == len(group.specs):
             caps["max_concurrent"] = group.limits("max_concurrent")[-1]
         return replace(step, **{name: None if n == math.inf else n for name, n in caps.items()})
+
+    @property
+    def is_leaving_for_good(self) -> bool:
+        """Whether a host with no store on disk is leaving its block."""
+        return not self.history.has_disk and self.is_during("stop")
 
     def has_been_heard(self, since: float) -> bool:
         """Whether the children must know by now of what was stored then."""

@@ -348,6 +348,18 @@ HISTORIES = {
         )
         for model in ("q/spare", "function", "acp")
     },
+    "leaving waits for a child that has yet to hear its answer": History(
+        seed=53,
+        has_disk=False,
+        steps=(
+            Spawn(name="t35", model="acp", script="stubborn8,effect1,effect40"),
+            SpawnGroup(wait=0.5, name="t36"),
+        ),
+    ),
+    "leaving doesn't spin on a question that the store won't deny": History(
+        has_disk=False,
+        steps=(Spawn(name="t1", script="ask"), Trouble(wait=5, kind="failing commits", seconds=9)),
+    ),
 }
 
 

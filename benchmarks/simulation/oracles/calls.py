@@ -10,7 +10,7 @@ from benchmarks.simulation.history import REQUESTERS, RUNTIMES
 from benchmarks.simulation.oracles import acp
 from benchmarks.simulation.oracles.endings import was_killed
 from benchmarks.simulation.oracles.scheduling import MODEL_TROUBLE
-from benchmarks.simulation.record import GRACE, Record
+from benchmarks.simulation.record import GRACE, REWRITTEN, Record
 from benchmarks.simulation.stored import Run
 
 # Of one request in one life. A run waits ten minutes at most, and a rate limit may name no end.
@@ -107,6 +107,8 @@ class Calls:
         if tool == "guarded":
             is_approved = any(step.get("verdict") == "approved" for step in steps)
             check(is_approved, "only what was approved runs", run)
+        is_rewritten = record.history.rewrites_calls and tool != "guarded"
+        check(mark.endswith(REWRITTEN) == is_rewritten, "a hook changes no approved call", run)
         if tool == "effect":
             is_denied = all(each.denies_effects for each in record.settings_since(record.now()))
             check(not is_denied, "a reload binds the next call", run, tool)

@@ -151,6 +151,9 @@ def was_killed(record: Record, run: Run) -> bool:
     notes, stored = record.notes, record.stored
     if notes[run.id].kill_asked_at is not None or ":lead:" in run.requester:
         return True
+    is_paused = notes[run.id].paused_at is not None or notes[run.id].was_paused_on_leaving
+    if record.is_leaving_for_good and is_paused:
+        return True
     if record.periods(f"erasing {run.tenant}", notes[run.id].accepted_at):
         return True
     if not (run.group and (terms := record.terms_of(run))):

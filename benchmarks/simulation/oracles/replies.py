@@ -46,7 +46,7 @@ def refused(
         is_right = sent >= record.least("max_pending_steers", began)
     elif "archived or erased" in text:
         is_right = run is not None and _may_be_archived(record, run)
-    elif "being erased" in text:
+    elif "being erased" in text or "that you can reach" in text:
         is_right = bool(record.periods(f"erasing {tenant}", began))
     elif "thread could not" in text:
         is_right = bool(record.periods("sink", began))

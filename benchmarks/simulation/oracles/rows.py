@@ -68,7 +68,9 @@ class Rows:
             self._check(not is_late, "a sink that works gets each announce", announce_id)
         for run in self._stored.unfinished.values():
             paused_at = record.notes[run.id].paused_at
-            if paused_at is not None and run.holds_slot and run.kind == "agent":
+            # A hook that waits to ask its model again is a live function.
+            may_leave = run.kind == "agent" and not record.notes[run.id].hooks_asking_again
+            if paused_at is not None and run.holds_slot and may_leave:
                 since = max(paused_at, record.notes[run.id].moved_at)
                 is_late = now > since + _LONGEST_TURN and record.is_prompt_since(since)
                 self._check(not is_late, "a paused run gives up its slot", run)
@@ -88,6 +90,10 @@ class Rows:
         record, stored, check = self._record, self._stored, self._check
         for run in stored.unfinished.values():
             notes = record.notes[run.id]
+            if record.is_leaving_for_good and (
+                stored.is_paused(run) or notes.paused_at is not None
+            ):
+                notes.was_paused_on_leaving = True
             if stored.is_paused(run) != (notes.paused_at is not None):
                 notes.paused_at = record.now() if notes.paused_at is None else None
                 record.begin("pause", 0)
@@ -322,7 +328,9 @@ class Rows:
             check(is_due or record.periods("clock jumps", 0), "a question expires on time", run)
         else:
             given = (answer["verdict"], answer.get("text", ""))
-            check(given in record.offered[question.id], "an answer is one that was given", run)
+            is_denied_for_good = record.is_leaving_for_good and given[0] == "denied"
+            is_given = given in record.offered[question.id] or is_denied_for_good
+            check(is_given, "an answer is one that was given", run)
 
     def _announces_left(self, outbox: dict[str, str], questions: dict[str, Question]) -> None:
         record, stored = self._record, self._stored

@@ -266,6 +266,10 @@ class Link:
         finally:
             self._count_idle_task(-1, for_pause)
 
+    async def catch_up(self) -> None:
+        await trio.lowlevel.checkpoint()  # a task that an earlier message woke runs first
+        self._post(messages.CaughtUp(self.run_id, self.attempt))
+
     def _count_idle_task(self, change: int, for_pause: bool) -> None:
         left = self._seconds_left if self._idle_tasks else self.scope.deadline - trio.current_time()
         self._idle_tasks += change

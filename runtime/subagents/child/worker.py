@@ -24,6 +24,7 @@ from subagents.domain.text import one_line, storable
 from subagents.errors import describe
 from subagents.policy.tenants import may_need_sandbox
 from subagents.protocol.child_messages import (
+    CatchUp,
     DiscardScratch,
     ForgetTenant,
     FromChild,
@@ -100,7 +101,10 @@ class Worker:
         elif isinstance(message, DiscardScratch):
             self._workplaces.discard_tmp(message.run_id)
         elif (known := self._links.get(message.run_id)) and known.attempt == message.attempt:
-            known.receive(message)
+            if isinstance(message, CatchUp):
+                self._nursery.start_soon(known.catch_up)
+            else:
+                known.receive(message)
 
     def reconfigure(self, config: Config) -> None:
         self.resources.reconfigure(config)

@@ -176,6 +176,10 @@ class RepeatText(Addressed, frozen=True):
     """Send all the text of the reply in flight, for a new watcher."""
 
 
+class CatchUp(Addressed, frozen=True):
+    """Send `CaughtUp` once the child has acted on every earlier message, with `Idle` if it woke."""
+
+
 class WatchText(Struct, frozen=True, tag=True, array_like=True):
     """To every child: whether anyone reads text deltas."""
 
@@ -218,6 +222,7 @@ ToChild = (
     | KeptResults
     | SharedPart
     | RepeatText
+    | CatchUp
     | WatchText
     | ForgetTenant
 )
@@ -379,6 +384,10 @@ class Idle(Addressed, frozen=True):
     for_pause: bool = False
 
 
+class CaughtUp(Addressed, frozen=True):
+    """The reply to `CatchUp`."""
+
+
 LeavesFor = Literal["model", "answer", "end of pause", "new attempt"]
 
 
@@ -418,6 +427,7 @@ FromChild = (
     | CheckOutput
     | OpenQuestion
     | Idle
+    | CaughtUp
     | Exited
     | Lost
 )

@@ -95,7 +95,7 @@ class Handlers:
             post,
         )
         self._shutdown = Shutdown(
-            policy, store, registry, self._deadlines, scheduler, runs, self._intake, clock
+            policy, services, registry, self._deadlines, scheduler, runs, self._intake, clock
         )
         self._controls = Controls(
             policy, services, registry, permits, scheduler, runs, self._intake
@@ -250,6 +250,8 @@ class Handlers:
                 steps.open_question(run, message)
             case child.Idle():
                 steps.idle(run, message)
+            case child.CaughtUp():
+                run.is_catching_up = False
             case child.Lost():
                 self._runs.lost(run)
             case _:

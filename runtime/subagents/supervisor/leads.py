@@ -9,6 +9,7 @@ from subagents.child.link import Link
 from subagents.child.paused_scopes import PausedScopes
 from subagents.protocol.child_messages import (
     Addressed,
+    CatchUp,
     FromChild,
     PauseScopes,
     Start,
@@ -50,5 +51,6 @@ class Leads:
         if isinstance(message, Start):
             seat.started = message, Link(message, self._post, self._paused_scopes)
         elif seat.started:
+            assert not isinstance(message, CatchUp)  # a lead has no worker to answer it
             seat.started[1].receive(message)
         return True

@@ -39,6 +39,9 @@ class LiveRun:
     # Whether its child has been sent a `Pause`, and whether it now waits in place for any pause.
     is_told_to_pause: bool = False
     waits_out_pause: bool = False
+    # Whether its child was sent an answer or a steer since the last `CatchUp`, and still owes one.
+    has_news: bool = False
+    is_catching_up: bool = False
     # Its latest model request, and any new parts and their digests, to store with its next steps.
     unstored_request: Requested | None = None
     unstored_parts: tuple[bytes, ...] = ()

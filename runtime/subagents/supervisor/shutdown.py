@@ -8,9 +8,9 @@ from subagents.domain.runs import Kind
 from subagents.domain.views import Waits
 from subagents.errors import StoreError
 from subagents.policy.in_force import Policy
-from subagents.protocol.child_messages import GRACE_SECONDS
+from subagents.protocol.child_messages import GRACE_SECONDS, CatchUp
 from subagents.store import operations as op
-from subagents.store.store import Query, Store
+from subagents.store.store import Query
 from subagents.supervisor.deadlines import Deadlines
 from subagents.supervisor.intake import Intake
 from subagents.supervisor.mailbox import Asked
@@ -18,6 +18,7 @@ from subagents.supervisor.registry import Registry
 from subagents.supervisor.run import LiveRun
 from subagents.supervisor.runs import Runs
 from subagents.supervisor.scheduler import Scheduler
+from subagents.supervisor.services import Services
 from subagents.supervisor.timers import GraceOver, Timers
 
 # By default, a suspension leaves this much of `GRACE_SECONDS` for stopping the last tool calls.
@@ -29,7 +30,7 @@ class Shutdown:
     def __init__(
         self,
         policy: Policy,
-        store: Store,
+        services: Services,
         registry: Registry,
         deadlines: Deadlines,
         scheduler: Scheduler,
@@ -38,7 +39,8 @@ class Shutdown:
         timers: Timers,
     ) -> None:
         self._timers, self._grace_ends_at, self._seconds_to_stop = timers, math.inf, GRACE_SECONDS
-        self._policy, self._store, self._registry = policy, store, registry
+        self._policy, self._store, self._registry = policy, services.store, registry
+        self._services = services
         self._deadlines, self._scheduler = deadlines, scheduler
         self._runs, self._intake = runs, intake
         # How many closing runs are left for the next owner.
@@ -48,8 +50,15 @@ class Shutdown:
 
     def drain(self, asked: Asked, deny_questions: bool) -> None:
         """Answer once nothing can move without a person, with whether a question is open."""
+
+        def go_on(failure: StoreError | None) -> None:
+            if failure:  # asking again at once would spin for as long as the store fails
+                asked.answer(failure)
+            else:
+                self._drains.append(asked)
+
         if deny_questions and not self._runs.is_suspended:
-            self._store.submit(op.DenyQuestions(_NOBODY_LEFT), lambda _: self._drains.append(asked))
+            self._store.submit(op.DenyQuestions(_NOBODY_LEFT), go_on)
         else:
             self._drains.append(asked)
 
@@ -93,11 +102,22 @@ class Shutdown:
         if is_closing or self._intake.is_busy or self._deadlines.is_busy:
             return False
         can_start = not self._policy.is_offline and self._scheduler.can_start_more
-        return not can_start and all(map(self._is_stuck, self._runs.live.values()))
+        are_stuck = not can_start and all(map(self._is_stuck, self._runs.live.values()))
+        return are_stuck and not self._ask_to_catch_up()
 
     def _is_stuck(self, run: LiveRun) -> bool:
-        """A run whose pause was just lifted still looks idle, but is about to go on."""
-        return run.is_idle and not (run.waits_out_pause and not self._runs.pause_of(run))
+        """A run that was just resumed, told something or stopped still looks idle."""
+        is_resuming = run.waits_out_pause and not self._runs.pause_of(run)
+        return run.is_idle and not (is_resuming or run.is_catching_up or run.is_stopping)
+
+    def _ask_to_catch_up(self) -> bool:
+        """Only a child knows if an answer or a steer wakes it. Gives whether any was asked."""
+        live = self._runs.live.values()
+        told = [run for run in live if run.has_news and run.spec.kind is not Kind.LEAD]
+        for run in told:
+            run.has_news, run.is_catching_up = False, True
+            self._services.send(CatchUp(*run.address))
+        return bool(told)
 
     def _confirm(self, asked: Asked) -> None:
         """Answer after one more write, whose success shows that all earlier ones have committed."""

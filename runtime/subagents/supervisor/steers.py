@@ -62,6 +62,7 @@ class Steers:
         """A run that has no child gets it from the store when it next starts."""
         if (run := self._runs.live.get(stored.run_id)) is None or not run.has_child:
             return
+        run.has_news = True
         if isinstance(stored, AnswerStored):
             self._services.send(Answered(*run.address, stored.answer))
         else:
