@@ -45,6 +45,47 @@ def test_an_agents_restriction_outside_any_agent_is_an_error(config):
         load_config(config)
 
 
+@pytest.mark.parametrize(
+    ("config", "hint"),
+    [
+        ({"tools": {"aks": ["write"]}}, 'did you mean "ask"'),
+        ({"tools": {"dney": ["write"]}}, 'did you mean "deny"'),
+        ({"tools": {"exec": {"aks": "always"}}}, 'did you mean "ask"'),
+        ({"agents": {"defaults": {"tools": {"aks": ["write"]}}}}, 'did you mean "ask"'),
+        ({"agents": {"entries": {"a": {"tools": {"dney": ["write"]}}}}}, 'did you mean "deny"'),
+        ({"agents": {"defaults": {"sandbox": {"mdoe": "all"}}}}, 'did you mean "mode"'),
+        ({"tools": {"requireApproval": ["write"]}}, 'did you mean "ask"'),
+        ({"tools": {"disallowed_tools": ["write"]}}, 'did you mean "deny"'),
+        ({"tools": {"sandbox": {"mode": "all"}}}, "agents.defaults.sandbox"),
+        ({"Sandbox": {"mode": "all"}}, "agents.defaults.sandbox"),
+        ({"sandbx": {"mode": "all"}}, "agents.defaults.sandbox"),
+        ({"defaults": {"sandbox": {"mode": "all"}}}, "agents.defaults.sandbox"),
+        ({"agent": {"defaults": {"sandbox": {"mode": "all"}}}}, "agents.defaults.sandbox"),
+        ({"defaults": {"subagents": {"budget": {"usd": 1}}}}, "agents.defaults.subagents"),
+        ({"agents": {"main": {"tools": {"deny": ["write"]}}}}, "agents.entries.main"),
+        ({"agents": {"default": {"sandbox": {"mode": "all"}}}}, "agents.defaults"),
+        ({"agents": {"defaults": {"sandbox": {"enabled": True}}}}, 'set mode to "all"'),
+        ({"agents": {"defaults": {"sandbox": {"memoryMb": 9}}}}, "sandbox.limits.memoryMb"),
+    ],
+)
+def test_a_restriction_that_would_be_lost_is_an_error(config, hint):
+    with pytest.raises(ConfigError, match=hint):
+        load_config(config)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"plugins": {"allow": ["a"], "entries": {"a": {"sandbox": {"mode": "workspace-write"}}}}},
+        {"agents": {"defaults": {"compaction": {"mode": "safeguard"}}}},
+        {"agents": {"defaults": {"sandbox": {"enabled": True, "mode": "all"}}}},
+    ],
+)
+def test_keys_that_only_look_like_a_lost_restriction_are_ignored(config):
+    loaded = load_config(config)
+    assert len(loaded.ignored) == 1 and not loaded.warnings
+
+
 def test_another_misplaced_key_gets_a_warning():
     assert load_config({"compaction": {}, "maxConcurrent": 64}).warnings == (
         "compaction is ignored; did you mean agents.defaults.compaction?",

@@ -14,6 +14,9 @@ from subagents.config.schema import (
     Agents,
     BudgetSettings,
     Document,
+    Sandbox,
+    SandboxLimits,
+    SandboxNetwork,
     Subagents,
     ToolLists,
 )
@@ -40,10 +43,17 @@ _HOMES = {
     BudgetSettings: "agents.defaults.subagents.budget",
     ToolLists: "tools",
 }
+_HOMES_IN_SANDBOX = {SandboxLimits: "sandbox.limits", SandboxNetwork: "sandbox.network"}
+# What other products call the lists in `tools`.
+_OTHER_NAMES = {
+    **dict.fromkeys(("disallow", "disallowed", "disallowedtools", "block", "denylist"), "deny"),
+    **dict.fromkeys(("allowed", "allowedtools", "allowlist"), "allow"),
+    **dict.fromkeys(("requireapproval", "needsapproval", "confirm"), "ask"),
+}
 # These blocks hold only keys of ours, so an unknown one there is a mistake.
 _STRICT = ("subagents", "tenants", "limits", "network")
 # OpenClaw's own keys that are a letter away from one of ours, and mean something else.
-_NOT_MISSPELT = ("model", "models")
+_NOT_MISSPELT = (".model", ".models", ".compaction.mode")
 # Inspecting the schema takes far longer than checking a config against it.
 _type_info = cache(inspect.type_info)
 
@@ -86,6 +96,7 @@ class KeyReport:
                 self._ignore_misplaced(here, key, home)
             elif not strict:
                 self._ignore(here, str(key), fields.keys() - section.keys())
+                self._refuse_lost_restriction(here, str(key), section, kind.cls)
             elif key in _ACCEPTED_WITHOUT_EFFECT:
                 self.warnings.append(f"{here[1:]} has no effect: {_ACCEPTED_WITHOUT_EFFECT[key]}")
             else:
@@ -111,15 +122,44 @@ class KeyReport:
         self.warnings.append(f"{path[1:]} is ignored; did you mean {home}.{key}?")
         self.ignored.append(path[1:])
 
+    def _refuse_lost_restriction(
+        self, path: str, key: str, section: dict[str, Any], found_in: type
+    ) -> None:
+        """Raise if a key that we would ignore is a restriction in other words, or holds one."""
+        value = section.get(key)
+        if issubclass(found_in, ToolLists) and (meant := _OTHER_NAMES.get(folded_key(key))):
+            raise self.error(path, f'unknown key; did you mean "{meant}"?')
+        if found_in is Sandbox:
+            if key == "enabled" and value and "mode" not in section:
+                raise self.error(path, 'unknown key; set mode to "all"')
+            for kind, home in _HOMES_IN_SANDBOX.items():
+                if key in kind.__struct_encode_fields__:
+                    raise self.error(path, f"it would have no effect here; move it to {home}.{key}")
+        if found_in is Agents and isinstance(value, dict) and _RESTRICTING & value.keys():
+            homes = f"agents.defaults or agents.entries.{key}"
+            raise self.error(path, f"it would have no effect here; move it to {homes}")
+        if buried := _buried_restriction(path, key, value):
+            self._ignore_misplaced(*buried, "agents.defaults")
+
     def _ignore(self, path: str, key: str, unset: Iterable[str]) -> None:
-        spellings = {folded_key(name): name for name in unset}
-        nearest = difflib.get_close_matches(folded_key(key), spellings, n=1, cutoff=0.85)
-        if nearest and key not in _NOT_MISSPELT:
-            meant = spellings[nearest[0]]
+        if not path.endswith(_NOT_MISSPELT) and (meant := nearest_key(key, unset)):
             if meant in _RESTRICTING:
                 raise self.error(path, f'unknown key; did you mean "{meant}"?')
             self.warnings.append(f'{path[1:]} is ignored; did you mean "{meant}"?')
         self.ignored.append(path[1:])
+
+
+def _buried_restriction(path: str, key: str, value: Any) -> tuple[str, str] | None:
+    """The path and the name of a block like an agent's `sandbox` or `subagents`, at any depth."""
+    if not isinstance(value, dict):
+        return None
+    name = nearest_key(key, ("sandbox", "subagents"))
+    if name == "sandbox" and value.get("mode") in ("all", "non-main"):
+        return path, name
+    if name == "subagents" and _RESTRICTING & value.keys() & {*Subagents.__struct_encode_fields__}:
+        return path, name
+    inner = (_buried_restriction(f"{path}.{k}", str(k), v) for k, v in value.items())
+    return next(filter(None, inner), None)
 
 
 def _home_of(key: str, found_in: type) -> str | None:
@@ -138,6 +178,21 @@ def _home_of(key: str, found_in: type) -> str | None:
 def folded_key(key: str) -> str:
     """The key without its case or separators, so that its spellings compare equal."""
     return key.strip().lower().replace("_", "").replace("-", "")
+
+
+def nearest_key(written: str, keys: Iterable[str]) -> str | None:
+    """The key that this is a spelling or a likely misspelling of."""
+    spellings = {folded_key(key): key for key in keys}
+    nearest = difflib.get_close_matches(folded_key(written), spellings, n=1, cutoff=0.85)
+    swapped = (key for key in spellings.values() if is_respelt(written, key))
+    return spellings[nearest[0]] if nearest else next(swapped, None)
+
+
+def is_respelt(written: str, key: str) -> bool:
+    """Whether they differ only in case, in separators, or by two neighbouring letters swapped."""
+    ours = folded_key(key)
+    swaps = (ours[:i] + ours[i + 1] + ours[i] + ours[i + 2 :] for i in range(len(ours) - 1))
+    return folded_key(written) in (ours, *swaps)
 
 
 def _choices(kind: inspect.Type | None) -> list[str]:

@@ -1,6 +1,5 @@
 """Agents defined in Markdown, as for Claude Code, opencode, Gemini CLI and Copilot."""
 
-import difflib
 import os
 import re
 import unicodedata
@@ -15,7 +14,7 @@ from subagents.config.importers.agent_file_tools import RESTRICTING_KEYS, tool_l
 from subagents.config.importers.block import Block
 from subagents.config.importers.foreign_names import model_spellings
 from subagents.config.importers.front_matter import has_front_matter, split_front_matter
-from subagents.config.keys import KeyReport
+from subagents.config.keys import KeyReport, nearest_key
 from subagents.config.schema import Count, Duration
 from subagents.config.settings import AGENT_ID
 from subagents.errors import ConfigError
@@ -164,8 +163,8 @@ def read_agent_file(path: Path, report: KeyReport) -> AgentFile:
     if block.take("isolation", str):
         own.warnings.append("isolation is not applied: ask for a worktree when you spawn it")
     for key in block.raw:
-        if meant := difflib.get_close_matches(key, RESTRICTING_KEYS, n=1, cutoff=0.85):
-            raise own.error(key, f'unknown key; did you mean "{meant[0]}"?')
+        if meant := nearest_key(str(key), RESTRICTING_KEYS):
+            raise own.error(key, f'unknown key; did you mean "{meant}"?')
         report.ignored.append(f"{path}: {key}")
     report.warnings += [f"{path}: {warning}" for warning in own.warnings]
     return file

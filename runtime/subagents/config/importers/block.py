@@ -1,12 +1,11 @@
 """Reading keys out of the raw config, each with its path for an error."""
 
-import difflib
 from typing import Any
 
 import attrs
 import msgspec
 
-from subagents.config.keys import KeyReport, folded_key
+from subagents.config.keys import KeyReport, is_respelt, nearest_key
 from subagents.config.schema import AgentTools
 
 
@@ -60,6 +59,4 @@ class Block:
 
 def _is_misspelling(written: str, key: str) -> bool:
     """Most keys have real neighbours a letter away, so only `security` is matched loosely."""
-    if key != "security":
-        return folded_key(written) == folded_key(key)
-    return difflib.SequenceMatcher(None, folded_key(written), key).ratio() >= 0.85
+    return bool(nearest_key(written, [key])) if key == "security" else is_respelt(written, key)
