@@ -235,6 +235,30 @@ async def test_with_no_store_leaving_kills_the_paused_and_waits_for_the_delayed(
     assert {announce.label: announce.status for announce in heard} == statuses
 
 
+async def test_a_cancelled_resume_either_returns_or_resumes_nothing(autojump_clock):
+    async with host(hang) as h:
+        run, returns = await h.me.spawn("task", start_at=wall_time() + DAY), []
+        for ticks in range(30):
+            await run.pause()
+
+            async def cancel_soon(ticks=ticks):
+                for _ in range(ticks):
+                    await trio.lowlevel.checkpoint()
+                nursery.cancel_scope.cancel()
+
+            has_returned = False
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(cancel_soon)
+                await trio.lowlevel.cancel_shielded_checkpoint()
+                await trio.lowlevel.cancel_shielded_checkpoint()
+                has_returned = await run.resume()
+            await settle()
+            assert await run.pause() == has_returned
+            returns.append(has_returned)
+        assert set(returns) == {False, True}
+        await run.kill()
+
+
 @pytest.mark.parametrize("how", ["suspend", "cancel"])
 async def test_a_started_tool_call_finishes_when_the_host_stops(autojump_clock, tmp_path, how):
     bank, steps = Bank(), (call("pay"), call("pay"), echo)
