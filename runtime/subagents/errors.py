@@ -1,5 +1,7 @@
 """The exceptions that a host sees."""
 
+import traceback
+
 
 class SubagentsError(Exception):
     """Base of every error that this package raises on purpose. Its text is fit to show a user."""
@@ -47,6 +49,22 @@ class ToolError(SubagentsError):
 def missing_extra(feature: str, extra: str) -> str:
     """One line that tells the user how to install an optional part."""
     return f"{feature} needs the {extra} extra: pip install '.[{extra}]' in the checkout"
+
+
+def raised_at(error: BaseException) -> str:
+    """An exception's type and place, for a log, which its text may be too private for."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    frames = traceback.extract_tb(error.__traceback__)[-1:]
+    return type(error).__name__ + "".join(f" at {each.filename}:{each.lineno}" for each in frames)
+
+
+def describe_http(error: BaseException) -> str:
+    """httpx2 gives some errors no text, such as a failed TLS handshake. Their cause has it."""
+    cause = error
+    while not str(cause) and (earlier := cause.__cause__ or cause.__context__):
+        cause = earlier
+    return describe(cause if isinstance(cause, OSError) else error)
 
 
 def describe(error: BaseException) -> str:

@@ -2,11 +2,13 @@
 
 import signal
 import socket
+import ssl
 import sys
 from pathlib import Path
 
 import psycopg
 import pytest
+import trustme
 
 from subagents.bench.host_config import kept_local
 from subagents.bench.provider_replies import PATHS
@@ -15,7 +17,7 @@ from subagents.errors import StoreError
 from subagents.store.postgres.address import Address
 from subagents.store.postgres.scratch import drop_namespace
 from tests.cli.shell import finish, read_until, until, write_config
-from tests.support.provider import Reply
+from tests.support.provider import Provider, Reply
 
 FEW = ("--rate=40", "--duration=0.1", "--arrivals=even", "--json")
 A_CENT_A_CALL = {"id": "big", "cost": {"input": 1000, "output": 0}}
@@ -146,6 +148,21 @@ def test_a_search_that_runs_out_of_money_keeps_to_the_total_and_says_so(shell, p
     assert len(provider.requests) == 2
     assert ended.err == "10 runs a second: met\n20 runs a second: cut short\n"
     assert ended.out.splitlines()[-1].startswith("The search ended before it found the limit. 10 ")
+
+
+@pytest.mark.parametrize("command", [("bench", *FEW), ("list",)])
+def test_a_certificate_that_is_not_trusted_is_named(shell, monkeypatch, command):
+    monkeypatch.setenv("SUBAGENTS_TOKEN", "t" * 32)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    trustme.CA().issue_cert("127.0.0.1").configure_cert(tls)
+    with Provider(tls=tls) as server:
+        ended = shell.call(*command, f"--url={server.url.removesuffix('/v1')}")
+    assert ended.code and "certificate verify failed" in ended.err
+
+
+def test_a_load_in_which_every_run_fails_is_a_failure(shell):
+    ended = shell.call("bench", "--runs=2", "--failure-rate=1")
+    assert ended.code == 1 and "FAILED: none succeeded" in ended.out
 
 
 def test_a_closed_loop_goes_on_when_a_run_waits_for_an_approval(shell, provider):

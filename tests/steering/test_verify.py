@@ -72,6 +72,7 @@ async def test_anything_but_true_uses_an_attempt(autojump_clock, caplog, verdict
     assert why in outcome.error and seen == ["1", "2", "3"] and not outcome.verified
     warnings = [r.getMessage() for r in caplog.records if r.levelname == "WARNING"]
     assert sum(why in warning for warning in warnings) == 3 * (not isinstance(verdict, bool | str))
+    assert all("test_verify.py:" in each for each in warnings if "raised" in each)
 
 
 async def test_a_plain_verifier_sees_the_typed_output_and_cannot_spawn(tmp_path):
@@ -165,7 +166,7 @@ async def test_a_command_needs_no_shell_of_the_childs_and_sends_back_its_end(tmp
 
 
 async def _redact(request, proceed):
-    return ToolOutput((await proceed()).text.replace("4711", "[id]"))
+    return ToolOutput((await proceed()).text.replace("card-4711", "[id]"))
 
 
 async def _answer(request, proceed):
@@ -175,9 +176,9 @@ async def _answer(request, proceed):
 @pytest.mark.parametrize(("hook", "told"), [(_redact, "[id]"), (_answer, "blocked")])
 async def test_a_hook_sees_a_command_but_cannot_pass_it(tmp_path, hook, told):
     async with host(config=working_in(tmp_path), around_tool=hook) as h:
-        outcome = await outcome_of(h, {"command": "echo $((4710+1)); false", "attempts": 2})
+        outcome = await outcome_of(h, {"command": "echo card-$((4710+1)); false", "attempts": 2})
     assert outcome.reason == "unverified" and told in outcome.error
-    assert "4711" not in repr([outcome, h.model.requests])
+    assert "card-4711" not in repr([outcome, h.model.requests])
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from contextlib import aclosing
 from typing import Any
 from urllib.parse import urlsplit
 
-from subagents.errors import InvalidRequest, SubagentsError, describe
+from subagents.errors import InvalidRequest, SubagentsError, describe_http
 from subagents.models.transport.network_settings import tls_context
 from subagents.server.address import Address
 
@@ -62,7 +62,7 @@ class HttpClient:
         except (httpx2.InvalidURL, UnicodeError) as error:
             raise InvalidRequest(f"--url: {error}") from None
         except httpx2.HTTPError as error:
-            raise Unreachable(f"no answer from {self.host}: {describe(error)}") from None
+            raise Unreachable(f"no answer from {self.host}: {describe_http(error)}") from None
         finally:
             self._idle.append(transport)
 

@@ -114,6 +114,11 @@ class Report(Struct, frozen=True, kw_only=True):
         return self.announced.ok and self.lost is None
 
     @property
+    def has_good_run(self) -> bool:
+        """Whether any run ended without failing. If none did, the figures measure nothing."""
+        return bool(self.statuses.keys() - {"failure", "timeout"})
+
+    @property
     def ok(self) -> bool:
         verdicts = (*self.slo, *self.baseline)
-        return self.is_sound and bool(self.statuses) and all(verdict.ok for verdict in verdicts)
+        return self.is_sound and self.has_good_run and all(verdict.ok for verdict in verdicts)

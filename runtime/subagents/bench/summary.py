@@ -35,6 +35,8 @@ def facts(report: Report) -> Iterator[tuple[str, str]]:
         yield "Announces", f"FAILED: {faults}"
     else:
         yield "Announces", "each came exactly once" if report.statuses else "FAILED: no run ended"
+    if report.statuses and not report.has_good_run:
+        yield "Runs", "FAILED: none succeeded"
     overall, seconds = f"{report.runs_per_second:,.1f}", f"{report.seconds:.2f}s"
     if steady := _steady_rate(report):
         yield (

@@ -3,7 +3,6 @@
 import contextvars
 import logging
 import math
-import traceback
 from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar
 
@@ -13,7 +12,7 @@ import trio
 from subagents.domain.runs import RunSpec
 from subagents.domain.text import one_line
 from subagents.domain.transcript import AssistantTurn
-from subagents.errors import SubagentsError, describe
+from subagents.errors import SubagentsError, describe, raised_at
 from subagents.models.protocol import ModelError, ModelRequest
 from subagents.runloop import must_propagate, open_plain_nursery
 from subagents.tools.tool import ToolOutput
@@ -128,9 +127,8 @@ class HookCall(Generic[T]):
             error = error.exceptions[0]
         if isinstance(error, HookError):
             return str(error)
-        kind, frame = type(error).__name__, traceback.extract_tb(error.__traceback__)[-1]
-        where = f"{frame.filename}:{frame.lineno}"
-        log.warning("run %s: %s raised %s at %s", self._run_id, self._name, kind, where)
+        log.warning("run %s: %s raised %s", self._run_id, self._name, raised_at(error))
+        kind = type(error).__name__
         return f"it raised {kind}" if self._has_seen_result else one_line(describe(error), 500)
 
     async def _proceed(self, *args: Any, **options: Any) -> T:

@@ -175,20 +175,14 @@ class Cooldowns:
 
     def reserve(self, model: str, credential: str, holder: str) -> None:
         """Keep a place for a run that is starting, so that no more start than can be served."""
-        places = [
-            (key, cooldown.callers)
-            for key, cooldown in self._cooldowns_of(model, credential).items()
-        ]
+        places = self._probe_places(model, credential)
         if pace := self._pace(model, credential):
             places.append((self._pace_key(model, credential), pace.starting))
         self._hold(holder, places)
 
     def begin_call(self, model: str, credential: str, holder: str, now: float) -> bool:
         """Note a call to a model that nothing blocks. Gives whether it is a probe."""
-        places = [
-            (key, cooldown.callers)
-            for key, cooldown in self._cooldowns_of(model, credential).items()
-        ]
+        places = self._probe_places(model, credential)
         is_probe = bool(places)
         if pace := self._pace(model, credential):
             places.append((key := self._pace_key(model, credential), pace.calling))
@@ -318,6 +312,9 @@ class Cooldowns:
         """Calls are spread evenly, as providers enforce a minute's limit over shorter spans."""
         per_minute = self._paced[_provider(model)].requests_per_minute
         return 60 / per_minute if per_minute else 0
+
+    def _probe_places(self, model: str, credential: str) -> list[tuple[Key, set[str]]]:
+        return [(key, each.callers) for key, each in self._cooldowns_of(model, credential).items()]
 
     def _hold(self, holder: str, places: list[tuple[Key, set[str]]]) -> None:
         for key, place in places:

@@ -17,7 +17,7 @@ from subagents.domain.runs import Admitted, Outcome, RunSpec, route_data
 from subagents.domain.text import one_line, storable
 from subagents.domain.tool_calls import parse_arguments
 from subagents.domain.transcript import ToolCall
-from subagents.errors import InvalidRequest, describe
+from subagents.errors import InvalidRequest, describe, raised_at
 from subagents.policy.in_force import Policy
 from subagents.policy.tenants import may_use_configs_keys
 from subagents.protocol.child_messages import (
@@ -153,7 +153,7 @@ class HostCalls:
             if must_propagate(error):
                 raise
             # Its text may quote the result, which doesn't belong in a log.
-            log.warning("run %s: %s raised %s", spec.run_id, title, type(error).__name__)
+            log.warning("run %s: %s raised %s", spec.run_id, title, raised_at(error))
             return f"{title} failed: {describe(error)}"
         log.warning("run %s: %s %s", spec.run_id, title, fault)
         return f"{title} {fault}"

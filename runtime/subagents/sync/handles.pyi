@@ -326,7 +326,7 @@ class Requester(Handle):
         """The `Run` of one of this session's children.
 
         `target` is a label, a run id or its start, a session key, or "last". Raises
-        `InvalidRequest` if none matches, or several do. Cancelling changes nothing.
+        `NotFound` if none matches, and `InvalidRequest` if several do. Cancelling changes nothing.
         """
 
     def wait(

@@ -167,7 +167,7 @@ class Requester(QuestionMethods):
         """The `Run` of one of this session's children.
 
         `target` is a label, a run id or its start, a session key, or "last". Raises
-        `InvalidRequest` if none matches, or several do. Cancelling changes nothing.
+        `NotFound` if none matches, and `InvalidRequest` if several do. Cancelling changes nothing.
         """
         find = requests.FindRun(self._caller, checked_id("target", target))
         return Run(self._spawner, await self._backend.call(find))

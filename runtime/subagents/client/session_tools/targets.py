@@ -6,7 +6,7 @@ from subagents.client.targets import SHOWN_MATCHES, check_unambiguous, names_of
 from subagents.domain.runs import RunInfo, RunSpec
 from subagents.domain.tenants import key_of
 from subagents.domain.text import one_line, storable
-from subagents.errors import InvalidRequest
+from subagents.errors import NotFound
 from subagents.protocol.requests import Caller
 from subagents.runloop import wall_time
 
@@ -34,7 +34,7 @@ async def own_runs(host: ToolHost, caller: Caller, minutes: float, limit: int) -
 async def resolve(host: ToolHost, caller: Caller, written: str, *, owned: bool) -> RunSpec:
     """The run that a target means. With `owned`, it must be the caller's own child.
 
-    Raises `InvalidRequest`, in the same words for a hidden run as for one that doesn't exist.
+    Raises `NotFound`, in the same words for a hidden run as for one that doesn't exist.
     """
     target = storable(written.strip()[:600])
     # A number is a place in the list that the model saw, since the rows move as runs end.
@@ -56,4 +56,4 @@ async def resolve(host: ToolHost, caller: Caller, written: str, *, owned: bool) 
     own = await own_runs(host, caller, 24 * 60, SHOWN_MATCHES)
     yours = names_of({run.run_id: run.label or run.task for run in own}) or "none"
     shown = one_line(target, 120)
-    raise InvalidRequest(f'no sub-agent that you can reach matches "{shown}" (yours: {yours})')
+    raise NotFound(f'no sub-agent that you can reach matches "{shown}" (yours: {yours})')

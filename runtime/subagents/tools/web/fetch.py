@@ -13,7 +13,7 @@ from subagents.config.secrets import SHORTEST_REAL_SECRET
 from subagents.config.settings import Config
 from subagents.domain.attachments import is_pdf
 from subagents.domain.text import break_before, one_line
-from subagents.errors import ToolError, describe
+from subagents.errors import ToolError, describe_http
 from subagents.forks import keep_from_forks
 from subagents.models.transport.network_settings import tls_context
 from subagents.runloop import in_thread
@@ -94,7 +94,7 @@ class Web:
         except trio.TooSlowError:
             raise ToolError(f"Timed out after {seconds:g} s ({_KEY}.timeoutSeconds).") from None
         except (httpx2.HTTPError, httpx2.InvalidURL, OSError, UnicodeError, zlib.error) as error:
-            raise ToolError(f"Can't fetch {one_line(url, 200)}: {describe(error)}") from None
+            raise ToolError(f"Can't fetch {one_line(url, 200)}: {describe_http(error)}") from None
 
         if not page.response.is_success:
             status = f"HTTP {page.response.status_code} {page.response.reason_phrase}"

@@ -10,7 +10,13 @@ import trio
 
 from subagents.client.backends.remote import wire
 from subagents.client.backends.remote.socket_file import is_own_socket, socket_address
-from subagents.errors import ConfigError, Forbidden, InvalidRequest, SubagentsError, describe
+from subagents.errors import (
+    ConfigError,
+    Forbidden,
+    InvalidRequest,
+    SubagentsError,
+    describe_http,
+)
 from subagents.forks import keep_from_forks
 from subagents.lines import LineSplitter
 from subagents.models.transport.network_settings import network_settings, tls_context
@@ -145,9 +151,9 @@ class HttpLink:
         except (httpx2.InvalidURL, httpx2.UnsupportedProtocol) as error:
             raise ConfigError(f"url: {error}") from None
         except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
-            raise Unreached(f"no answer from {self.url}: {describe(error)}") from None
+            raise Unreached(f"no answer from {self.url}: {describe_http(error)}") from None
         except httpx2.HTTPError as error:
-            raise Lost(f"no answer from {self.url}: {describe(error)}") from None
+            raise Lost(f"no answer from {self.url}: {describe_http(error)}") from None
         if reply is None:
             raise Lost(f"{self.url} stopped before it answered")
         return reply
