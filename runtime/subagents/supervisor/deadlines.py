@@ -26,18 +26,25 @@ from subagents.supervisor.timers import LOOK_AT_CLOCKS_SECONDS, DeadlineDue, Tim
 _RETRY_SECONDS = 1
 # How far the two clocks must part to show that the machine has slept.
 _SLEEP_SECONDS = 2
+# A probe that has a slot begins sooner than this after its cooldown.
+_PROMPT_PROBE_SECONDS = 1
 
 
 @attrs.define
 class _Outage:
     """The latest time that none of a lane's models could be called.
 
-    While it goes on, `terms` has what its runs' deadlines were worked out from.
+    While it goes on, `terms` has what its runs' deadlines were worked out from. Between the times
+    in `untested`, a model could be called, but no run had a slot to do so.
     """
 
     began: float
     terms: tuple[object, ...] | None = None
     ended: float | None = None
+    untested: tuple[float, float] = (0, 0)
+
+    def untested_since(self, time: float) -> float:
+        return max(0, self.untested[1] - max(self.untested[0], time))
 
 
 class Deadlines:
@@ -119,6 +126,8 @@ class Deadlines:
         # Only an outage counts toward `maxWaitMinutes`. It may predate this host.
         since = self._permits.down_since(before.lane)
         began = outage.began if outage else None if since is None else since + self._epoch
+        if outage:
+            until -= outage.untested_since(queued_at)
         if began is not None and not (outage and outage.ended and outage.ended <= queued_at):
             down_for = max(0, until - max(began, queued_at))
         else:
@@ -140,12 +149,23 @@ class Deadlines:
             terms = (began, choice.until, max_wait)
             if outage is None or outage.terms != terms:
                 until = (choice.until or trio.current_time()) + self._epoch
-                self._outages[lane] = _Outage(began, terms)
-                self._holds[lane] = ModelHold(began, until, max_wait, explain(choice))
+                since, untested = began, outage.untested if outage else (0, 0)
+                due = math.inf if choice.until else self._probe_due_at(outage, choice)
+                if due < until - _PROMPT_PROBE_SECONDS:
+                    # The model may be back, so nobody gives up before this probe has failed.
+                    since, untested = until, (due, until)
+                self._outages[lane] = _Outage(began, terms, untested=untested)
+                self._holds[lane] = ModelHold(since, until, max_wait, explain(choice))
                 self._changed_lanes[lane] = None
         elif outage and outage.terms:
             outage.terms, outage.ended = None, self._env.wall_time()
             del self._holds[lane]
+
+    def _probe_due_at(self, outage: _Outage | None, obstacle: Obstacle) -> float:
+        """Since when nothing held a lane back, before the probe that now does."""
+        if outage is None:
+            return min(cooldown.until for cooldown in obstacle.cooldowns.values()) + self._epoch
+        return outage.ended or math.inf
 
     def _forget_outage(self, lane: Lane) -> None:
         self._outages.pop(lane, None)
@@ -185,6 +205,7 @@ class Deadlines:
         for outage in self._outages.values():
             outage.began += slept
             outage.ended = outage.ended and outage.ended + slept
+            outage.untested = outage.untested[0] + slept, outage.untested[1] + slept
         self._permits.cooldowns.skip(max(0, slept))
         self._permits.changed = True
         self.reconsider()

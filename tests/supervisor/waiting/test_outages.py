@@ -336,6 +336,21 @@ async def test_a_probe_that_is_killed_passes_its_turn_on(autojump_clock):
         assert trio.current_time() == 111
 
 
+@pytest.mark.parametrize("is_back", [True, False])
+@pytest.mark.parametrize("options", [{}, {"run_timeout_seconds": HOUR}])
+async def test_runs_that_waited_long_for_a_slot_wait_for_the_probe(
+    is_back, options, autojump_clock
+):
+    (model := Timed(latency=1)).fail_for(20 if is_back else 100 * HOUR)
+    other = Timed(call("nap", seconds=3 * HOUR), "done")
+    async with hosting(model, other, maxConcurrent=1) as h:
+        runs = await spawn(h, 5, **options)
+        await trio.sleep(10)
+        await h.me.spawn("Hold the slot", model="b/model")
+        assert (await statuses(h, runs))[Status.SUCCESS] == 5 * is_back
+        assert 3 * HOUR < trio.current_time() < (3 if is_back else 5) * HOUR + 2 * MINUTE
+
+
 async def test_a_bad_key_on_the_fallback_does_not_end_a_wait(autojump_clock):
     (model := Timed()).fail_for(HOUR)
     (other := Timed()).fail_for(2 * HOUR, ModelError("bad key", Failure.AUTH))
