@@ -4,6 +4,7 @@ import pytest
 
 from benchmarks.simulation.history import (
     Crash,
+    Erase,
     Fork,
     History,
     JumpClock,
@@ -355,6 +356,11 @@ HISTORIES = {
             Spawn(name="t35", model="acp", script="stubborn8,effect1,effect40"),
             SpawnGroup(wait=0.5, name="t36"),
         ),
+    ),
+    "a key is free once its group is erased, in the middle of a repeat too": History(
+        seed=1,
+        latency=0.3,
+        steps=(SpawnGroup(name="t1", who=4, loses_reply=True), Erase(wait=1.9, tenant="beta")),
     ),
     "leaving doesn't spin on a question that the store won't deny": History(
         has_disk=False,

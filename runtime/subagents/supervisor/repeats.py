@@ -65,7 +65,9 @@ async def first_group(
             return refusal
 
     info = await store.read(lambda reader: reader.group(first.run_id))
-    if info is None or info.total != size:
+    if info is None:  # it has just been erased or forgotten, which frees its key
+        return None
+    if info.total != size:
         raise _refusal(first)
     if first.fingerprint:
         if first.fingerprint == await run_blocking(idempotency.fingerprint, work, group.after):
