@@ -99,6 +99,9 @@ def choose_cut(context: Context, room: Room, *, keeps_latest: bool = True) -> Cu
 
     held = [turn for place, turn in worth_holding if place < at]
     count, excess = len(held), sum(map(size, held)) + size_from(at) - most
+    # Nor must a huge task push out steers that take little room.
+    droppable = sum(size(turn) for turn in held if not (tasks and turn is tasks[-1]))
+    excess = min(excess, droppable - most / 8)
     # Drop held turns until they fit. The session's first task goes last, and its latest never.
     for turn in [*held[1:], *held[:1]]:
         if excess > 0 and not (tasks and turn is tasks[-1]):

@@ -99,6 +99,15 @@ async def test_steers_stay_word_for_word_until_they_fill_half_the_window(autojum
     assert any("no longer fit word for word" in note for note in outcome.notes)
 
 
+async def test_a_huge_task_does_not_push_out_a_short_steer(autojump_clock):
+    async with host(*pages(20), "Done", config=small_window(), tools=[page], latency=1) as h:
+        run = await h.me.spawn("task " * 3600)
+        await run.steer("Use metric units.")
+        outcome = await run.wait()
+    assert outcome.result == "Done" and summaries(h.model)
+    assert "Use metric units." in said(h.model.requests[-1])
+
+
 async def test_an_answer_stays_word_for_word(autojump_clock):
     config = small_window() | {"tools": {"subagents": {"tools": {"alsoAllow": ["ask_parent"]}}}}
     script = call("ask_parent", question="Which colour?"), *pages(30), "Done"
