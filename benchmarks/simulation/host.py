@@ -106,7 +106,9 @@ class Host:
                         await self._serve(supervisor, code)
                 self._check_left()
         except Exception as error:
-            is_expected = isinstance(error, StoreError) and record.periods("failing commits", 0)
+            # With no disk, leaving must store a denial for each open question.
+            causes = ("failing commits", *("record refused",) * (not record.history.has_disk))
+            is_expected = isinstance(error, StoreError) and record.periods(causes, 0)
             record.check(life.is_dead or is_expected, "the supervisor never raises", repr(error))
         record.check(life.scope.deadline > record.now(), "a host can stop", self._restart)
 

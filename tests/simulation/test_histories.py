@@ -362,6 +362,31 @@ HISTORIES = {
         latency=0.3,
         steps=(SpawnGroup(name="t1", who=4, loses_reply=True), Erase(wait=1.9, tenant="beta")),
     ),
+    "a pause takes no run's time past its timeout": History(
+        seed=5200068,
+        settings=Settings(max_timeout=20, permission_mode="approve-reads"),
+        latency=0.01,
+        is_watched=True,
+        steps=(
+            Stop(how="leave"),
+            SpawnGroup(
+                name="t33",
+                who=4,
+                worktree=True,
+                on_limit="pause",
+                scripts=(
+                    *("poison,guarded1", "ask", "poison,effect40,stubborn8", "guarded1+effect3"),
+                    *("effect40", "broken,ask,look3", "ask,effect1+look3,guarded1"),
+                    *("broken,stubborn8,effect40", "guarded1+effect3"),
+                ),
+                total_usd=1.5,
+                fail_fast=True,
+            ),
+            Pause(wait=3, target="live11"),
+            Spawn(name="t35", who=4, script="stubborn8,effect3"),
+            Spawn(name="t36", who=4),
+        ),
+    ),
     "leaving doesn't spin on a question that the store won't deny": History(
         has_disk=False,
         steps=(Spawn(name="t1", script="ask"), Trouble(wait=5, kind="failing commits", seconds=9)),

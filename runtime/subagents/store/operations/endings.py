@@ -103,12 +103,8 @@ def end_row(tx: Transaction, number: int, ending: Ending, closes_worktree: bool 
         progress.open_call = None
         progress.tally.add(bill)
         steps.add(tx, row, (bill,), elapsed)
-    if row.state == FOR_MODEL and row.queued_at:
-        waited = max(0, tx.now - row.queued_at)
-        counted = min(waited, max(0, row.spec.timeout - elapsed)) if row.spec.timeout else waited
-        elapsed += counted
-        progress.idle += counted
-        progress.waited += 0 if progress.paced else waited
+    if row.state == FOR_MODEL:
+        elapsed += moves.count_model_wait(tx, row, progress, elapsed)
     elapsed = round(elapsed, 3)
     if closes_worktree and retries.start_again(tx, row, progress.tally, ending):
         return

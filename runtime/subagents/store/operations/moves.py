@@ -24,7 +24,7 @@ from subagents.domain.text import casefold_label
 from subagents.store import metadata
 from subagents.store.changes import DeadlineSet, Moved
 from subagents.store.connection import Fenced, Lookup
-from subagents.store.records import Lane, RunRow, lane_of
+from subagents.store.records import Lane, Progress, RunRow, lane_of
 from subagents.store.rows import name_of
 from subagents.store.transaction import Transaction
 
@@ -133,6 +133,15 @@ def set_due(tx: Transaction, number: int, due_at: float) -> None:
     tx.db.execute("UPDATE runs SET due_at = ? WHERE number = ?", (stored, number))
     if stored is not None:
         tx.report(DeadlineSet(stored))
+
+
+def count_model_wait(tx: Transaction, row: RunRow, progress: Progress, elapsed: float) -> float:
+    """Add a wait that ends now to `progress`. Gives the part of it that is running time."""
+    waited = max(0, tx.now - (row.queued_at or tx.now))
+    counted = min(waited, max(0, row.spec.timeout - elapsed)) if row.spec.timeout else waited
+    progress.idle += counted
+    progress.waited += 0 if progress.paced else waited
+    return counted
 
 
 def next_due(tx: Transaction) -> float | None:

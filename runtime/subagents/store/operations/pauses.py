@@ -131,9 +131,8 @@ def mark(tx: Transaction, row: RunRow, paused: PausedBy) -> bool:
 def requeue(tx: Transaction, row: RunRow) -> RunRow:
     """Put a run where it now belongs. If it was waiting for a model, that wait is over."""
     if row.state == FOR_MODEL:
-        progress, seconds = row.progress or Progress(), max(0, tx.now - (row.queued_at or tx.now))
-        progress.waited += 0 if progress.paced else seconds
-        progress.idle += seconds
+        progress = row.progress or Progress()
+        seconds = moves.count_model_wait(tx, row, progress, row.elapsed)
         row = replace(row, elapsed=round(row.elapsed + seconds, 3))
         tx.db.execute(
             "UPDATE runs SET elapsed = ?, progress = ? WHERE number = ?",
