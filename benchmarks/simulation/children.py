@@ -227,6 +227,8 @@ async def function(job: Job) -> str:
         await trio.sleep_forever()
     notes, files = record.notes[run.id], {n: data.decode() for n, data in job.attachments.items()}
     record.trace("function", run.name, job.saved)
+    is_told = run.rejections or job.task.startswith(run.spec["summary"])
+    record.check(is_told, "a run knows its task", run)
     children.calls.function_called(run, job.saved, files)
     for index, move in list(enumerate(moves_of(run), 1))[job.saved or 0 :]:
         name, seconds = split_move(move)

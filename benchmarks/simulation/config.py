@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import Any
 
 from benchmarks.simulation.history import FALLBACKS, Settings
+from benchmarks.simulation.record import INSTRUCTIONS
 from subagents.config.loading import load_config
 from subagents.config.settings import Config
 
@@ -52,6 +53,7 @@ def _document(settings: Settings, root: str) -> dict[str, Any]:
             "defaults": {
                 "model": "q/spare",
                 "workspace": f"{root}/work",
+                "instructions": INSTRUCTIONS,
                 "subagents": subagents,
                 "sandbox": {"mode": "off"},  # or a tenant's command would need a real one
                 "models": {name: {"cost": _A_DOLLAR_A_CALL, **own} for name, own in models.items()},

@@ -16,6 +16,8 @@ from benchmarks.simulation.stored import Question, Run, Stored
 
 # How long a child may resist being stopped.
 GRACE = 5
+# What the config tells every child.
+INSTRUCTIONS = "Be brief."
 # What each tool gives, and `around_tool` removes.
 PRIVATE = " <private>"
 # What hooks that rewrite add to a system prompt, and to a tool's arguments.

@@ -387,6 +387,22 @@ HISTORIES = {
             Spawn(name="t36", who=4),
         ),
     ),
+    "a retried agent that was steered knows its task after a crash": History(
+        seed=5301150,
+        settings=Settings(requests_per_minute=60, permission_mode="approve-reads"),
+        steps=(
+            Spawn(name="t5", model="p/large", worktree=True, waits=True),
+            Update(target="t8"),
+            Settle(wait=200, name="t15"),
+            Spawn(wait=1, name="t17", model="acp", retries=2, priority=2, script="hang"),
+            Spawn(name="t18", model="acp", retries=2, script="think9,hang,forget"),
+            Steer(wait=0.01, name="t21", target="t18"),
+            Spawn(wait=1, name="t23", who=2),
+            PauseAll(tenant="acme"),
+            Crash(when="after a commit", then=(3, 6, 11, 2, 8, 5, 2)),
+            Kill(wait=30, target="t28"),
+        ),
+    ),
     "leaving doesn't spin on a question that the store won't deny": History(
         has_disk=False,
         steps=(Spawn(name="t1", script="ask"), Trouble(wait=5, kind="failing commits", seconds=9)),

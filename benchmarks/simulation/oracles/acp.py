@@ -1,6 +1,6 @@
 """What an ACP agent is promised, and what its run is."""
 
-from benchmarks.simulation.record import Record
+from benchmarks.simulation.record import INSTRUCTIONS, Record
 from benchmarks.simulation.stored import Run
 
 
@@ -18,6 +18,7 @@ def prompted(record: Record, run: Run, session_id: str, prompts: list[str]) -> N
     notes.agent_session = session_id
     tasks = [each.spec["summary"] for each in record.stored.session_of(run)]
     check(f"\n\n{tasks[-1]}" in heard, "a run knows its task", run)
+    check(INSTRUCTIONS in heard, "an agent gets its instructions", run)
     steers = [text for text in prompts[-1].split("\n\n") if text.endswith("!")]
     check(not record.refused.intersection(steers), "a refused steer is never read", run)
     places = [notes.stored_steers.index(text) for text in steers if text in notes.stored_steers]

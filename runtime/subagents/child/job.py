@@ -11,7 +11,12 @@ import trio
 
 from subagents.child.link import Link
 from subagents.child.resources import ChildResources
-from subagents.domain.history import QUESTION_WITHDRAWN, repair, split_at_run
+from subagents.domain.history import (
+    QUESTION_WITHDRAWN,
+    repair,
+    split_at_run,
+    steers_of_earlier_tries,
+)
 from subagents.domain.output import is_too_deep
 from subagents.domain.python_types import to_json
 from subagents.domain.runs import File, route_data
@@ -103,6 +108,9 @@ class Job:
         self._limit = resources.config.agent(spec.agent_id).subagents.max_reply_bytes
         # A resumed function reads again the steers since its last save, and repeats its questions.
         self._old_steers = deque(e.text for e in since_save if isinstance(e, UserTurn))
+        # A retry reads the steers of its earlier tries first, and records each as plain text.
+        reread = sum(isinstance(e, UserTurn) and e.steer is None for e in done or ())
+        self._kept_steers = deque(steers_of_earlier_tries(start.history, start.run_id)[reread:])
         self._has_result = {e.call_id for e in done or () if isinstance(e, ToolResult)}
         # It also repeats a question that was still open at that save.
         still_open = [call for call in _calls_in(before_save) if call.id not in self._has_result]
@@ -162,6 +170,9 @@ class Job:
         self._check_running()
         if self._old_steers:
             return self._old_steers.popleft()
+        if self._kept_steers:
+            link.record(UserTurn(text := self._kept_steers.popleft()))
+            return text
         while not link.steers:
             await link.wait_for_steer()
             self._check_running()

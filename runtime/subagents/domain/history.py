@@ -94,9 +94,16 @@ def split_at_run(
     started = Started(run_id)
     end = entries.index(started) if started in entries else len(entries)
     for index in reversed(range(end)):
-        if isinstance(opening := entries[index], UserTurn):
+        if isinstance(opening := entries[index], UserTurn) and opening.steer is None:
             return entries[:index], opening, entries[end + 1 :] if end < len(entries) else None
     raise ValueError("the transcript has no task")
+
+
+def steers_of_earlier_tries(entries: Sequence[Entry], run_id: str) -> list[str]:
+    """The steers that a retry keeps. They stand between the run's task and its start."""
+    earlier, _, own = split_at_run(entries, run_id)
+    between = entries[len(earlier) + 1 : len(entries) - len(own or ())]
+    return [entry.text for entry in between if isinstance(entry, UserTurn)]
 
 
 def has_replied(entries: Iterable[Entry]) -> bool:

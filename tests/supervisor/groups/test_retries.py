@@ -74,6 +74,37 @@ async def test_a_steer_outlasts_a_try_and_a_restart_keeps_the_count(autojump_clo
     assert [message.text for message in model.requests[3].messages] == ["task", "in French"]
 
 
+@pytest.mark.parametrize("saves_at", [None, 0, 1, 2])
+async def test_a_retried_function_has_its_task_and_reads_each_steer_once(
+    saves_at, autojump_clock, tmp_path
+):
+    tasks = []
+
+    async def work(job):
+        tasks.append(job.task)
+        heard = job.saved or []
+        while True:
+            if len(tasks) == 2 and len(heard) == saves_at:
+                await job.save(heard)
+                await trio.sleep_forever()
+            if len(heard) == 2:
+                break
+            heard = [*heard, await job.next_steer()]
+        if len(tasks) == 1:
+            raise ConnectionError("try again")
+        return " ".join(heard)
+
+    async with open_supervisor(runtimes={"f": work}, state_dir=tmp_path) as supervisor:
+        run = await supervisor.requester().spawn("task", runtime="f", retries=1)
+        await run.steer("one")
+        await run.steer("two")
+        await trio.sleep(1)
+        await supervisor.suspend()
+    async with open_supervisor(runtimes={"f": work}, state_dir=tmp_path) as supervisor:
+        outcome = await (await supervisor.get_run(run.run_id)).wait()
+    assert (outcome.result, set(tasks)) == ("one two", {"task"})
+
+
 async def test_only_a_last_try_sets_off_fail_fast(autojump_clock):
     async with open_supervisor(models={"t/m": in_turn(ModelError("no"), "a", "b")}) as supervisor:
         me = supervisor.requester()

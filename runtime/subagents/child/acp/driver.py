@@ -18,7 +18,7 @@ from subagents.child.pdf_attachments import pdf_entries
 from subagents.child.resources import ChildResources
 from subagents.child.verifier import Verifier
 from subagents.domain import prompt
-from subagents.domain.history import split_at_run, unfinished
+from subagents.domain.history import split_at_run, steers_of_earlier_tries, unfinished
 from subagents.domain.lifecycle import Reason
 from subagents.domain.tally import TOLD_TO_REPORT
 from subagents.domain.text import head_and_tail, one_line
@@ -120,8 +120,10 @@ class Conversation:
 
     async def _prepare_first_prompt(self) -> None:
         """Work out from the transcript what the agent has not been told yet."""
+        steers = steers_of_earlier_tries(self._start.history, self._start.run_id)
+        task = [self._opening.text, *steers]
         if self._steps is None:
-            self._next_prompt = [self._opening.text, *self._files_and_schema()]
+            self._next_prompt = [*task, *self._files_and_schema()]
             return
         said = [entry for entry in self._steps if isinstance(entry, Message)]
         if said and isinstance(said[-1], AssistantTurn) and not said[-1].calls:
@@ -133,7 +135,7 @@ class Conversation:
         verdict = await self._permissions.settle_earlier()
         if results := _unfinished_calls(said, asking.id if asking else None):
             self._link.record(*results)
-        asked = [turn.text for turn in (self._opening, *said) if isinstance(turn, UserTurn)]
+        asked = [*task, *(turn.text for turn in said if isinstance(turn, UserTurn))]
         self._next_prompt = [_RESUMED, *asked, *self._files_and_schema(), *filter(None, [verdict])]
 
     def _files_and_schema(self) -> list[str]:
@@ -173,8 +175,10 @@ class Conversation:
     async def _begin(self, session: Session) -> None:
         """Store the session's id before it is prompted, or a crash would lose its work."""
         memory = self._recorder.memory
-        if memory.session is None:
-            self._next_prompt[:0] = filter(None, [self._agent.instructions, *self._earlier_tasks])
+        # A crash may have come between storing a session's id and prompting it.
+        if memory.session is None or not self._has_worked:
+            start = filter(None, [self._agent.instructions, *self._earlier_tasks])
+            self._next_prompt[:0] = [text for text in start if text not in self._next_prompt]
         if memory.session is None or session.quirks.restarts_cost:
             memory.cost = 0
         memory.session, memory.modes = session.id, session.modes
