@@ -73,12 +73,13 @@ class Client:
 
     async def drive_lead(self, name: str) -> None:
         """If the store refuses to start it, its host tries again later."""
+        began = self._record.now()
         with suppress(HostDied), self._refusable("lead", name=None):
             async with open_lead(self._supervisor, self._leads[name]) as lead:
                 await self._reply(lead.run())
                 await self._reply(lead.settle())
         run, record = self._stored.named(name), self._record
-        if run and run.state.reason == "host" and record.is_during("failing commits"):
+        if run and run.state.reason == "host" and record.periods("failing commits", began):
             await trio.sleep(_LEAD_RETRY_SECONDS)
             await self.drive_lead(name)
 

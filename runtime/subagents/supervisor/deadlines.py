@@ -99,7 +99,7 @@ class Deadlines:
             return
         changed = self._take_changed_lanes() if self._changed_lanes else ()
         if changed or self._due_at <= now + TOLERANCE:
-            self.is_busy = True
+            self.is_busy, self._due_at = True, math.inf
             operation = PassDeadlines(dict(self._holds), changed)
             self._store.submit(operation, partial(self._passed, changed))
 
@@ -195,7 +195,8 @@ class Deadlines:
         if isinstance(due_at, StoreError):
             due_at = self._retry_at = self._env.wall_time() + _RETRY_SECONDS
             self._changed_lanes.update(dict.fromkeys(changed))
-        self._due_at = due_at
+        # The endings in that commit may have released runs, whose deadlines were set afterwards.
+        self._due_at = min(self._due_at, due_at)
         self._set_timer()
 
     def _skip_time_asleep(self, slept: float) -> None:

@@ -8,6 +8,7 @@ import trio
 
 from subagents import Reason, Status
 from subagents.models import Failure, ModelError
+from subagents.runloop import wall_time
 from subagents.testing import ScriptedModel, call
 from tests.support.host import crash_image, host, limits, said, settle
 from tests.support.waiting import HOUR
@@ -349,6 +350,16 @@ async def test_runs_that_waited_long_for_a_slot_wait_for_the_probe(
         await h.me.spawn("Hold the slot", model="b/model")
         assert (await statuses(h, runs))[Status.SUCCESS] == 5 * is_back
         assert 3 * HOUR < trio.current_time() < (3 if is_back else 5) * HOUR + 2 * MINUTE
+
+
+async def test_a_run_that_times_out_in_its_wait_releases_a_delayed_one(autojump_clock):
+    (model := Timed()).fail_for(HOUR, limited(retry_after=100))
+    async with hosting(model) as h:
+        first = await h.me.spawn("first", run_timeout_seconds=50)
+        options = {"after": [first], "allow_failures": True, "start_at": wall_time() + 80}
+        second = await h.me.spawn("second", model="b/model", **options)
+        with trio.fail_after(81):
+            assert (await second.wait()).status is Status.SUCCESS
 
 
 async def test_a_bad_key_on_the_fallback_does_not_end_a_wait(autojump_clock):
