@@ -403,6 +403,12 @@ HISTORIES = {
             Kill(wait=30, target="t28"),
         ),
     ),
+    "a model that a reload took away gets no call on a permit that was sent ahead": History(
+        steps=(
+            Spawn(name="t1", model="p/large", script="look3,look3"),
+            Reload(wait=0.5, settings=Settings(allowed_models=("p/small", "q/spare"))),
+        ),
+    ),
     "leaving doesn't spin on a question that the store won't deny": History(
         has_disk=False,
         steps=(Spawn(name="t1", script="ask"), Trouble(wait=5, kind="failing commits", seconds=9)),

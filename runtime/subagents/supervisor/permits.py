@@ -154,6 +154,8 @@ class ModelPermits:
         has_met_trouble = run.refusal or run.progress.failed_at or run.progress.models_left
         if spec.timeout or spec.kind is not Kind.AGENT or has_met_trouble:
             return False
+        if spec.models != run.row.spec.models:  # a reload took one, which its child doesn't know
+            return False
         if not self.cooldowns.is_clear or self.budgets.of(spec) or tally.over_budget(spec):
             return False
         if limit_at_hand(spec, tally, 0, 0, (0, None), (0, None)):
