@@ -73,6 +73,8 @@ class Model:
             children.calls.model_returned(self._life.number, run, request.model)
         if not self._life.is_dead:
             children.calls.work_finished(run, began)
+            if record.is_during(f"outage {request.model}"):
+                record.begin(f"late answer {request.model}", 0)
             if turn.text:
                 record.notes[run.id].replies[turn.text] = record.now() - began, self._life.number
         return turn
