@@ -314,7 +314,7 @@ class Calls:
         is_summarised = any(step["role"] == "summary" for step in run.steps)
         # A summary is used before it has committed.
         is_summarised |= any("turns are replaced by these notes" in text for text in said)
-        check(is_summarised or set(stored) <= set(steers), "a steer is never forgotten", run)
+        check(is_summarised or set(stored) <= set(said), "a steer is never forgotten", run)
         tasks = [each.spec["summary"] for each in self._stored.session_of(run)]
         known = [task for task in tasks if any(f"\n\n{task}" in f"\n\n{text}" for text in said)]
         check(tasks[-1] in known, "a run knows its task", run)
