@@ -66,6 +66,15 @@ def test_an_agents_restriction_outside_any_agent_is_an_error(config):
         ({"agents": {"default": {"sandbox": {"mode": "all"}}}}, "agents.defaults"),
         ({"agents": {"defaults": {"sandbox": {"enabled": True}}}}, 'set mode to "all"'),
         ({"agents": {"defaults": {"sandbox": {"memoryMb": 9}}}}, "sandbox.limits.memoryMb"),
+        ({"agents": {"defaults": {"workspaceAccess": "ro"}}}, "sandbox.workspaceAccess"),
+        ({"agents": {"entries": {"a": {"workspaceAccess": "ro"}}}}, "sandbox.workspaceAccess"),
+        ({"modelPolicy": {"allow": ["a/b"]}}, "agents.defaults.modelPolicy"),
+        ({"agents": {"defaults": {"modelPolicy": {"alow": ["a/b"]}}}}, 'did you mean "allow"'),
+        ({"agents": {"defaults": {"modelPolicy": {"deny": ["a/b"]}}}}, "the others in allow"),
+        ({"tools": {"profile": "coding", "security": "deny"}}, "tools.exec.security"),
+        ({"mcp": {"servers": {"a": {"command": "a", "exclude": ["b"]}}}}, "toolFilter.exclude"),
+        ({"tools": {"web": {"enabled": False}}}, '"web_fetch" in tools.deny'),
+        ({"tools": {"sessions_spawn": {"enabled": False}}}, '"sessions_spawn" in tools.deny'),
     ],
 )
 def test_a_restriction_that_would_be_lost_is_an_error(config, hint):

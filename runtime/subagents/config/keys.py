@@ -14,11 +14,15 @@ from subagents.config.schema import (
     Agents,
     BudgetSettings,
     Document,
+    McpServer,
     Sandbox,
     SandboxLimits,
     SandboxNetwork,
+    SessionsSpawn,
     Subagents,
+    ToolFilter,
     ToolLists,
+    Web,
 )
 from subagents.config.settings import UNSET_VARIABLE
 from subagents.errors import ConfigError
@@ -43,7 +47,17 @@ _HOMES = {
     BudgetSettings: "agents.defaults.subagents.budget",
     ToolLists: "tools",
 }
-_HOMES_IN_SANDBOX = {SandboxLimits: "sandbox.limits", SandboxNetwork: "sandbox.network"}
+# Restrictions that are easily written in the wrong section: where found, which, and their home.
+_STRAYS: tuple[tuple[type | tuple[type, ...], tuple[str, ...], str], ...] = (
+    (Sandbox, SandboxLimits.__struct_encode_fields__, "sandbox.limits"),
+    (Sandbox, SandboxNetwork.__struct_encode_fields__, "sandbox.network"),
+    ((Document, Agents, AgentBase), ("workspaceAccess",), "sandbox"),
+    ((Document, Agents), ("modelPolicy",), "agents.defaults"),
+    (ToolLists, ("security",), "tools.exec"),
+    (McpServer, ToolFilter.__struct_encode_fields__, "toolFilter"),
+)
+# These look like switches, but aren't. Each names the tool that it was meant to turn off.
+_NOT_SWITCHES = {Web: "web_fetch", SessionsSpawn: "sessions_spawn"}
 # What other products call the lists in `tools`.
 _OTHER_NAMES = {
     **dict.fromkeys(("disallow", "disallowed", "disallowedtools", "block", "denylist"), "deny"),
@@ -129,12 +143,13 @@ class KeyReport:
         value = section.get(key)
         if issubclass(found_in, ToolLists) and (meant := _OTHER_NAMES.get(folded_key(key))):
             raise self.error(path, f'unknown key; did you mean "{meant}"?')
-        if found_in is Sandbox:
-            if key == "enabled" and value and "mode" not in section:
-                raise self.error(path, 'unknown key; set mode to "all"')
-            for kind, home in _HOMES_IN_SANDBOX.items():
-                if key in kind.__struct_encode_fields__:
-                    raise self.error(path, f"it would have no effect here; move it to {home}.{key}")
+        if found_in is Sandbox and key == "enabled" and value and "mode" not in section:
+            raise self.error(path, 'unknown key; set mode to "all"')
+        if found_in in _NOT_SWITCHES and key == "enabled" and value is False:
+            raise self.error(path, f'unknown key; put "{_NOT_SWITCHES[found_in]}" in tools.deny')
+        for kinds, keys, home in _STRAYS:
+            if issubclass(found_in, kinds) and key in keys:
+                raise self.error(path, f"it would have no effect here; move it to {home}.{key}")
         if found_in is Agents and isinstance(value, dict) and _RESTRICTING & value.keys():
             homes = f"agents.defaults or agents.entries.{key}"
             raise self.error(path, f"it would have no effect here; move it to {homes}")

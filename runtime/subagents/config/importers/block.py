@@ -58,5 +58,6 @@ class Block:
 
 
 def _is_misspelling(written: str, key: str) -> bool:
-    """Most keys have real neighbours a letter away, so only `security` is matched loosely."""
-    return bool(nearest_key(written, [key])) if key == "security" else is_respelt(written, key)
+    """Most keys have real neighbours a letter away, so only a few are matched loosely."""
+    is_loose = key in ("security", "allow", "modelPolicy")
+    return bool(nearest_key(written, [key])) if is_loose else is_respelt(written, key)

@@ -96,6 +96,8 @@ def take_agent_level(agent: Block, top: Block, *, is_defaults: bool = False) -> 
     level.take("acp_agent", agent, "runtime.acp.agent", str)
     level.take("acp_cwd", agent, "runtime.acp.cwd", str)
     level.take("models", agent, "modelPolicy.allow", Names)
+    if agent.take(keys := "modelPolicy.deny", Names):
+        raise agent.report.error(agent.where(keys), "unknown key; list the others in allow")
     level.take("backend", agent, "sandbox.backend", str)
     for key in (*_CONTAINER_LIMITS, *_CONTAINER_PROFILES):
         level.take("container", agent, f"sandbox.docker.{key}", Any)
