@@ -108,9 +108,9 @@ class Job:
         self._limit = resources.config.agent(spec.agent_id).subagents.max_reply_bytes
         # A resumed function reads again the steers since its last save, and repeats its questions.
         self._old_steers = deque(e.text for e in since_save if isinstance(e, UserTurn))
-        # A retry reads the steers of its earlier tries first, and records each as plain text.
-        reread = sum(isinstance(e, UserTurn) and e.steer is None for e in done or ())
-        self._kept_steers = deque(steers_of_earlier_tries(start.history, start.run_id)[reread:])
+        # A retry reads the steers of its earlier tries first. They are in the transcript already.
+        self._kept_steers = steers_of_earlier_tries(start.history, start.run_id)
+        self._steers_reread = last_save.steers_reread if last_save else 0
         self._has_result = {e.call_id for e in done or () if isinstance(e, ToolResult)}
         # It also repeats a question that was still open at that save.
         still_open = [call for call in _calls_in(before_save) if call.id not in self._has_result]
@@ -159,7 +159,7 @@ class Job:
         except TypeError as error:
             raise InvalidRequest(f"the data {error}") from None
         is_new, self._saved_text = text != self._saved_text, text
-        await self._link.commit(Saved(text, is_progress=is_new))
+        await self._link.commit(Saved(text, is_new, self._steers_reread))
         self.saved = msgspec.json.decode(text)
         await self._link.wait_while_paused()
 
@@ -168,11 +168,11 @@ class Job:
         await trio.lowlevel.checkpoint()
         link = self._link
         self._check_running()
+        if self._steers_reread < len(self._kept_steers):
+            self._steers_reread += 1
+            return self._kept_steers[self._steers_reread - 1]
         if self._old_steers:
             return self._old_steers.popleft()
-        if self._kept_steers:
-            link.record(UserTurn(text := self._kept_steers.popleft()))
-            return text
         while not link.steers:
             await link.wait_for_steer()
             self._check_running()

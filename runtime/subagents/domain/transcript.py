@@ -149,11 +149,13 @@ class Started(_Entry, frozen=True, tag="started"):
 class Saved(_Entry, frozen=True, tag="saved"):
     """JSON text that a driver needs to resume: a function's data, or an ACP agent's session.
 
-    `is_progress` marks data that differs from a function's last.
+    `is_progress` marks data that differs from a function's last. `steers_reread` counts the steers
+    of its earlier tries that a retried function had read again.
     """
 
     data: str
     is_progress: bool = False
+    steers_reread: int = 0
 
 
 class Spent(_Entry, frozen=True, tag="spent"):

@@ -102,7 +102,9 @@ async def test_a_retried_function_has_its_task_and_reads_each_steer_once(
         await supervisor.suspend()
     async with open_supervisor(runtimes={"f": work}, state_dir=tmp_path) as supervisor:
         outcome = await (await supervisor.get_run(run.run_id)).wait()
+        history = await supervisor.history(run.session_key)
     assert (outcome.result, set(tasks)) == ("one two", {"task"})
+    assert [message.text for message in history] == ["task", "one", "two", "one two"]
 
 
 async def test_only_a_last_try_sets_off_fail_fast(autojump_clock):
