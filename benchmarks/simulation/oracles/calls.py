@@ -15,6 +15,8 @@ from benchmarks.simulation.stored import Run
 
 # Of one request in one life. A run waits ten minutes at most, and a rate limit may name no end.
 _MOST_TRIES = 100
+# Longer results are not quoted, but left in files for a child to read.
+_MOST_QUOTED_CHARS = 30_000
 _HOOK_SECONDS = 10
 # What a suspension leaves a tool call that has started.
 _DEFAULT_GRACE = 4
@@ -326,7 +328,8 @@ class Calls:
         stored = self._stored
         earlier = filter(None, map(stored.runs.get, run.spec.get("after", ())))
         named = [r for e in earlier for r in (stored.members(e) if e.kind == "group" else [e])]
-        for each in named:
+        is_long = sum(len(each.outcome["result"]) for each in named) > _MOST_QUOTED_CHARS
+        for each in () if is_long and run.kind != "function" else named:
             lines = [line for line in shown.splitlines() if f'"runId":"{each.id}"' in line]
             is_shown = len(lines) == named.count(each) and f'"status":"{each.status}"' in lines[0]
             self._check(is_shown, "a run gets the results before it, once", run, each)
