@@ -280,6 +280,8 @@ class Calls:
         if model.startswith("p/") and not record.periods("reload", record.opened_at):
             most = record.settings.provider_slots or math.inf
             calls = sum(n for (_, name), n in self._in_flight.items() if name.startswith("p/"))
+            # A run whose record is refused loses its place as its call is cancelled, not after.
+            calls -= sum(record.notes[r.id].was_refused for r in self._calling if r is not run)
             check(calls <= most, "a provider's maxConcurrent holds", run)
             gap = 60 / (record.settings.requests_per_minute or math.inf)
             check(now >= self._last_call_at + gap - 0.01, "requestsPerMinute holds", run)
