@@ -36,7 +36,7 @@ async def look(
     def is_mine(run: Run) -> bool:
         return (run.tenant, run.key) == (me.tenant, me.key)
 
-    everything = {"recent_minutes": 10**6}
+    everything = {"recent_minutes": 10**9}
     await read(supervisor.runs(**everything), _listed, lambda run: True)
     await read(supervisor.runs(me.key, tenant=me.tenant, **everything), _listed, is_mine)
     await read(me.questions(), _asked, is_mine)
