@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from benchmarks.simulation.history import Outage
 from benchmarks.simulation.oracles.calls import Calls
-from benchmarks.simulation.record import PRIVATE, REWRITTEN
+from benchmarks.simulation.record import BUSY_SECONDS, PRIVATE, REWRITTEN
 from benchmarks.simulation.stored import Run
 from benchmarks.simulation.world import Life, World
 from subagents import Job, ToolContext, ToolError, Usage, tool
@@ -73,8 +73,9 @@ class Model:
             children.calls.model_returned(self._life.number, run, request.model)
         if not self._life.is_dead:
             children.calls.work_finished(run, began)
-            if record.is_during(f"outage {request.model}"):
-                record.begin(f"late answer {request.model}", 0)
+            refusals = tuple(f"{kind} {request.model}" for kind in ("outage", "rate limit", "busy"))
+            if record.periods(refusals, record.now() - BUSY_SECONDS):
+                record.begin(f"answer under load {request.model}", 0)
             if turn.text:
                 record.notes[run.id].replies[turn.text] = record.now() - began, self._life.number
         return turn

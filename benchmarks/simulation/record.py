@@ -16,6 +16,8 @@ from benchmarks.simulation.stored import Question, Run, Stored
 
 # How long a child may resist being stopped.
 GRACE = 5
+# How long a model is taken for busy after it answers, if it had refused a call as recently.
+BUSY_SECONDS = 150
 # What the config tells every child.
 INSTRUCTIONS = "Be brief."
 # What each tool gives, and `around_tool` removes.

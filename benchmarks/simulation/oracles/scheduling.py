@@ -3,14 +3,14 @@
 import math
 from collections import Counter
 
-from benchmarks.simulation.record import GRACE, Record
+from benchmarks.simulation.record import BUSY_SECONDS, GRACE, Record
 from benchmarks.simulation.stored import Run
 
 MODEL_TROUBLE = ("outage", "rate limit", "bad key", "stall", "poison", "busy")
 _TRIAL_SECONDS = 30
 _SUSPECT_CRASHES = 2
-# How long a model is taken for busy after its last answer, and then the wait for a probe.
-_LONGEST_BUSY_SILENCE = 150 + 62
+# A busy model is found to be down only by the next probe.
+_LONGEST_BUSY_SILENCE = BUSY_SECONDS + 62
 
 Queue = tuple[str, ...]
 
@@ -55,19 +55,12 @@ class Scheduling:
     def _is_down(self, run: Run, since: float) -> bool:
         """Whether each of its models has been down for all that time.
 
-        One that finished a call while it refused others seems only busy, for a while.
+        One that finished a call soon after it refused another seems only busy, for a while.
         """
         record, now = self._record, self._record.now()
-
-        def seemed_busy(model: str, began: float) -> bool:
-            answers = record.periods(f"late answer {model}", began)
-            return any(since < answer.end + _LONGEST_BUSY_SILENCE for answer in answers)
-
         return all(
-            any(
-                p.start <= since and p.end > now and not seemed_busy(model, p.start)
-                for p in record.periods(f"outage {model}", now)
-            )
+            any(p.start <= since and p.end > now for p in record.periods(f"outage {model}", now))
+            and not record.periods(f"answer under load {model}", since - _LONGEST_BUSY_SILENCE)
             for model in run.models
         )
 
